@@ -1,0 +1,47 @@
+# Each can be set on the command line: `make run VENV=/scratch/me/venv TORCH=cu126 ARGS="dataset=tiny"`.
+VENV ?= .venv
+EXTRAS ?=
+TORCH ?=
+PYTHON ?= $(shell scripts/find-python)
+ARGS ?=
+
+BIN := $(VENV)/bin
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+# The pinned torch is not built for every CUDA version, so a chosen build takes the newest that it has.
+PINS := $(if $(TORCH),--torch-backend $(TORCH),--constraints constraints.txt)
+comma := ,
+
+.PHONY: help run test lint install constraints
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+run: $(VENV)/.installed  ## Compare the three main loaders. ARGS="key=value ..." passes overrides
+	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection) $(ARGS)
+
+test: $(VENV)/.installed  ## Run the tests. ARGS goes to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed  ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: | $(UV)  ## Set up VENV. EXTRAS=cuda13 adds an extra, and TORCH=cpu or cu126 picks torch's build
+	@test -x $(BIN)/python || $(UV) venv --quiet --python "$(PYTHON)" $(VENV)
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	@$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS) --group dev \
+		--editable ".[lamin$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	@touch $(VENV)/.installed
+
+constraints: | $(UV)  ## Pin the newest versions that resolve
+	$(UV) pip compile --quiet --universal --python-version 3.12 --python "$(PYTHON)" --upgrade --no-header --no-annotate \
+		--extra lamin --group dev pyproject.toml --output-file constraints.txt
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(MAKE) --no-print-directory install
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,83 @@
+"""Loaders whose true rate is known: one batch for each 5 ms, delivered in different rhythms."""
+
+import queue
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import anndata
+import numpy as np
+
+from bench import Batch
+
+PERIOD = 0.005
+
+
+def wait_until(moment):
+    time.sleep(max(0, moment - time.perf_counter() - 0.001))
+    while time.perf_counter() < moment:
+        pass
+
+
+@dataclass(frozen=True)
+class Paced:
+    rhythm: Literal["steady", "bursty", "slow_start", "full_queue", "short_batches"] = "steady"
+
+    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    requires: ClassVar[tuple[str, ...]] = ()
+
+    @contextmanager
+    def open(self, stored, request):
+        x = np.concatenate([anndata.read_h5ad(path).X.toarray() for path in stored.paths])
+
+        def ready():
+            for start in range(0, len(x), request.batch_size):
+                stop = min(start + request.batch_size, len(x))
+                yield Batch(x[start:stop], np.arange(start, stop))
+
+        def bursts(size, delay=0.0):
+            """Each burst is ready a fixed time after the one before, unless the consumer is later still."""
+            time.sleep(delay)
+            due = time.perf_counter()
+            for index, batch in enumerate(ready()):
+                if index % size == 0:
+                    due = max(due + size * PERIOD, time.perf_counter())
+                    wait_until(due)
+                yield batch
+
+        if self.rhythm != "full_queue":
+            size, delay = 64 if self.rhythm == "bursty" else 1, 2.0 * (self.rhythm == "slow_start")
+            yield lambda epoch: bursts(size, delay if epoch == 0 else 0)
+            return
+        waiting = queue.Queue(200)
+        threading.Thread(target=lambda: [waiting.put(batch) for batch in bursts(1)], daemon=True).start()
+        while not waiting.full():
+            time.sleep(0.01)
+        yield lambda epoch: iter(waiting.get, None)
+
+
+@dataclass(frozen=True)
+class Frugal:
+    """Holds one batch at a time, so that any memory that grows with the rows is the harness's."""
+
+    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    requires: ClassVar[tuple[str, ...]] = ()
+
+    @contextmanager
+    def open(self, stored, request):
+        import h5py
+
+        def batches(epoch):
+            offset = 0
+            for path in stored.paths:
+                with h5py.File(path) as file:
+                    x = anndata.io.sparse_dataset(file["X"], should_cache_indptr=False)
+                    codes = file["obs"][stored.label]["codes"]
+                    for start in range(0, x.shape[0], request.batch_size):
+                        span = slice(start, min(start + request.batch_size, x.shape[0]))
+                        yield Batch(x[span], offset + np.arange(span.start, span.stop), codes[span])
+                    offset += x.shape[0]
+
+        yield batches

@@ -1,0 +1,41 @@
+# Override anything on the command line: `bench loader=scdataset batch_size=4096`. Add -m to sweep over key=a,b.
+defaults:
+  - _self_
+  - dataset: small
+  - loader: annbatch
+  - store: auto
+  - workload: epoch
+  - hardware: auto
+  - sweep: null
+  # The terminal shows progress, and each case has a log of its own.
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+# The same for every loader, and never adjusted: a loader that cannot honour them is skipped.
+batch_size: 1024
+shuffle: true
+drop_last: false
+seed: 0  # Each trial derives its own from it.
+
+# The timed window ends at whichever of these is set and comes first. With neither: dataset.default_seconds.
+n_samples: null  # -1 is one whole epoch.
+max_seconds: null
+
+repeats: 3  # Trials for each case, each in a fresh process.
+timeout_seconds: 600  # How long a trial may go without delivering a batch.
+page_cache: auto  # warm, cold or asis. auto is warm if the store fits in half the memory, and else asis.
+output: null  # The finish line: native, sparse or dense. null is dense on a GPU and native on a CPU.
+step_ms: 0  # An emulated training step after each batch.
+
+data_dir: null  # Generated data and stores. null is BENCH_DATA_DIR, or else the user's cache folder.
+resume: false  # With the hydra.sweep.dir of an earlier campaign: run only its cases that are not ok.
+dry_run: false  # Print the plan, and the sbatch scripts.
+detach: false  # Submit to SLURM and return. `bench sync` collects the results.
+
+mlflow:
+  tracking_uri: null  # null is MLFLOW_TRACKING_URI, or else mlflow.db in the working folder.
+  experiment: loaderbench
+
+hydra:
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}

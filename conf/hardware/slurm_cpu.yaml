@@ -1,0 +1,19 @@
+# A SLURM job array on CPU nodes. null leaves a setting to the site, or derives it from the cases.
+defaults:
+  - auto
+  - _self_
+  - override /hydra/launcher@_global_.hydra.launcher: submitit_slurm
+
+device: cpu
+partition: null
+prepare_partition: null  # For the CPU job that converts the data. null is `partition`.
+account: null
+qos: null
+constraint: null
+nodes: 1  # The ranks are spread evenly over them, one task each.
+cpus: null  # For each rank. null is 8, or more for more workers, as far as the nodes have them.
+mem_gb: null  # For each node. null covers the loader's buffers and, if it is small, the store's page cache.
+timeout_min: null  # For each case. null follows from the window and the repeats.
+exclusive: false  # Whole nodes, so that no neighbour disturbs the measurement.
+max_jobs: 1  # Cases at once. Jobs that read the same storage slow each other down.
+setup: []  # Shell lines to run first, such as `module load cuda`.

@@ -1,0 +1,5 @@
+# The source where it lies if the loader reads it, and else the loader's first format.
+# Setting any of these converts to that format with it.
+chunk_size: null
+shard_size: null
+compressor: null

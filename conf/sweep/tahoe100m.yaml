@@ -1,0 +1,17 @@
+# The settings of the published comparisons on Tahoe-100M. It runs on the dataset that you give, and downloads nothing.
+common:
+  batch_size: 4096
+  n_samples: 2000000
+  dataset.label: cell_line
+grids:
+  - loader: annbatch
+    loader.chunk_size: 256
+    loader.preload_nchunks: 64
+  - loader: scdataset
+    store: h5ad,zarr
+    loader.block_size: 4
+    loader.fetch_factor: 16
+    loader.prefetch_factor: 17
+    loader.num_workers: 6
+  - loader: mapped_collection
+    loader.num_workers: 6

@@ -1,0 +1,129 @@
+"""The commands that take Hydra overrides: measuring, and `prepare`."""
+
+import argparse
+import logging
+import shlex
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.campaign import admit
+from bench.campaign.composer import Composer
+from bench.campaign.expand import expand
+from bench.campaign.plan import plan
+from bench.campaign.run import Campaign
+from bench.console import say, shown
+from bench.contracts import InputError
+from bench.redact import redact
+from bench.report.terminal import exit_status, print_results
+from bench.report.tracking import Tracker
+from bench.results.folder import find_cases
+from bench.slurm.commands import SlurmUnreachable
+
+
+def measure(arguments: Sequence[str]) -> int:
+    if not (campaign := _campaign(arguments)):
+        return 0
+    say(admit.announce(campaign.runnable, len(campaign.cases)))
+    if campaign.settings.dry_run:
+        print(campaign.describe())
+        return 0
+    admit.refuse_large(campaign.unprepared, arguments)
+    destination = campaign.cases[0].config["mlflow"]
+    tracker = Tracker(destination["tracking_uri"], destination["experiment"])
+    try:
+        folders = campaign.run(on_start=tracker.connect, on_end=tracker.log)
+    except KeyboardInterrupt:
+        if campaign.folders.root.is_dir():
+            say("")
+            print_results(find_cases([campaign.folders.root]))
+            say(f"To complete it, add: resume=true hydra.sweep.dir={shlex.quote(shown(campaign.folders.root))}")
+        raise
+    except SlurmUnreachable as error:
+        say(
+            f"Lost touch with SLURM ({error}). Collect the results later with: "
+            f"bench sync {shlex.quote(shown(campaign.folders.root))}"
+        )
+        return 1
+
+    root = shlex.quote(shown(campaign.folders.root))
+    if campaign.settings.detach and not all(folder.ended for folder in folders):
+        print(f"Collect the results, at any time and as often as you like, with: bench sync {root}")
+        return 0
+    logged = tracker.log_all(folders)
+    results = print_results(folders)
+    print(
+        f"\nResults: {root}\nMLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {root}'}"
+    )
+    return exit_status(results)
+
+
+def prepare(arguments: Sequence[str]) -> int:
+    if not (campaign := _campaign(arguments, multirun=True)):
+        return 0
+    if campaign.settings.dry_run:
+        print(campaign.describe(measuring=False))
+        return 0
+    for planned in campaign.cases:
+        if planned.skipped:
+            say(f"Nothing to prepare for {planned.result.name}: {planned.result.reason}")
+    if problem := campaign.prepare():
+        say(f"The data could not be prepared: {problem}")
+        return 1
+    for line in dict.fromkeys(planned.case.data.whereabouts() for planned in campaign.runnable):
+        print(line)
+    return 0 if campaign.runnable else 1
+
+
+def _campaign(arguments: Sequence[str], *, multirun: bool = False) -> Campaign | None:
+    """None if the command only asked to see the config."""
+    options = _options(arguments)
+    # Libraries' warnings about old files would bury the progress. A trial repeats them in its case's log.
+    warnings.simplefilter("ignore")
+    logging.getLogger("hydra").setLevel(logging.CRITICAL)
+    composer = Composer(options.config_dir, options.config_name.removesuffix(".yaml"))
+    points = expand(composer, options.overrides, multirun=multirun or options.multirun)
+    if options.cfg or options.info:
+        for point in points:
+            _show(composer, point.overrides, options)
+        return None
+    return Campaign(plan(composer, points), composer.config_dir)
+
+
+def _options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Hydra's own parser refuses `-m` between two overrides."""
+    parser = argparse.ArgumentParser(prog="bench", add_help=False, exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir", type=Path)
+    parser.add_argument("-cn", "--config-name", default="config")
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
+    parser.add_argument("-p", "--package")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"],
+    )
+    try:
+        options, unknown = parser.parse_known_intermixed_args(arguments)
+    except argparse.ArgumentError as error:
+        raise InputError(f"{error}. See `bench --help`.") from None
+    if unknown:
+        raise InputError(f"There is no option {unknown[0]}. Settings are written key=value: see `bench --help`.")
+    return options
+
+
+def _show(composer: Composer, overrides: Sequence[str], options: argparse.Namespace) -> None:
+    shown_overrides = [
+        override
+        if override.startswith(("+", "~", "hydra")) or composer.options(override.partition("=")[0])
+        else f"++{override}"
+        for override in redact(overrides)
+    ]
+    if options.info:
+        composer.hydra.show_info(options.info, composer.config_name, shown_overrides)
+    else:
+        composer.hydra.show_cfg(composer.config_name, shown_overrides, options.cfg, options.package, options.resolve)

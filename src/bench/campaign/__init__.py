@@ -1,0 +1,1 @@
+"""All the cases of one command: expand, check, prepare, launch, collect. The only layer that knows Hydra."""

@@ -1,0 +1,138 @@
+"""Check every case of a campaign before any work, and give each its identity."""
+
+import copy
+import json
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig
+
+from bench.cache import Cache
+from bench.campaign.build import Config, build_case, build_dataset, choose_store, resolve
+from bench.campaign.composer import Composer
+from bench.campaign.expand import Point
+from bench.case import Case
+from bench.contracts import InputError
+from bench.datasets.source import Outline
+from bench.disk import digest
+from bench.report.tracking import tracking_uri
+from bench.results.schema import Conditions, DatasetFacts, Result, flatten
+
+# These say how a campaign is run, not what is measured. A resumed campaign may change them.
+_OF_THE_CAMPAIGN = ("resume", "dry_run", "detach", "mlflow.tracking_uri", "mlflow.experiment")
+_INCIDENTAL = (
+    *_OF_THE_CAMPAIGN,
+    *("data_dir", "timeout_seconds", "dataset.path"),
+    *(
+        f"hardware.{key}"
+        for key in ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition")
+    ),
+)
+_GROUPS = ("dataset", "store", "hardware", "workload")
+
+
+@dataclass
+class Planned:
+    """`config` is what the job gets. `result` stands for the case until it has run."""
+
+    case: Case
+    config: Config
+    hydra: DictConfig
+    result: Result
+
+    @property
+    def launcher(self) -> str:
+        return str(self.hydra.launcher._target_).rpartition(".")[2]
+
+    @property
+    def on_slurm(self) -> bool:
+        return self.launcher == "SlurmLauncher"
+
+    @property
+    def skipped(self) -> bool:
+        return self.result.status == "skipped"
+
+    def skip(self, reason: str) -> None:
+        self.result.status, self.result.reason = "skipped", reason
+
+
+def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
+    campaign = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+    outlines: dict[str, Outline] = {}
+    cases: dict[str, Planned] = {}
+    chosen: dict[str, dict[str, Any]] = {}
+    for point in points:
+        config, names = resolve(point.config), point.config.hydra.runtime.choices
+        config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
+        config["data_dir"] = str(Cache.at(config["data_dir"]).root)
+        if (dataset := digest(config["dataset"])) not in outlines:
+            outlines[dataset] = build_dataset(config).outline()
+        outline, store = outlines[dataset], names.get("store")
+        settings = flatten(config) | {group: names.get(group) for group in ("loader", *_GROUPS)}
+        if "_target_" not in config["store"]:
+            store, config["store"] = choose_store(composer, config, outline.formats)
+        case = build_case(config)
+        vars(case.data)["outline"] = outline  # Fills its cache: inspecting the files for each case would take minutes.
+        flags = ["--config-dir", str(composer.config_dir)] if composer.config_dir else []
+        flags += ["--config-name", composer.config_name] if composer.config_name != "config" else []
+        result = Result(
+            id=uuid.uuid4().hex,
+            key="",
+            campaign=campaign,
+            status="failed",
+            reason="It has not run to its end.",
+            loader=names.get("loader") or config["loader"]["_target_"],
+            arguments=flags
+            + [o for o in point.overrides if not o.startswith((*_OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))],
+            conditions=Conditions(store=store),
+            dataset=DatasetFacts(
+                name=names.get("dataset") or "",
+                description=outline.description,
+                fingerprint=outline.fingerprint,
+                n_obs=outline.shape[0],
+                n_vars=outline.shape[1],
+                n_files=outline.n_files,
+            ),
+            config=json.loads(json.dumps(config)),
+        )
+        identity = digest(config, result.loader, str(point.config.hydra.launcher))
+        if identity not in cases:  # Two sweeps may share a point.
+            cases[identity], chosen[identity] = Planned(case, config, copy.copy(point.config.hydra), result), settings
+
+    planned = list(cases.values())
+    _name(planned, list(chosen.values()))
+    _key(planned)
+    return planned
+
+
+def _name(cases: Sequence[Planned], settings: Sequence[dict[str, Any]]) -> None:
+    """Note what varies. A group's own settings count only among the cases that made the same choice of it."""
+    values: dict[tuple[str, object], set[str]] = {}
+
+    def scope(own: dict[str, Any], key: str) -> tuple[str, object]:
+        return key, own.get(key.partition(".")[0]) if "." in key else None
+
+    for own in settings:
+        for key, value in own.items():
+            values.setdefault(scope(own, key), set()).add(repr(value))
+    for key in _OF_THE_CAMPAIGN:
+        if len(values[key, None]) > 1:
+            raise InputError(f"{key} holds for the whole campaign, and cannot be swept.")
+    for case, own in zip(cases, settings, strict=True):
+        varied = {key: value for key, value in own.items() if key != "loader" and len(values[scope(own, key)]) > 1}
+        if "store" in varied:
+            varied["store"] = case.result.conditions.store
+        case.result.varied = json.loads(json.dumps(varied))
+
+
+def _key(cases: Sequence[Planned]) -> None:
+    seen: Counter[str] = Counter()
+    for case in cases:
+        measured = {key: value for key, value in flatten(case.config).items() if key not in _INCIDENTAL}
+        key = digest(measured, case.result.loader, case.result.dataset.fingerprint)
+        seen[key] += 1
+        case.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"

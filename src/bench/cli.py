@@ -1,0 +1,81 @@
+"""Pick the verb. Each is imported only when it is used, so that `--help` and the light ones start at once."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from bench.contracts import InputError
+from bench.redact import redact
+
+_VERBS = {
+    "prepare": "bench.app:prepare",
+    "sync": "bench.verbs.sync:main",
+    "ui": "bench.verbs.ui:main",
+    "doctor": "bench.verbs.doctor:main",
+    "cache": "bench.verbs.cache:main",
+}
+
+_HELP = """\
+Which data loader feeds your GPU fastest? Times real libraries, audits their batches, logs to MLflow.
+
+usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; -m sweeps over key=a,b
+       bench prepare [key=value ...]      only generate and convert the data
+       bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
+       bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
+
+  bench loader=annbatch,scdataset,mapped_collection -m
+  bench loader=annbatch loader.chunk_size=64,256 -m
+  bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
+  bench sweep=workers hardware=slurm_gpu hardware.partition=gpu dry_run=true
+
+{groups}
+
+  batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
+  max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
+  page_cache=auto|warm|cold|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
+  resume=true hydra.sweep.dir=DIR  dry_run=true  detach=true
+
+`bench loader=scdataset --cfg job` lists every setting. Exit status: 0 ok, 1 a case failed, 2 bad input."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    verb = arguments[0] if arguments else ""
+    try:
+        if verb in ("help", "--version") or (
+            verb not in _VERBS.keys() - {"prepare"} and {"-h", "--help"} & {*arguments}
+        ):
+            print(_version() if verb == "--version" else _help())
+            return 0
+        if verb.isalpha() and verb not in _VERBS and arguments[1:2] != ["="]:
+            from bench.schema import suggest
+
+            raise InputError(f"There is no command {verb}. {suggest(verb, _VERBS)} Settings are written key=value.")
+        module, _, function = _VERBS.get(verb, "bench.app:measure").partition(":")
+        status: int = getattr(importlib.import_module(module), function)(arguments[verb in _VERBS :])
+    except InputError as error:
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    return status
+
+
+def _help() -> str:
+    from bench.disk import CONF
+
+    groups = ("loader", "dataset", "store", "sweep", "hardware", "workload")
+    lines = (
+        f"  {group + '=':<10}{' '.join(sorted(file.stem for file in (CONF / group).glob('*.yaml')))}"
+        for group in groups
+    )
+    return _HELP.format(groups="\n".join(lines))
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"loaderbench {version('loaderbench')}"

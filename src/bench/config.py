@@ -1,0 +1,73 @@
+"""The schemas of the settings that have no `_target_`. The files in conf/ hold their defaults and explain them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bench.contracts import InputError
+from bench.schema import Amount, Count, Duration, Integer, Positive
+
+WHOLE_EPOCH = -1
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: Positive
+    shuffle: bool
+    drop_last: bool
+    seed: Count
+    n_samples: Integer | None
+    max_seconds: Duration | None
+    repeats: Positive
+    timeout_seconds: Duration
+    page_cache: Literal["auto", "warm", "cold", "asis"]
+    output: Literal["native", "sparse", "dense"] | None
+    step_ms: Amount
+    data_dir: str | None
+    resume: bool
+    dry_run: bool
+    detach: bool
+
+    def __post_init__(self) -> None:
+        if self.n_samples is not None and self.n_samples < 1 and self.n_samples != WHOLE_EPOCH:
+            raise InputError(f"n_samples={self.n_samples}: should be greater than 0, or -1 for one whole epoch.")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["auto", "cpu", "cuda"]
+    transfer: Literal["pinned", "sync"]
+    cpus: Positive | None
+    ranks: Positive
+    stage_dir: str | None
+    # Only SLURM reads the rest.
+    partition: str | None = None
+    prepare_partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    nodes: Positive = 1
+    gpus: Positive | None = None
+    gpu_type: str | None = None
+    mem_gb: Positive | None = None
+    timeout_min: Positive | None = None
+    exclusive: bool = False
+    max_jobs: Positive = 1
+    setup: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.ranks % self.nodes:
+            raise InputError(f"hardware.ranks={self.ranks} should be a multiple of hardware.nodes={self.nodes}.")
+        if self.gpus and self.gpus < self.ranks_per_node:
+            raise InputError(
+                f"hardware.gpus={self.gpus} is too few: each of a node's {self.ranks_per_node} ranks needs one."
+            )
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
+
+
+@dataclass(frozen=True)
+class Tracking:
+    tracking_uri: str | None
+    experiment: str

@@ -1,0 +1,121 @@
+"""What the harness and a loader promise each other. Imports nothing but the standard library."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+
+class InputError(Exception):
+    """The command, the config or a file is wrong. The message gives the cause and the cure."""
+
+
+class Unsupported(Exception):
+    """A loader cannot honour this request. The case is skipped, with the message as its reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One batch, as the library gave it.
+
+    Attributes
+    ----------
+    x
+        Two or more dimensions: NumPy, SciPy, torch, CuPy or anything with DLPack, on the host or the device.
+    rows
+        The int64 number of each row in the source, counted through its files in order.
+    labels
+        The int64 position of each row's label in `Stored.categories`, or -1 where it is missing.
+    extras
+        Further arrays, delivered to the device like `x`.
+    """
+
+    x: Any
+    rows: Any
+    labels: Any = None
+    extras: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The dataset's rows on disk, in one of the loader's formats.
+
+    Attributes
+    ----------
+    paths
+        One AnnData file or zarr group for each part, in order. The matrix is `X`, CSR or dense, with the same genes.
+    row_bytes
+        The mean size of a row in memory.
+    label
+        The column of `obs` to deliver as labels, if any.
+    categories
+        That column's values over all parts, as text.
+    row_column
+        The column of `obs` with each row's number in the source, if the store has changed their order.
+    """
+
+    paths: tuple[Path, ...]
+    shape: tuple[int, int]
+    _: KW_ONLY
+    format: str = "h5ad"
+    sparse: bool = True
+    row_bytes: int = 0
+    label: str | None = None
+    categories: tuple[str, ...] = ()
+    row_column: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What every loader is asked for.
+
+    Attributes
+    ----------
+    seed
+        Differs between trials, and is the same on all ranks of one.
+    device
+        A torch device: `cpu` or `cuda:N`.
+    pin_memory
+        Whether batches will be copied to the device from pinned memory.
+    cpus, memory_bytes
+        This rank's share of what the process may really use.
+    rank, world_size
+        The ranks must split each epoch between them.
+    """
+
+    batch_size: int
+    shuffle: bool = True
+    seed: int = 0
+    device: str = "cpu"
+    drop_last: bool = False
+    pin_memory: bool = False
+    cpus: int = 1
+    memory_bytes: int = 2**32
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Roughly what one rank of a loader holds at once. `shared_bytes` is the part of it in /dev/shm."""
+
+    workers: int = 0
+    memory_bytes: int = 0
+    shared_bytes: int = 0
+
+
+type Epochs = Callable[[int], Iterable[Batch]]
+
+
+class Loader(Protocol):
+    """A thin adapter over a library: a frozen dataclass whose fields are its settings.
+
+    docs/own-loader.md describes the optional members `extra`, `preload`, `resolve` and `footprint`.
+    """
+
+    formats: ClassVar[tuple[str, ...]]
+    requires: ClassVar[tuple[str, ...]]
+
+    def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
+        """Set up, yield a function from epoch number to batches, and tear down."""

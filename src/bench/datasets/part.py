@@ -1,0 +1,126 @@
+"""Inspect one of the user's files, and refuse it with the cause if it cannot serve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.anndata_io import frames
+from bench.anndata_io.groups import Node, is_array, open_group
+from bench.anndata_io.matrix import Matrix
+from bench.console import one_line
+from bench.contracts import InputError
+from bench.disk import size_on_disk
+from bench.schema import suggest
+
+_MOST_CATEGORIES = 10_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """What is known of a file.
+
+    `format` is the store format that it has as it lies, or None if loaders need it converted.
+    `categoricals` are the columns of `obs` that are cheap enough for every store to carry.
+    """
+
+    path: Path
+    key: str
+    n_obs: int
+    genes: tuple[str, ...]
+    sparse: bool
+    dtype: np.dtype[Any]
+    n_values: int
+    matrix_bytes: int
+    format: str | None
+    categoricals: frozenset[str]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Damaged files make h5py and zarr raise nearly anything. Name the file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot read {path} as AnnData ({one_line(error)}). If it is truncated or damaged, copy it again."
+        ) from error
+
+
+def inspect(path: Path, layer: str | None, label: str | None) -> Part:
+    with reading(path):
+        if path.is_file() and not path.stat().st_size:
+            raise InputError(f"{path} is empty. Copy or download it again.")
+        root = open_group(path)
+        if "obs" not in root or "var" not in root:
+            raise InputError(
+                f"{path} is not AnnData: it holds {', '.join(sorted(root.keys())) or 'nothing'}, but no obs and var. "
+                "Convert it to .h5ad first, for example with scanpy."
+            )
+        key, var = _locate(root, path, layer)
+        matrix, obs = Matrix(root[key]), root["obs"]
+        matrix.check()
+        genes = tuple(frames.read_index(root[var]))
+        if len(genes) != matrix.shape[1]:
+            raise ValueError(f"{key} has {matrix.shape[1]} columns and {var} has {len(genes)} genes")
+        columns = frames.column_names(obs)
+        if label is not None and label not in columns:
+            hint = suggest(label, columns)
+            raise InputError(
+                f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. "
+                f"{hint if hint.startswith('Did') else 'Set dataset.label to one of them, or to null.'}"
+            )
+        readable_as_is = (
+            key == "X"
+            and path.suffix != ".zip"
+            and matrix.layout != "csc"
+            and matrix.dtype == matrix.stored_dtype
+            and "h5sparse_format" not in root[key].attrs
+            and not is_array(obs)
+            and (label is None or frames.is_plain_column(obs, label))
+        )
+        return Part(
+            path=path,
+            key=key,
+            n_obs=matrix.shape[0],
+            genes=genes,
+            sparse=matrix.layout != "dense",
+            dtype=matrix.dtype,
+            n_values=matrix.n_values,
+            matrix_bytes=_matrix_bytes(path, root, key),
+            format=("zarr" if path.is_dir() else "h5ad") if readable_as_is else None,
+            categoricals=frozenset(
+                n for n in columns if 0 < (frames.count_categories(obs, n) or 0) <= _MOST_CATEGORIES
+            ),
+        )
+
+
+def _locate(root: Node, path: Path, layer: str | None) -> tuple[str, str]:
+    """The keys of the chosen matrix and of its genes."""
+    held = {name: (f"layers/{name}", "var") for name in (root["layers"].keys() if "layers" in root else ())}
+    if "raw.X" in root:
+        held["raw"] = ("raw.X", "raw.var")
+    elif "raw" in root and not is_array(root["raw"]) and "X" in root["raw"]:
+        held["raw"] = ("raw/X", "raw/var")
+    if "X" in root and root["X"].attrs.get("encoding-type") != "null":
+        held["X"] = ("X", "var")
+    if (layer or "X") in held:
+        return held[layer or "X"]
+    missing = f"{path} has no {f'layer {layer}' if layer else 'X'}"
+    if held:
+        raise InputError(f"{missing}. Set dataset.layer to one of: {', '.join(sorted(held))}.")
+    raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
+
+
+def _matrix_bytes(path: Path, root: Node, key: str) -> int:
+    if path.is_dir():
+        return size_on_disk([path / key])
+    if path.suffix == ".zip":
+        return path.stat().st_size
+    arrays = [root[key]] if is_array(root[key]) else root[key].values()
+    return sum(array.id.get_storage_size() for array in arrays)

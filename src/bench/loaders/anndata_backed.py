@@ -1,0 +1,42 @@
+"""The baseline that people start from: random rows of `anndata.read_h5ad(path, backed="r")`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import ClassVar
+
+import anndata
+import numpy as np
+
+from bench.anndata_io.frames import read_codes
+from bench.anndata_io.groups import open_group
+from bench.anndata_io.matrix import by_part, stack
+from bench.contracts import Batch, Epochs, Request, Stored
+from bench.loaders.rows import random_batches
+
+
+@dataclass(frozen=True)
+class AnndataBacked:
+    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        labels = None
+        if stored.label:
+            labels = np.concatenate([read_codes(open_group(p), stored.label, stored.categories) for p in stored.paths])
+        with ExitStack() as files:
+            matrices = []
+            for path in stored.paths:
+                adata = anndata.read_h5ad(path, backed="r")
+                files.enter_context(closing(adata.file))
+                matrices.append(adata.X)
+            lengths = [matrix.shape[0] for matrix in matrices]
+
+            def batches(epoch: int) -> Iterator[Batch]:
+                for drawn in random_batches(stored.shape[0], request, epoch):
+                    rows = np.sort(drawn)  # h5py reads dense rows only in ascending order.
+                    x = stack([matrices[part][own] for part, own in by_part(rows, lengths)])
+                    yield Batch(x, rows, None if labels is None else labels[rows].astype(np.int64))
+
+            yield batches

@@ -1,0 +1,33 @@
+"""MappedCollection with row numbers. It has a module of its own because it imports lamindb, and workers unpickle it."""
+
+from typing import Any
+
+import numpy as np
+from lamindb.core import MappedCollection
+from torch.utils.data import default_collate
+
+from bench.anndata_io.frames import label_text
+from bench.anndata_io.matrix import Rows
+from bench.contracts import Stored
+
+
+class NumberedCollection(MappedCollection):  # type: ignore[misc]
+    """A subclass and not a wrapper, since `torch_worker_init_fn` must find it as the DataLoader's dataset."""
+
+    def __init__(self, stored: Stored, *, parallel: bool) -> None:
+        super().__init__(
+            list(stored.paths),
+            obs_keys=stored.label,
+            join=None,  # A store's genes are aligned already.
+            encode_labels=False,
+            cache_categories=bool(stored.categories),  # lamindb 2.12 cannot cache an empty list of them.
+            parallel=parallel,
+        )
+        self._label = stored.label
+        self._codes = {None: -1} | {name: code for code, name in enumerate(stored.categories)}
+
+    def __getitem__(self, rows: Rows) -> tuple[Any, Rows, Rows | None]:
+        read_row = super().__getitem__
+        items = [read_row(row) for row in rows]
+        labels = np.array([self._codes[label_text(item[self._label])] for item in items]) if self._label else None
+        return default_collate([item["X"] for item in items]), rows, labels

@@ -1,0 +1,120 @@
+"""scDataset: fetches several batches' worth of random blocks at once, from whatever collection it is given."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+import anndata
+import numpy as np
+import pandas as pd
+
+from bench.anndata_io.groups import open_group
+from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.rows import read_obs
+from bench.loaders.workers import data_loader, default_workers
+from bench.schema import Count, Positive
+
+
+@dataclass(frozen=True)
+class ScDataset:
+    block_size: Positive = 16
+    fetch_factor: Positive = 16
+    num_workers: Count | None = None
+    prefetch_factor: Positive | None = None
+    fetch: Literal["runs", "anncollection"] = "runs"
+
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "zarr", "zarr_shuffled")
+    requires: ClassVar[tuple[str, ...]] = ("scdataset", "anndata", "h5py")
+    preload: ClassVar[tuple[str, ...]] = ("scdataset",)
+
+    def resolve(self, stored: Stored, request: Request) -> Self:
+        if self.fetch == "anncollection" and stored.format != "h5ad":
+            raise Unsupported("loader.fetch=anncollection reads backed .h5ad files. Use store=h5ad.")
+        # One more than a fetch lets a worker start on its next fetch while the last is consumed.
+        loader = replace(self, prefetch_factor=self.prefetch_factor or self.fetch_factor + 1)
+        if self.num_workers is not None:
+            return loader
+        each = replace(loader, num_workers=1).footprint(stored, request).memory_bytes
+        return replace(loader, num_workers=default_workers(request, each))
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        workers, n_obs = self.num_workers or 0, stored.shape[0]
+        fetched = 2 * min(max(1, workers) * self.fetch_factor * request.batch_size, n_obs) * stored.row_bytes
+        queued = min(workers * (self.prefetch_factor or 2) * request.batch_size, n_obs) * stored.row_bytes
+        return Footprint(workers=workers, memory_bytes=fetched + queued, shared_bytes=queued)
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        from scdataset import BlockShuffling, Streaming, scDataset
+
+        dataset = scDataset(
+            _Runs(stored) if self.fetch == "runs" else _Tutorial(stored),
+            BlockShuffling(self.block_size) if request.shuffle else Streaming(),
+            batch_size=request.batch_size,
+            fetch_factor=self.fetch_factor,
+            drop_last=request.drop_last,
+            batch_callback=_pick,
+            batch_transform=_as_tensors if self.num_workers else None,
+            rank=request.rank,
+            world_size=request.world_size,
+            seed=request.seed,
+        )
+        loader = data_loader(dataset, request, self.num_workers, prefetch_factor=self.prefetch_factor)
+        yield lambda epoch: (Batch(*fields) for fields in loader)
+
+
+class _Runs:
+    """Reads each run of consecutive rows as one slice.
+
+    Files open on first use, in the worker: they do not pickle, and zarrs must not have run before a fork.
+    """
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+
+    def __len__(self) -> int:
+        return self.stored.shape[0]
+
+    def __getitem__(self, positions: Rows) -> tuple[Block, Rows, Rows | None]:
+        """scDataset has sorted the positions, so the labels must be taken here, and not before."""
+        rows = self._obs["row"].to_numpy()[positions] if self.stored.row_column else positions
+        labels = self._obs["label"].to_numpy()[positions].astype(np.int64) if self.stored.label else None
+        return self._read(positions), rows, labels
+
+    def _read(self, positions: Rows) -> Block:
+        lengths = [matrix.shape[0] for matrix in self._matrices]
+        return stack([self._matrices[part].take(own) for part, own in by_part(positions, lengths)])
+
+    @cached_property
+    def _matrices(self) -> list[Matrix]:
+        return [Matrix(open_group(path)["X"], cache_indptr=True) for path in self.stored.paths]
+
+    @cached_property
+    def _obs(self) -> pd.DataFrame:
+        return pd.concat([read_obs(open_group(path), self.stored) for path in self.stored.paths], ignore_index=True)
+
+
+class _Tutorial(_Runs):
+    """Indexes an AnnCollection of backed files, which reads row by row."""
+
+    def _read(self, positions: Rows) -> Block:
+        return self._collection[positions].X
+
+    @cached_property
+    def _collection(self) -> Any:
+        files = [anndata.read_h5ad(path, backed="r") for path in self.stored.paths]
+        return anndata.experimental.AnnCollection(files, join_obs=None, harmonize_dtypes=False, indices_strict=False)
+
+
+def _pick(fetched: tuple[Any, ...], positions: Rows) -> tuple[Any, ...]:
+    return tuple(None if field is None else field[positions] for field in fetched)
+
+
+def _as_tensors(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A tensor leaves a worker through shared memory. A SciPy matrix would be pickled through a pipe."""
+    from bench.tensors import as_tensor
+
+    return as_tensor(fields[0]), *fields[1:]

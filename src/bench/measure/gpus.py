@@ -1,0 +1,27 @@
+"""Utilisation and memory of GPUs through NVML, which needs no CUDA context."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pynvml
+
+
+class GpuGauge:
+    """GPUs are named by UUID, since NVML and CUDA number them differently. A figure that NVML lacks is left out."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._handles = []
+        if uuids:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self._handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
+
+    def read(self) -> dict[str, float]:
+        reading: dict[str, float] = {}
+        if self._handles:
+            with suppress(pynvml.NVMLError):
+                reading["gpu_memory_mb"] = sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in self._handles) / 1e6
+            with suppress(pynvml.NVMLError):
+                busy = [pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in self._handles]
+                reading["gpu_utilization_percent"] = sum(busy) / len(busy)
+        return reading

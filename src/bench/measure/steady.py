@@ -1,0 +1,48 @@
+"""Find the stretch of a window whose rate a long run would keep.
+
+Most loaders deliver in bursts: a slow refill, then many quick batches. A window that starts or ends inside such a
+cycle counts rows whose cost fell outside it, or the reverse. So the rate is taken between two like moments.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LEAST_COVERAGE = 0.4
+_SLOW_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Steady:
+    """The window's batches `start:stop`, which are `cycles` whole epochs or refills, or else all there was."""
+
+    start: int
+    stop: int
+    basis: Literal["epochs", "refills", "window"]
+    cycles: int
+
+
+def find_steady(ends: NDArray[np.float64], epoch_cuts: NDArray[np.int64]) -> Steady:
+    """`ends` is when each batch was done. A cut `i` is the moment between batch `i - 1` and batch `i`."""
+    moments = np.r_[0, ends]
+    candidates: list[tuple[Literal["epochs", "refills"], NDArray[np.int64]]] = [
+        ("epochs", epoch_cuts),
+        ("refills", _refill_cuts(np.diff(moments))),
+    ]
+    for basis, cuts in candidates:
+        if len(cuts) > 1 and moments[cuts[-1]] - moments[cuts[0]] >= _LEAST_COVERAGE * moments[-1]:
+            return Steady(int(cuts[0]), int(cuts[-1]), basis, len(cuts) - 1)
+    return Steady(0, len(ends), "window", 0)
+
+
+def _refill_cuts(latencies: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Just after each batch that had to be waited for, when nothing fetched earlier is left in the loader.
+
+    The yardstick is the latency above which a fifth of the time was spent. It is a refill's in a bursty loader and
+    about any batch's in an even one, and batches drained from a full queue fall far below it in both.
+    """
+    slowest_first = np.sort(latencies)[::-1]
+    yardstick = slowest_first[np.searchsorted(np.cumsum(slowest_first), _SLOW_SHARE * latencies.sum())]
+    return np.flatnonzero(latencies >= yardstick / 2) + 1

@@ -1,0 +1,1 @@
+"""Show results. Everything here derives from `result.json` and the files beside it."""

@@ -1,0 +1,1 @@
+"""`result.json`, the truth from which every table, run and report derives."""

@@ -1,0 +1,127 @@
+"""A case's folder. It holds `pending.json` from the moment it is planned, and `result.json` once it has ended."""
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from bench.console import warn
+from bench.contracts import InputError
+from bench.disk import write_atomically
+from bench.redact import redact
+from bench.results.schema import SCHEMA_VERSION, Result, Status
+
+RESULT, PENDING, LAUNCHER_LOCK = "result.json", "pending.json", ".launcher.lock"
+INTERRUPTED = "The campaign was interrupted. Complete it with resume=true."
+
+
+@dataclass(frozen=True, order=True)
+class CaseFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "case.log"
+
+    @property
+    def ended(self) -> bool:
+        return (self.path / RESULT).exists()
+
+    @property
+    def job_id(self) -> str | None:
+        """In a file of its own, since the job may be writing its result by the time that sbatch returns."""
+        file = self.path / "job_id"
+        return file.read_text() if file.exists() else None
+
+    @property
+    def has_launcher(self) -> bool:
+        """Whether the command that planned this case is still running."""
+        for lock in (self.path / LAUNCHER_LOCK, self.path.parent / LAUNCHER_LOCK):
+            try:
+                with FileLock(lock, timeout=0) if lock.exists() else nullcontext():
+                    pass
+            except Timeout:
+                return True
+        return False
+
+    def record_job(self, job_id: str) -> None:
+        write_atomically(self.path / "job_id", job_id)
+
+    def trial_arrays(self, trial: int) -> Path:
+        return self.path / f"trial-{trial}.npz"
+
+    def read(self) -> Result:
+        """The result, or else the case as far as it has come."""
+        for name in (RESULT, PENDING, RESULT):  # The job may end between the first two.
+            try:
+                return read_result(self.path / name)
+            except FileNotFoundError:
+                continue
+        raise InputError(f"{self.path} holds no {RESULT}.")
+
+    def begin(self, result: Result) -> None:
+        """Clear away an earlier attempt, all but its log."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.save_progress(result)
+        for stale in (self.path / RESULT, self.path / "job_id", *self.path.glob("trial-*.npz")):
+            stale.unlink(missing_ok=True)
+
+    def save_progress(self, result: Result) -> None:
+        self._write(PENDING, result)
+
+    def save(self, result: Result) -> None:
+        self._write(RESULT, result)
+        (self.path / PENDING).unlink(missing_ok=True)
+
+    def end_without_result(self, status: Status, reason: str) -> None:
+        """Close a case that could not do so itself. The trials that it finished are kept."""
+        result = self.read()
+        if result.status != "ok":
+            ended = result.ended or (time.time() if result.started else None)
+            self.save(
+                result.model_copy(update={"status": status, "reason": reason, "job_id": self.job_id, "ended": ended})
+            )
+
+    def _write(self, name: str, result: Result) -> None:
+        fields = {
+            key: value for key, value in result.model_dump(mode="json").items() if value is not None or key == "reason"
+        }
+        write_atomically(self.path / name, json.dumps(redact(fields), indent=2, ensure_ascii=False) + "\n")
+
+
+def read_result(path: Path) -> Result:
+    try:
+        result = Result.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))} {problem['msg']}.") from None
+    if result.schema_version > SCHEMA_VERSION:
+        raise InputError(f"{path} was written by a newer loaderbench. Upgrade to read it.")
+    return result
+
+
+def read_all(folders: Iterable[CaseFolder]) -> dict[CaseFolder, Result]:
+    """A result that cannot be read is named and passed over."""
+    results = {}
+    for folder in folders:
+        try:
+            results[folder] = folder.read()
+        except (InputError, OSError) as error:
+            warn(f"{error} Passing over it.")
+    return results
+
+
+def find_cases(roots: Iterable[Path]) -> list[CaseFolder]:
+    """Every case at or below these folders, in the order in which they were numbered."""
+    found = set()
+    for root in roots:
+        if not root.is_dir():
+            raise InputError(f"{root} is not a folder. Give the folder of a campaign, such as one under multirun/.")
+        found |= {Path(folder).resolve() for folder, _, names in os.walk(root) if RESULT in names or PENDING in names}
+    return [CaseFolder(path) for path in sorted(found, key=lambda path: (path.parent, path.name.zfill(9)))]

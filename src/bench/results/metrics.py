@@ -1,0 +1,45 @@
+"""Every metric's label, unit and direction. docs/methodology.md says how each is measured."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Metric:
+    label: str
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+
+
+METRICS = {
+    "samples_per_sec": Metric("throughput", "samples/s", "higher"),
+    "samples_per_sec_low": Metric("throughput, lower end of the 95% interval", "samples/s"),
+    "samples_per_sec_high": Metric("throughput, upper end of the 95% interval", "samples/s"),
+    "samples_per_sec_spread": Metric("spread of the trials"),
+    "slowest_rank_samples_per_sec": Metric("throughput of the slowest rank", "samples/s", "higher"),
+    "us_per_sample": Metric("time for a sample", "µs", "lower"),
+    "open_seconds": Metric("time to open", "s", "lower"),
+    "first_batch_seconds": Metric("time to the first batch", "s", "lower"),
+    "latency_p50_ms": Metric("batch latency, median", "ms", "lower"),
+    "latency_p95_ms": Metric("batch latency, p95", "ms", "lower"),
+    "latency_p99_ms": Metric("batch latency, p99", "ms", "lower"),
+    "fetch_ms": Metric("fetch", "ms", "lower"),
+    "transfer_ms": Metric("transfer", "ms", "lower"),
+    "densify_ms": Metric("densify", "ms", "lower"),
+    "compute_ms": Metric("training step", "ms"),
+    "compute_share": Metric("share of time computing", "", "higher"),
+    "wait_share": Metric("share of time waiting for data", "", "lower"),
+    "mixing": Metric("mixing", "", "higher"),
+    "label_entropy_bits": Metric("label entropy", "bits", "higher"),
+    "label_entropy_random_bits": Metric("label entropy of random batches", "bits"),
+    "epoch_repeat": Metric("repetition between epochs", "", "lower"),
+    "peak_memory_mb": Metric("peak memory", "MB", "lower"),
+    "cpu_seconds": Metric("CPU time", "s"),
+    "other_cpus": Metric("CPUs busy with other work", "", "lower"),
+    "disk_read_mb": Metric("read from disk", "MB"),
+    "host_network_mb": Metric("network, host-wide", "MB"),
+    "gpu_utilization_percent": Metric("GPU utilisation", "%"),
+    "peak_gpu_memory_mb": Metric("peak GPU memory", "MB", "lower"),
+    "store_size_mb": Metric("store size", "MB", "lower"),
+    "conversion_seconds": Metric("conversion time", "s", "lower"),
+}

@@ -1,0 +1,99 @@
+"""The layout of `result.json`. Add only fields with defaults: every released version must keep opening."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat
+
+SCHEMA_VERSION = 1
+
+type Status = Literal["ok", "skipped", "invalid", "failed", "timeout"]
+
+
+class Trial(BaseModel):
+    """`samples` and `seconds` are the whole window. The rate covers `cycles` whole units of `basis` within it."""
+
+    samples: int
+    seconds: FiniteFloat
+    seed: int
+    basis: str
+    cycles: int
+    metrics: dict[str, FiniteFloat]
+
+
+class DatasetFacts(BaseModel):
+    name: str
+    description: str
+    fingerprint: str
+    n_obs: int
+    n_vars: int
+    n_files: int
+
+
+class Conditions(BaseModel):
+    """What happened, as opposed to what the config asked for. `loader_settings` has the automatic ones filled in."""
+
+    store: str
+    in_place: bool | None = None
+    staged: bool | None = None
+    device: str | None = None
+    layout: str | None = None
+    page_cache: str | None = None
+    loader_settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class Result(BaseModel):
+    """One case. `key` is the same for every attempt at it, and `id` is this attempt's alone."""
+
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    key: str
+    campaign: str
+    status: Status
+    reason: str | None = None
+    loader: str
+    varied: dict[str, Any] = Field(default_factory=dict)
+    arguments: list[str] = Field(default_factory=list)
+    metrics: dict[str, FiniteFloat] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    conditions: Conditions
+    dataset: DatasetFacts
+    audit: dict[str, int] = Field(default_factory=dict)
+    trials: list[Trial] = Field(default_factory=list)
+    config: dict[str, Any]
+    host: dict[str, str | int] = Field(default_factory=dict)
+    versions: dict[str, str] = Field(default_factory=dict)
+    commit: str | None = None
+    job_id: str | None = None
+    overlapping_jobs: int | None = None
+    started: float | None = None
+    ended: float | None = None
+
+    @property
+    def variation(self) -> str:
+        """What sets this case apart from the others of its campaign, besides the loader."""
+        return " ".join(f"{key.removeprefix('loader.')}={as_typed(value)}" for key, value in self.varied.items())
+
+    @property
+    def name(self) -> str:
+        return f"{self.loader} {self.variation}".strip()
+
+    @property
+    def rates(self) -> list[float]:
+        return [trial.metrics["samples_per_sec"] for trial in self.trials]
+
+
+def as_typed(value: object) -> str:
+    """A setting as one would write it on the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

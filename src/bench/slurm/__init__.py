@@ -1,0 +1,1 @@
+"""Asking SLURM about its nodes and jobs."""

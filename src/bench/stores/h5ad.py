@@ -1,0 +1,34 @@
+"""Ordinary .h5ad files."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from bench.anndata_io.write import H5adCompressor, write_h5ad
+from bench.console import Advance
+from bench.datasets.source import Source
+from bench.schema import Positive
+from bench.stores.contents import in_order
+
+
+@dataclass(frozen=True)
+class H5ad:
+    chunk_size: Positive | None = None
+    compressor: H5adCompressor | None = None
+
+    format: ClassVar[str] = "h5ad"
+    version: ClassVar[int] = 1
+    row_column: ClassVar[str | None] = None
+
+    @property
+    def compressed(self) -> bool:
+        return self.compressor not in (None, "none")
+
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
+        settings = {name: value for name, value in asdict(self).items() if value is not None}
+        paths = []
+        for index, content in enumerate(in_order(source, columns, advance)):
+            paths.append(folder / f"part{index}.h5ad")
+            write_h5ad(paths[-1], content, **settings)
+        return paths

@@ -1,0 +1,66 @@
+"""Sharded zarr, in the source's order or as annbatch's pre-shuffled collection."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import zarr
+
+from bench.anndata_io.groups import COLLECTION_ATTRS
+from bench.anndata_io.write import Content, ZarrCompressor, write_zarr
+from bench.console import Advance
+from bench.contracts import InputError
+from bench.datasets.source import Source
+from bench.schema import Positive
+from bench.stores.contents import ROW_COLUMN, in_order, shuffled
+
+_CHUNK_ROWS = 64
+_SHARD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Zarr:
+    chunk_size: Positive | None = None
+    shard_size: Positive | None = None
+    compressor: ZarrCompressor | None = None
+
+    format: ClassVar[str] = "zarr"
+    version: ClassVar[int] = 1
+    row_column: ClassVar[str | None] = None
+
+    def __post_init__(self) -> None:
+        chunk = self.chunk_size or _CHUNK_ROWS
+        if self.shard_size and self.shard_size % chunk:
+            raise InputError(
+                f"store.shard_size={self.shard_size} should be a multiple of store.chunk_size={chunk}, "
+                f"such as {-(-self.shard_size // chunk) * chunk}."
+            )
+
+    @property
+    def compressed(self) -> bool:
+        return self.compressor != "none"
+
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
+        return self._write(in_order(source, columns, advance), source, folder, "part{}.zarr")
+
+    def _write(self, contents: Iterable[Content], source: Source, folder: Path, name: str) -> list[Path]:
+        shard_size = self.shard_size or _SHARD_BYTES // source.row_bytes
+        paths = []
+        for index, content in enumerate(contents):
+            paths.append(folder / name.format(index))
+            write_zarr(paths[-1], content, self.chunk_size or _CHUNK_ROWS, shard_size, self.compressor or "lz4")
+        return paths
+
+
+@dataclass(frozen=True)
+class ZarrShuffled(Zarr):
+    """Written here because `DatasetCollection.add_adatas` holds several copies of a whole file in memory."""
+
+    format: ClassVar[str] = "zarr_shuffled"
+    row_column: ClassVar[str | None] = ROW_COLUMN
+
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
+        collection = folder / "collection.zarr"
+        zarr.open_group(collection, mode="w", zarr_format=3, attributes=COLLECTION_ATTRS)
+        return self._write(shuffled(source, columns, advance), source, collection, "dataset_{}")

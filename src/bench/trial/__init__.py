@@ -1,0 +1,1 @@
+"""Run a case's trials, each in fresh processes: `child` is the timed side, and the rest watches from outside."""

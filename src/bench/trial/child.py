@@ -1,0 +1,109 @@
+"""The timed process."""
+
+import ctypes
+import faulthandler
+import fcntl
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from bench.console import one_line
+from bench.contracts import Unsupported
+from bench.measure import page_cache
+from bench.measure.device import open_device
+from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, record_path
+from bench.workloads.loop import Loop
+from bench.workloads.steps import make_step
+from bench.workloads.window import Hooks
+
+
+def main(spec: Spec, environment: dict[str, str], parent: Connection, progress: ctypes.c_int64) -> None:
+    try:
+        _detach(spec, environment)
+        _measure(spec, parent, progress)
+        parent.send((DONE, None))
+    except Unsupported as refusal:
+        parent.send((FAILED, ("skipped", str(refusal))))
+    except BaseException as error:
+        traceback.print_exc()
+        parent.send((FAILED, ("failed", one_line(error))))
+    parent.recv()  # Until the parent ends this process group. Exiting would wait for the library's threads.
+
+
+def _detach(spec: Spec, environment: dict[str, str]) -> None:
+    """Become a process of one's own: its group, its log, its CPUs, and today's environment and not the server's."""
+    os.setsid()
+    if hasattr(fcntl, "F_SETSIG") and (parent := multiprocessing.parent_process()):
+        # When the parent dies this pipe closes, and the kernel kills the whole group, even one stuck in C code.
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    with spec.log.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The parent asks where a trial hangs before it ends it.
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, spec.cpus)
+    torch.set_num_threads(min(torch.get_num_threads(), spec.request.cpus))
+    torch.manual_seed(spec.request.seed)
+
+
+def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
+    request = spec.request
+    device = open_device(request.device, spec.output, request.pin_memory)
+    step = make_step(spec.workload.model, spec.step_ms, spec.stored, device)
+
+    def ask(event: str, value: object = None) -> None:
+        parent.send((event, value))
+        parent.recv()
+
+    hooks = Hooks(
+        before_epoch=functools.partial(page_cache.evict, spec.stored.paths) if spec.cold else None,
+        window_starts=lambda: parent.send((STARTED, None)),
+        window_ended=lambda: ask(STOPPED),
+        progress=functools.partial(setattr, progress, "value"),
+    )
+    if request.world_size > 1:
+        _join_ranks(spec, device.torch_device)
+        hooks = replace(hooks, meet_ranks=lambda: dist.barrier())
+    on_gpu = request.device != "cpu"
+    ask(READY, f"GPU-{torch.cuda.get_device_properties(device.torch_device).uuid}" if on_gpu else None)
+
+    if hooks.before_epoch:
+        hooks.before_epoch()
+    started = time.perf_counter()
+    with spec.loader.open(spec.stored, request) as epochs:
+        open_seconds = time.perf_counter() - started
+        record = Loop(epochs, device, hooks, step).run(spec.window, spec.workload.warmup_seconds)
+        replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
+
+
+def _join_ranks(spec: Spec, device: torch.device) -> None:
+    if spec.one_node and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "gloo" if device.type == "cpu" else "nccl",
+        store=dist.FileStore(str(spec.scratch / "rendezvous"), spec.request.world_size),  # type: ignore[attr-defined]
+        rank=spec.request.rank,
+        world_size=spec.request.world_size,
+        timeout=timedelta(seconds=2 * spec.timeout_seconds + 60),  # The parent's timeout should come first.
+        device_id=None if device.type == "cpu" else device,
+    )

@@ -1,0 +1,11 @@
+"""Imported by the fork server as it starts, so that no trial pays for these imports."""
+
+import gc
+import importlib
+import os
+from contextlib import suppress
+
+for _module in filter(None, os.environ.get("BENCH_PRELOAD", "").split(",")):
+    with suppress(Exception):  # The trial that needs a broken library will import it again, and report the error.
+        importlib.import_module(_module)
+gc.freeze()  # A collection in a child would touch, and so copy, every page of the server.

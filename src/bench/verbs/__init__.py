@@ -1,0 +1,1 @@
+"""The commands that take ordinary options, one to a file."""

@@ -1,0 +1,46 @@
+"""`bench doctor`: what a benchmark would find on this machine."""
+
+import argparse
+import shutil
+from collections.abc import Sequence
+
+from hydra.utils import get_class
+
+from bench.cache import Cache
+from bench.campaign.composer import Composer
+from bench.case import absent_libraries
+from bench.disk import human_size
+from bench.measure import host
+from bench.report.tracking import Tracker
+from bench.trial.server import probe_cuda
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="bench doctor", description="Show the device, the loaders and the folders.")
+    parser.add_argument("--data-dir", help="default: BENCH_DATA_DIR, or else the user's cache folder")
+    options = parser.parse_args(arguments)
+
+    cuda, limits, cache = probe_cuda(), host.limits(), Cache.at(options.data_dir)
+    shared = f", {human_size(limits.shared_bytes)} free in /dev/shm" if limits.shared_bytes is not None else ""
+    entries = cache.entries()
+    facts = {
+        "Device": ", ".join(cuda.gpus) or f"the CPU. CUDA is unusable: {cuda.problem}.",
+        "CPUs": f"{limits.cpus} usable ({host.describe(limits)['cpu']})",
+        "Memory": f"{human_size(limits.memory_bytes)} usable{shared}",
+        "Python": ", ".join(f"{name} {version}" for name, version in host.versions(()).items()),
+        "SLURM": shutil.which("sbatch") or "not on this machine",
+        "Data": f"{cache.root}: {human_size(sum(entry.size_bytes for entry in entries))} in {len(entries)} entries "
+        f"(`bench cache` lists them), {human_size(cache.free_bytes)} free",
+        "Tracking": Tracker(None, "").health(),
+    }
+    for title, fact in facts.items():
+        print(f"{title:<10}{fact}")
+    print("Loaders")
+    composer = Composer()
+    for name in composer.options("loader"):
+        loader = get_class(composer.group_config("loader", name)._target_)
+        requires = loader.requires  # type: ignore[attr-defined]
+        print(
+            f"  {name:<20}{absent_libraries(loader) or ', '.join(f'{own} {host.version_of(own)}' for own in requires)}"
+        )
+    return 0

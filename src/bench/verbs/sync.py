@@ -1,0 +1,75 @@
+"""`bench sync`: close the cases whose jobs are gone, and log to MLflow whatever it lacks."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.console import say, warn
+from bench.contracts import InputError
+from bench.redact import HIDDEN
+from bench.report.terminal import print_results
+from bench.report.tracking import Tracker
+from bench.results.folder import INTERRUPTED, CaseFolder, find_cases, read_all
+from bench.slurm import collect, commands
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bench sync", description="Collect campaigns, and log each case to MLflow once."
+    )
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--tracking-uri", help="default: MLFLOW_TRACKING_URI, or else where the campaign was meant to log"
+    )
+    parser.add_argument("--experiment", help="default: the campaign's own")
+    options = parser.parse_args(arguments)
+
+    cases = read_all(find_cases(options.folders))
+    if not cases:
+        raise InputError(f"There are no results in {', '.join(map(str, options.folders))}.")
+    _collect(
+        [
+            folder
+            for folder, result in cases.items()
+            if not folder.ended or (folder.job_id and result.overlapping_jobs is None)
+        ]
+    )
+
+    destinations: dict[tuple[str | None, str], list[CaseFolder]] = {}
+    for folder, result in read_all(cases).items():
+        if folder.ended and (not folder.job_id or result.overlapping_jobs is not None):
+            saved = result.config["mlflow"]
+            uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or saved["tracking_uri"]
+            if uri and HIDDEN in uri:
+                raise InputError(
+                    f"The credentials of {uri} were not saved. Set MLFLOW_TRACKING_URI, or give --tracking-uri."
+                )
+            destinations.setdefault((uri, options.experiment or saved["experiment"]), []).append(folder)
+
+    ended = [folder for folders in destinations.values() for folder in folders]
+    print_results(ended)
+    all_logged = True
+    for (uri, experiment), folders in destinations.items():
+        tracker = Tracker(uri, experiment)
+        if tracker.log_all(folders):
+            print(f"\nLogged {tracker.n_new} new of {len(folders)} cases. MLflow: {tracker.how_to_view()}")
+        else:
+            all_logged = False
+    if len(ended) < len(cases):
+        say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
+    return 0 if all_logged else 1
+
+
+def _collect(unsettled: Sequence[CaseFolder]) -> None:
+    for folder in unsettled:
+        if not folder.job_id and not folder.has_launcher:
+            folder.end_without_result("failed", INTERRUPTED)
+    if submitted := [folder for folder in unsettled if folder.job_id]:
+        try:
+            queue = commands.queue()
+        except commands.SlurmUnreachable as error:
+            warn(f"Cannot ask SLURM about unfinished jobs: {error}.")
+            submitted, queue = [folder for folder in submitted if folder.ended], {}
+        for _ in collect.close_ended(submitted, queue):
+            pass

@@ -1,0 +1,1 @@
+"""What gets timed. This code runs in the trial's own process."""

@@ -1,0 +1,30 @@
+"""When the clock runs, and how the loop says so."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Window:
+    """The clock stops at whichever limit comes first. `fresh_epoch` starts it on an epoch of its own."""
+
+    seconds: float = math.inf
+    samples: float = math.inf
+    one_epoch: bool = False
+    fresh_epoch: bool = False
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How the loop tells the trial where it is. All but `progress` are called off the clock."""
+
+    before_epoch: Callable[[], None] | None = None
+    meet_ranks: Callable[[], None] = _nothing
+    window_starts: Callable[[], None] = _nothing
+    window_ended: Callable[[], None] = _nothing
+    progress: Callable[[int], None] = _nothing  # Given the bytes of row numbers and labels kept so far.
