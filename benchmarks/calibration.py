@@ -65,13 +65,13 @@ def monitor_cost():
 
     def rate(monitored):
         started, before = time.perf_counter(), sum(count.value for count in counts)
-        while (left := started + 0.5 - time.perf_counter()) > 0:
+        while (left := started + 0.2 - time.perf_counter()) > 0:
             if monitored and not monitor.seconds_until_due():
                 monitor.sample()
             time.sleep(min(left, monitor.seconds_until_due()) if monitored else left)
         return (sum(count.value for count in counts) - before) / (time.perf_counter() - started)
 
-    losses = [1 - rate(True) / rate(False) for _ in range(40)]
+    losses = [np.log(rate(False) / rate(True)) for _ in range(200)]
     margin = 2 * statistics.stdev(losses) / len(losses) ** 0.5
     print(
         f"The monitor, over {len(cpus)} busy workers of 500 MB: "

@@ -71,13 +71,13 @@ class Matrix:
 
     def _scan_columns(self, rows: Rows) -> Block:
         """CSC has no way to a row but a pass over all its values."""
-        position = np.full(self.shape[0], -1, dtype=np.int32)
+        position: NDArray[Any] = np.full(self.shape[0], -1, dtype=np.int32)
         position[rows] = np.arange(len(rows))
         indptr = self._indptr[...].astype(np.int64)
         found: list[Any] = [(np.empty(0, self.dtype), np.empty(0, np.int32), np.empty(0, np.int32))]
         for start in range(0, indptr[-1], _SCAN_VALUES):
             span = slice(start, min(start + _SCAN_VALUES, indptr[-1]))
-            where = position[np.asarray(self._indices[span])]
+            where = position[self._indices[span]]
             kept = np.flatnonzero(where >= 0)
             columns = np.asarray(np.searchsorted(indptr, start + kept, side="right") - 1, np.int32)
             found.append((self._data[span][kept].astype(self.dtype), where[kept], columns))

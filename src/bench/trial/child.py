@@ -32,7 +32,6 @@ def main(spec: Spec, environment: dict[str, str], parent: Connection, progress: 
     try:
         _detach(spec, environment)
         _measure(spec, parent, progress)
-        parent.send((DONE, None))
     except Unsupported as refusal:
         parent.send((FAILED, ("skipped", str(refusal))))
     except BaseException as error:
@@ -82,7 +81,7 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
     )
     if request.world_size > 1:
         _join_ranks(spec, device.torch_device)
-        hooks = replace(hooks, meet_ranks=lambda: dist.barrier())
+        hooks = replace(hooks, meet_ranks=dist.barrier)
     on_gpu = request.device != "cpu"
     ask(READY, f"GPU-{torch.cuda.get_device_properties(device.torch_device).uuid}" if on_gpu else None)
 
@@ -93,6 +92,7 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
         open_seconds = time.perf_counter() - started
         record = Loop(epochs, device, hooks, step).run(spec.window, spec.workload.warmup_seconds)
         replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
+    parent.send((DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
 
 
 def _join_ranks(spec: Spec, device: torch.device) -> None:

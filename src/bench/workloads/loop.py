@@ -13,12 +13,13 @@ import torch
 from bench.contracts import Batch, Epochs, Unsupported
 from bench.measure.device import Device
 from bench.measure.record import Record
+from bench.workloads.numbers import Numbers
 from bench.workloads.sample import Sample
 from bench.workloads.steps import Step
 from bench.workloads.window import Hooks, Window
 
 _BATCHES_SAMPLED_AFTER = 4
-_SECONDS_SAMPLED_AFTER = 0.5
+_SECONDS_SAMPLED_AFTER = 0.25
 
 
 class Loop:
@@ -37,7 +38,7 @@ class Loop:
         self._paused = 0.0
         self._sizes, self._times = array("q"), array("d")  # Three and two numbers for each batch.
         self._marks: list[Any] = []  # Four for each batch.
-        self._rows, self._labels = bytearray(), bytearray()
+        self._rows, self._labels = Numbers(), Numbers()
         self._latest: tuple[torch.Tensor, Any] | None = None
         self._sample = Sample()
 
@@ -87,8 +88,8 @@ class Loop:
             transfer=transfer,
             densify=densify,
             step=step,
-            rows=np.frombuffer(self._rows, np.int64),
-            labels=np.frombuffer(self._labels, np.int64),
+            rows=self._rows.drain(),
+            labels=self._labels.drain(),
             **self._sample.arrays(),
             finished_epochs=np.array(self._finished, np.int64),
             starts_with_epoch=starts_with_epoch,
@@ -119,14 +120,13 @@ class Loop:
                 stepped = device.mark()
                 device.keep_up(stepped)
 
-                rows = _as_bytes(batch.rows)
-                self._rows += rows
+                rows = self._rows.append(batch.rows)
                 if batch.labels is not None:
-                    self._labels += _as_bytes(batch.labels)
-                progress(len(self._rows) + len(self._labels))
+                    self._labels.append(batch.labels)
+                progress(8 * (self._rows.length + self._labels.length))
                 size = x.shape[0]
                 self._latest = x, rows
-                self._sizes.extend((self._epoch, size, len(rows) // 8))
+                self._sizes.extend((self._epoch, size, len(rows)))
                 self._marks += arrived, transferred, delivered, stepped
                 done = clock() - self._paused
                 self._times.extend((fetched - self._paused, done))
@@ -159,7 +159,7 @@ class Loop:
         """Keep some values of the latest batch for the audit, and name its layout."""
         assert self._latest is not None
         x, rows = self._latest
-        self._sample.add(x, np.frombuffer(rows, np.int64))
+        self._sample.add(x, rows)
         return "dense" if x.layout == torch.strided else "sparse"
 
     @property
@@ -172,11 +172,3 @@ class Loop:
     def _settled(self) -> float:
         self._device.synchronize()
         return self._now()
-
-
-def _as_bytes(numbers: Any) -> bytes:
-    """A copy, since the loader may reuse its buffer, and a tensor from a worker holds a file descriptor."""
-    if type(numbers) is not np.ndarray:
-        on_host: Any = numbers.cpu() if isinstance(numbers, torch.Tensor) else numbers
-        numbers = np.asarray(on_host.get() if hasattr(on_host, "__cuda_array_interface__") else on_host)
-    return bytes(numbers.astype(np.int64, copy=False).tobytes())

@@ -24,7 +24,7 @@ class Hooks:
     """How the loop tells the trial where it is. All but `progress` are called off the clock."""
 
     before_epoch: Callable[[], None] | None = None
-    meet_ranks: Callable[[], None] = _nothing
+    meet_ranks: Callable[[], object] = _nothing
     window_starts: Callable[[], None] = _nothing
     window_ended: Callable[[], None] = _nothing
     progress: Callable[[int], None] = _nothing  # Given the bytes of row numbers and labels kept so far.

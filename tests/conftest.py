@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench import cli
+from bench.cache import Cache
+from bench.trial import server
+from support import CONF, Outcome, results_in
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """One data folder, database and fork server for all tests, and none of the user's."""
+    home = tmp_path_factory.mktemp("shared")
+    os.environ.update(
+        BENCH_DATA_DIR=str(home / "data"),
+        MLFLOW_TRACKING_URI=f"sqlite:///{home}/mlflow.db",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        LAMIN_SETTINGS_DIR=str(home / "lamin"),
+        LAMIN_CACHE_DIR=str(home / "lamin"),
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    server.start(["annbatch", "scdataset", "bench.loaders.numbered_collection"])
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache")
+
+
+@pytest.fixture
+def bench(tmp_path, capfd):
+    """The command line, in this process. The outcome holds the results that this call wrote or rewrote."""
+
+    def run(*arguments):
+        before = results_in(tmp_path)
+        capfd.readouterr()
+        status = cli.main(list(map(str, arguments)))
+        return Outcome(status, *capfd.readouterr(), [result for result in results_in(tmp_path) if result not in before])
+
+    return run
+
+
+@pytest.fixture
+def mine(bench):
+    """The same, with the loaders of tests/conf."""
+    return lambda *arguments: bench(*arguments, "--config-dir", CONF)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """The command line in a process of its own, with `.finish()` to wait for its outcome."""
+    started = []
+
+    def start(*arguments, prefix=(), **environment):
+        command = [*prefix, sys.executable, "-m", "bench", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, env=os.environ | environment, **pipes)
+
+        def finish():
+            out, err = process.communicate(timeout=400)
+            return Outcome(process.returncode, out, err, results_in(tmp_path))
+
+        process.finish = finish
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import scipy.stats
+
+from bench.report.terminal import print_results
+from bench.results.stats import tied
+from bench.trial.doubts import of_case
+from support.results import made_up, saved
+
+
+def table(capfd, *results):
+    print_results(saved("out", results))
+    return capfd.readouterr().out
+
+
+def test_cases_are_ranked_and_ties_are_marked(capfd):
+    rates = {"slow": [10, 11, 12], "close": [990, 1030, 980], "best": [1000, 1050, 960]}
+    out = table(capfd, *(made_up(own, loader=name) for name, own in rates.items()))
+    assert [line.split()[:2] for line in out.splitlines() if line[:1].isdigit()] == [
+        ["1=", "best"],
+        ["1=", "close"],
+        ["3", "slow"],
+    ]
+
+
+def test_unlike_conditions_become_a_column(capfd):
+    cold = made_up([1, 2])
+    cold.conditions.page_cache = "cold"
+    heading, _, columns, *_ = table(capfd, made_up([1, 2]), cold).strip().splitlines()
+    assert ("cache" in heading, "cache" in columns, "batch" in heading) == (False, True, True)
+
+
+def test_names_are_not_read_as_markup(capfd):
+    assert "[bold]x[/red]" in table(capfd, made_up([1], varied={"dataset.path": "[bold]x[/red]"}))
+
+
+def test_the_interval_and_the_ties_agree_with_scipy():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        first, second = rng.lognormal(5, 0.05, 3), rng.lognormal(5.1, 0.1, 4)
+        assert tied(first, second) == (
+            scipy.stats.ttest_ind(np.log(first), np.log(second), equal_var=False).pvalue > 0.05
+        )
+    metrics = made_up(first).metrics
+    interval = np.exp(scipy.stats.ttest_1samp(np.log(first), 0).confidence_interval())
+    assert [metrics["samples_per_sec_low"], metrics["samples_per_sec_high"]] == pytest.approx(interval)
+
+
+def test_repeats_that_vary_by_over_a_tenth_earn_a_warning():
+    quiet = {"other_cpus": 0}
+    assert not of_case(made_up([100, 105, 95], metrics=quiet), "warm", "warm")
+    assert "vary by 20%" in of_case(made_up([100, 120, 80], metrics=quiet), "warm", "warm")[0]

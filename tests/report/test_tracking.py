@@ -1,0 +1,102 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import urlopen
+
+import mlflow
+import psutil
+from playwright.sync_api import expect
+
+from support import CONF, QUICK, free_port, is_gone, runs_of, until
+from support.browser import chromium_page
+
+
+def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    results = bench("loader=annbatch", "loader.chunk_size=64,256", "-m", *QUICK).all_ok(2)
+    uri = f"sqlite:///{Path.cwd()}/mlflow.db"
+    runs = sorted(runs_of(results[0]["campaign"], uri), key=lambda run: run.info.start_time)
+    assert [run.info.run_name for run in runs] == ["annbatch chunk_size=64", "annbatch chunk_size=256"]
+    for run, result in zip(runs, results, strict=True):
+        assert run.data.metrics["samples_per_sec"] == result["metrics"]["samples_per_sec"]
+        assert run.data.params["loader.chunk_size"] == str(result["config"]["loader"]["chunk_size"])
+        assert run.data.tags.keys() >= {"host.cpu", "version.annbatch"}
+        assert run.inputs.dataset_inputs[0].dataset.digest == result["dataset"]["fingerprint"]
+        assert {file.path for file in mlflow.MlflowClient(uri).list_artifacts(run.info.run_id)} == {
+            "config.yaml",
+            "result.json",
+        }
+
+    ui = launch("ui", "--port", free_port())
+    links = [re.search(r"http://127\.0\.0\.1\S+", ui.stdout.readline())[0] for _ in range(2)]
+    servers = psutil.Process(ui.pid).children(recursive=True)
+    try:
+        with chromium_page() as page:
+            page.goto(links[0])
+            expect(page.get_by_text("annbatch chunk_size=64").first).to_be_visible(timeout=60_000)
+            page.goto(links[1])
+            row = page.locator("tr", has=page.get_by_text("samples_per_sec", exact=True)).first
+            expect(row).to_be_attached(timeout=60_000)
+            shown = sorted(float(cell.replace(",", "")) for cell in row.locator("td").all_inner_texts())
+    finally:
+        ui.terminate()
+    for cell, rate in zip(shown, sorted(result["metrics"]["samples_per_sec"] for result in results), strict=True):
+        assert abs(cell / rate - 1) < 1e-3
+    assert ui.finish().status == 0
+    until(lambda: all(is_gone(server.pid) for server in servers), 30)
+
+
+@contextmanager
+def mlflow_server(port):
+    def answers():
+        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health") as response:
+            return response.status == 200
+
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///server.db", "--workers", "1"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], env=environment, start_new_session=True
+    )
+    try:
+        until(answers)
+        yield
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_once(launch, bench, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
+    with mlflow_server(port):
+        command = ["--config-dir", CONF, "loader=faulty", "loader.fault=null,wait,unlabelled", "hydra.sweep.dir=out"]
+        sweep = launch(*command, *QUICK, "-m")
+        until(lambda: Path("opened").exists() and "wait" in Path("opened").read_text())
+    Path("go").touch()
+    stopped = time.monotonic()
+    outcome = sweep.finish()
+    assert time.monotonic() - stopped < 60  # MLflow's own retries would take minutes.
+    campaign = outcome.all_ok(3)[0]["campaign"]
+    assert outcome.err.count("Cannot log to MLflow") == 1
+    assert "bench sync out" in outcome.out
+    assert bench("sync", "out").status == 1
+
+    with mlflow_server(port):
+        assert len(runs_of(campaign, uri)) == 1
+        assert "Logged 2 new of 3" in bench("sync", "out").out
+        assert "Logged 0 new of 3" in bench("sync", "out").out
+        assert len(runs_of(campaign, uri)) == 3
+
+
+def test_a_half_written_run_is_replaced_and_a_database_can_be_rebuilt(bench):
+    [result] = bench(*QUICK, "hydra.sweep.dir=out").all_ok(1)
+    [run] = runs_of(result["campaign"])
+    mlflow.MlflowClient().delete_tag(run.info.run_id, "result_id")
+    assert "Logged 1 new" in bench("sync", "out").out
+    assert len(runs_of(result["campaign"])) == 1
+    assert "Logged 1 new" in bench("sync", "out", "--experiment", "again").out

@@ -1,0 +1,41 @@
+"""Ends that the test cluster cannot bring about, from what SLURM says of them."""
+
+from pathlib import Path
+
+import pytest
+
+from bench.slurm import commands
+from bench.slurm.fate import fate, is_alive
+
+
+@pytest.mark.parametrize(
+    ("state", "log", "words"),
+    [
+        ("OUT_OF_MEMORY", "", "hardware.mem_gb"),
+        ("PREEMPTED", "", "preempted"),
+        ("NODE_FAIL", "", "node"),
+        ("FAILED", "srun: error: node1: task 0: Killed", "SIGKILL"),
+        ("FAILED", "bash: module: command not found", "module: command not found"),
+        (
+            None,
+            "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***",
+            "time limit",
+        ),
+        (None, "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "out of memory"),
+        (None, "", "cancelled before it started"),
+    ],
+)
+def test_a_dead_job_gets_its_reason_with_or_without_a_record_of_it(state, log, words, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    Path("7_0_log.out").write_text(log)
+    queue = {"7": (state, "None")} if state else {}
+    assert not is_alive("7", queue)
+    assert words in fate("7", queue, Path()).reason
+
+
+def test_accounting_is_asked_once_the_queue_has_forgotten(monkeypatch):
+    Path("sacct").write_text("#!/bin/sh\necho 'CANCELLED by 1000'\n")
+    Path("sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    assert commands.accounted_state("7") == "CANCELLED"
+    assert fate("7", {}, Path()).reason == "SLURM job 7 was cancelled."

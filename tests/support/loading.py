@@ -1,0 +1,41 @@
+"""Drive an adapter in this process, so that a test can compare all of an epoch with a truth of its own."""
+
+import numpy as np
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
+
+from bench import Request
+from bench.disk import CONF
+from bench.measure.device import Device
+from bench.stores.prepare import Data
+
+
+def built(group, name, **settings):
+    from bench.campaign.composer import Composer
+
+    return instantiate(Composer().group_config(group, name), **settings)
+
+
+def loader_named(name, **settings):
+    return instantiate(OmegaConf.load(CONF / "loader" / f"{name}.yaml"), **settings)
+
+
+def auto_store(loader, dataset):
+    return built(
+        "store", next((name for name in loader.formats if name in dataset.outline().formats), loader.formats[0])
+    )
+
+
+def one_epoch(loader, dataset, store, cache, **request):
+    """The matrix and the labels as text, both put back in the source's order."""
+    stored = Data(dataset, store, cache).prepare().stored
+    request = Request(**{"batch_size": 16, **request})
+    loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
+    device = Device("cpu", "dense")
+    with loader.open(stored, request) as epochs:
+        batches = [(device.arrange(device.transfer(b.x)).numpy().copy(), b.rows, b.labels) for b in epochs(0)]
+    x, rows, labels = zip(*batches, strict=True)
+    order = np.argsort(np.concatenate(rows))
+    assert np.concatenate(rows)[order].tolist() == list(range(stored.shape[0]))
+    names = [[*stored.categories, None][code] for code in np.concatenate(labels)[order]] if stored.label else None
+    return np.concatenate(x)[order], names

@@ -1,0 +1,63 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import LOADERS, QUICK, ROOT, runs_of
+
+
+def test_help_fits_one_screen_and_names_every_verb_and_loader(bench):
+    from bench.cli import _VERBS
+
+    lines = bench("--help").out.splitlines()
+    assert len(lines) <= 32
+    assert max(map(len, lines)) <= 110
+    assert set(re.findall(r"\w+", " ".join(lines))) >= {*_VERBS, *LOADERS}
+
+
+def test_importing_the_contract_is_cheap():
+    heavy = "{'torch', 'hydra', 'mlflow', 'numpy'}"
+    code = f"import sys; from bench import Batch, Request, Stored; print({heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_documented_loader_runs_from_a_folder_of_ones_own(launch):
+    page = (ROOT / "docs" / "own-loader.md").read_text()
+    for name, content in re.findall(r"`(mine/\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    command = re.search(r"^    bench (--config-dir .*)$", page, re.MULTILINE)[1].split()
+    results = launch(*command, *QUICK).finish().all_ok(2)
+    assert [result["varied"] for result in results] == [{"loader.block_size": 16}, {"loader.block_size": 256}]
+    assert all(result["audit"]["labels_checked"] for result in results)
+    assert len(runs_of(results[0]["campaign"])) == 2
+
+
+def test_doctor_tells_what_a_benchmark_would_find(bench):
+    outcome = bench("doctor")
+    assert outcome.status == 0
+    assert all(word in outcome.out for word in ("Device", "CPUs", "Data", "Tracking", "lamindb 2", *LOADERS))
+
+
+def test_stores_can_be_prepared_listed_and_removed(bench):
+    prepared = bench("prepare", "dataset=tiny", "loader=annbatch,scdataset", "data_dir=data")
+    assert (prepared.status, prepared.results) == (0, [])
+    Path("data/notes").mkdir()
+    names = [line.split()[0] for line in bench("cache", "--data-dir", "data").out.splitlines()[:-1]]
+    assert [name.partition("-")[0] for name in names] == ["generated", "zarr_shuffled"]
+    assert bench("cache", "remove", "../data", "--data-dir", "data").refused("There is no")
+    assert bench("cache", "remove", names[1], "--data-dir", "data").status == 0
+    assert sorted(path.name for path in Path("data").glob("[!.]*")) == [names[0], "notes"]
+    bench("cache", "remove", "--all", "--data-dir", "data")
+    assert [path.name for path in Path("data").glob("[!.]*")] == ["notes"]
+
+
+@pytest.mark.parametrize(("word", "hint"), [("docter", "Did you mean doctor?"), ("--multi", "no option --multi")])
+def test_an_unknown_word_gets_a_hint(bench, word, hint):
+    assert bench(word).refused(hint)
+
+
+def test_the_config_can_be_shown(bench):
+    assert "block_size: 8" in bench("loader=scdataset", "loader.block_size=8", "--cfg", "job").out

@@ -1,0 +1,27 @@
+import pytest
+
+from support import QUICK
+
+# An odd number of rows, which samplers that even out the shards would pad or cut.
+TWO_RANKS = [*QUICK, "hardware=cpu", "hardware.ranks=2", "dataset.n_obs=2001", "batch_size=50"]
+
+
+def test_two_ranks_cover_an_epoch_exactly_once(bench):
+    for result in bench(*TWO_RANKS, "loader=annbatch,scdataset,mapped_collection,anndata_backed", "-m").all_ok(4):
+        assert result["trials"][0]["samples"] == 2001
+        assert result["audit"]["epochs_checked_for_gaps"] == 1
+        assert result["metrics"]["slowest_rank_samples_per_sec"] <= result["metrics"]["samples_per_sec"] / 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "reason"),
+    [
+        ("raise", "failed", "Rank 1: RuntimeError"),
+        ("same_shard", "invalid", "two ranks"),
+        ("drop", "invalid", "Dropped"),
+    ],
+)
+def test_a_fault_on_any_rank_is_the_cases(mine, fault, status, reason):
+    [result] = mine(*TWO_RANKS, "loader=faulty", f"loader.fault={fault}", "loader.on_rank=1").results
+    assert result["status"] == status
+    assert reason in result["reason"]

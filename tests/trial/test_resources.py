@@ -1,0 +1,98 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench import Unsupported
+from bench.campaign.build import build_case
+from bench.campaign.composer import Composer
+from bench.campaign.expand import expand
+from bench.campaign.plan import plan
+from bench.measure import host, page_cache
+from support import QUICK, runs_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def test_the_memory_of_workers_counts(mine):
+    alone, laden = mine("loader=faulty", *QUICK, "loader.delay_ms=250", "loader.worker_mb=0,300", "-m").all_ok(2)
+    assert laden["metrics"]["peak_memory_mb"] - alone["metrics"]["peak_memory_mb"] == pytest.approx(600, rel=0.1)
+    run = next(run for run in runs_of(laden["campaign"]) if run.data.params["loader.worker_mb"] == "300")
+    assert run.data.metrics["monitor/memory_mb"] > 540
+
+
+def test_a_cold_epoch_reads_the_store_from_disk_and_a_warm_one_nothing(bench, tmp_path):
+    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("needs a temporary folder on a disk")
+    cold, warm = bench(*QUICK, "dataset.n_obs=30000", "loader=scdataset", "page_cache=cold,warm", "-m").all_ok(2)
+    assert [result["conditions"]["page_cache"] for result in (cold, warm)] == ["cold", "warm"]
+    assert cold["metrics"]["disk_read_mb"] == pytest.approx(cold["metrics"]["store_size_mb"], rel=0.2)
+    assert warm["metrics"]["disk_read_mb"] < 0.02 * warm["metrics"]["store_size_mb"]
+
+
+def test_a_cache_state_that_was_not_reached_is_shown(bench):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        outcome = bench(*QUICK, "loader=anndata_backed", "page_cache=cold", f"data_dir={in_memory}")
+    assert outcome.all_ok(1)[0]["conditions"]["page_cache"] == "warm"
+    assert "page_cache=cold was not reached" in outcome.out
+
+
+def test_cold_on_a_network_file_system_speaks_for_the_client_alone(monkeypatch):
+    mount = page_cache.psutil.disk_partitions(all=True)[0]
+    mounts = [mount._replace(mountpoint="/", fstype="ext4"), mount._replace(mountpoint="/atlas", fstype="nfs4")]
+    monkeypatch.setattr(page_cache.psutil, "disk_partitions", lambda all: mounts)
+    assert page_cache.reached("cold", 1.0, Path("/atlas/a.h5ad")) == "cold (client)"
+    assert page_cache.reached("cold", 1.0, Path("/atlas2/a.h5ad")) == "cold"
+    assert page_cache.reached("cold", None, Path("/atlas2/a.h5ad")) == "unconfirmed"
+
+
+def test_other_work_on_the_cpus_earns_a_warning(mine):
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        outcome = mine("loader=faulty", *QUICK, "loader.delay_ms=200")
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+    assert "Something else kept" in outcome.out
+
+
+def test_a_training_step_is_told_apart_from_waiting(mine):
+    [emulated] = mine("loader=faulty", *QUICK, "step_ms=30", "loader.delay_ms=10").all_ok(1)
+    assert emulated["metrics"]["compute_ms"] >= 30
+    assert emulated["metrics"]["fetch_ms"] >= 10
+    assert emulated["metrics"]["compute_share"] + emulated["metrics"]["wait_share"] == pytest.approx(1)
+    [real] = mine(*QUICK, "workload.model=mlp", "output=dense", "hydra.run.dir=real").all_ok(1)
+    assert real["conditions"]["layout"] == "dense"
+    assert min(real["metrics"][name] for name in ("compute_ms", "densify_ms", "transfer_ms")) > 0
+    with np.load("real/trial-0.npz") as arrays:
+        assert (arrays["batch_step_seconds"] > 1e-4).all()
+
+
+def test_limits_are_those_of_the_tightest_cgroup(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/job/step\n",
+        "sys/fs/cgroup/job/memory.max": "1000000\n",
+        "sys/fs/cgroup/job/cpu.max": "100000 100000\n",
+        "sys/fs/cgroup/job/step/memory.max": "max\n",
+        "sys/fs/cgroup/job/step/cpu.max": "max 100000\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    found = host.limits(tmp_path)
+    assert (found.cpus, found.memory_bytes) == (1, 1_000_000)
+
+
+def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estimate():
+    composer = Composer()
+    [planned] = plan(composer, expand(composer, ["loader=mapped_collection", "dataset=tahoe_like"], multirun=False))
+    case = build_case(planned.config)
+    machines = [host.Limits(1, 2**36), host.Limits(64, 2**36), host.Limits(64, 2**32)]
+    assert [case.fit(machine, gpu=False).workers for machine in machines] == [0, 8, 2]
+    with pytest.raises(Unsupported, match=r"about 1\.0 GB of /dev/shm, and there is 64 MB"):
+        case.fit(host.Limits(2, 2**36, 64 * 10**6), gpu=False)

@@ -1,0 +1,101 @@
+"""The order of copy, synchronise and clock, on a device whose work finishes only when it is waited for."""
+
+import gc
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from bench import Batch, Unsupported
+from bench.measure.device import Device
+from bench.workloads.loop import Loop
+from bench.workloads.window import Hooks, Window
+
+
+class Lagging(Device):
+    """Each copy queues a second of work. It is also the clock."""
+
+    def __init__(self, queued=0.0):
+        super().__init__("cpu", "native")
+        self.now, self.queued, self.events = 0.0, queued, []
+
+    def transfer(self, x):
+        self.events.append("copy")
+        self.queued += 1
+        return super().transfer(x)
+
+    def synchronize(self):
+        self.events.append("synchronise")
+        self.now, self.queued = self.now + self.queued, 0.0
+
+    def clock(self):
+        return self.now
+
+
+@pytest.fixture(autouse=True)
+def _unfreeze():
+    yield
+    gc.unfreeze()
+
+
+def epochs_of(sizes, **fields):
+    return lambda epoch: (Batch(torch.ones(size, 3), np.arange(size), **fields) for size in sizes)
+
+
+def run(epochs, device, window, **hooks):
+    return Loop(epochs, device, Hooks(**hooks), clock=device.clock).run(window, warmup_seconds=0)
+
+
+def test_the_window_holds_its_own_device_work_and_no_other():
+    device = Lagging(queued=100)
+    marks = {name: lambda name=name: device.events.append(name) for name in ("window_starts", "window_ended")}
+    record = run(epochs_of([4] * 99), device, Window(samples=12), **marks)
+    assert record.ends[-1] == 3
+    inside = device.events[device.events.index("window_starts") + 1 : device.events.index("window_ended")]
+    assert inside == ["synchronise", "copy", "copy", "copy", "synchronise"]
+
+
+def test_extras_are_delivered_too():
+    record = run(epochs_of([4] * 99, extras={"depth": np.ones(4)}), Lagging(), Window(samples=12))
+    assert record.ends[-1] == 6
+
+
+def test_rows_are_counted_as_delivered_across_epochs():
+    record = run(epochs_of([4, 4, 1]), Lagging(), Window(samples=15))
+    assert record.sizes[record.window].tolist() == [4, 1, 4, 4, 1, 4]
+
+
+def test_work_between_epochs_is_off_the_clock():
+    device = Lagging()
+
+    def evict():
+        device.now += 1000
+
+    assert run(epochs_of([4, 4]), device, Window(samples=20), before_epoch=evict).ends[-1] == 5
+
+
+def test_a_slow_start_is_reported_apart():
+    device = Lagging()
+
+    def epochs(epoch):
+        device.now += 50
+        return itertools.repeat(Batch(torch.ones(4, 3), np.arange(4)))
+
+    record = run(epochs, device, Window(samples=8))
+    assert (record.first_batch_seconds, record.ends[-1]) == (51, 2)
+
+
+def test_row_numbers_survive_a_loader_that_reuses_its_buffer():
+    def epochs(epoch):
+        rows = np.zeros(2, np.int64)
+        for start in itertools.count(0, 2):
+            rows[:] = start, start + 1
+            yield Batch(torch.ones(2, 3), rows)
+
+    assert run(epochs, Lagging(), Window(samples=4)).rows[:6].tolist() == list(range(6))
+
+
+def test_an_empty_epoch_does_not_spin():
+    with pytest.raises(Unsupported, match="no batch"):
+        run(epochs_of([]), Lagging(), Window(samples=1))
