@@ -63,9 +63,8 @@ def harness():
             run(folder, "prepare", *case)
             started, peaks[n_obs] = run(folder, *case, "n_samples=-1", "repeats=1", "hydra.run.dir=out")
             result = CaseFolder(Path(folder, "out")).read()
-            print(
-                f"{'':<16}{n_obs:>12,}{result.started - started:>12.1f}{result.ended - started:>8.1f}{peaks[n_obs] / 1e6:>9.0f}"
-            )
+            seconds = f"{result.started - started:>12.1f}{result.ended - started:>8.1f}"
+            print(f"{'':<16}{n_obs:>12,}{seconds}{peaks[n_obs] / 1e6:>9.0f}")
     print(f"Growth: {(peaks[10_000_000] - peaks[1_000_000]) / 9_000_000:.1f} bytes a row")
 
 

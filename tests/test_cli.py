@@ -12,7 +12,7 @@ def test_help_fits_one_screen_and_names_every_verb_and_loader(bench):
     from bench.cli import _VERBS
 
     lines = bench("--help").out.splitlines()
-    assert len(lines) <= 32
+    assert len(lines) <= 34
     assert max(map(len, lines)) <= 110
     assert set(re.findall(r"\w+", " ".join(lines))) >= {*_VERBS, *LOADERS}
 

@@ -1,10 +1,9 @@
 """The commands that take Hydra overrides: measuring, and `prepare`."""
 
 import argparse
-import logging
 import shlex
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.campaign import admit
@@ -15,9 +14,11 @@ from bench.campaign.run import Campaign
 from bench.console import say, shown
 from bench.contracts import InputError
 from bench.redact import redact
-from bench.report.terminal import exit_status, print_results
+from bench.report.export import publish
+from bench.report.findings import Findings
+from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
-from bench.results.folder import find_cases
+from bench.results.folder import CaseFolder, find_cases, read_all
 from bench.slurm.commands import SlurmUnreachable
 
 
@@ -29,33 +30,46 @@ def measure(arguments: Sequence[str]) -> int:
         print(campaign.describe())
         return 0
     admit.refuse_large(campaign.unprepared, arguments)
-    destination = campaign.cases[0].config["mlflow"]
-    tracker = Tracker(destination["tracking_uri"], destination["experiment"])
-    try:
+    tracker = tracker_of(campaign)
+    with resumable(campaign):
         folders = campaign.run(on_start=tracker.connect, on_end=tracker.log)
-    except KeyboardInterrupt:
-        if campaign.folders.root.is_dir():
-            say("")
-            print_results(find_cases([campaign.folders.root]))
-            say(f"To complete it, add: resume=true hydra.sweep.dir={shlex.quote(shown(campaign.folders.root))}")
-        raise
-    except SlurmUnreachable as error:
-        say(
-            f"Lost touch with SLURM ({error}). Collect the results later with: "
-            f"bench sync {shlex.quote(shown(campaign.folders.root))}"
-        )
-        return 1
-
-    root = shlex.quote(shown(campaign.folders.root))
     if campaign.settings.detach and not all(folder.ended for folder in folders):
-        print(f"Collect the results, at any time and as often as you like, with: bench sync {root}")
+        print(f"Collect the results, at any time and as often as you like, with: bench sync {_root(campaign)}")
         return 0
+    cases = read_all(folders)
+    conclude(campaign, Findings(cases), tracker, folders)
+    statuses = {result.status for result in cases.values()}
+    return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
+
+
+def tracker_of(campaign: Campaign) -> Tracker:
+    destination = campaign.cases[0].config["mlflow"]
+    return Tracker(destination["tracking_uri"], destination["experiment"])
+
+
+@contextmanager
+def resumable(campaign: Campaign) -> Iterator[None]:
+    """If the campaign is cut short, show what there is and how to go on."""
+    try:
+        yield
+    except (KeyboardInterrupt, SlurmUnreachable) as error:
+        if campaign.folders.root.is_dir():
+            say(f"\nLost touch with SLURM: {error}." if isinstance(error, SlurmUnreachable) else "")
+            print_results(read_all(find_cases([campaign.folders.root])))
+            say(f"To complete it, add: resume=true hydra.sweep.dir={_root(campaign)}")
+        raise KeyboardInterrupt from None
+
+
+def conclude(campaign: Campaign, findings: Findings, tracker: Tracker, folders: Sequence[CaseFolder]) -> None:
     logged = tracker.log_all(folders)
-    results = print_results(folders)
-    print(
-        f"\nResults: {root}\nMLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {root}'}"
-    )
-    return exit_status(results)
+    print_results(findings.cases)
+    report = publish(findings, campaign.folders.root, tracker)
+    print(f"\nResults: {_root(campaign)}" + (f"\nReport:  {shown(report)}" if report else ""))
+    print(f"MLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {_root(campaign)}'}")
+
+
+def _root(campaign: Campaign) -> str:
+    return shlex.quote(shown(campaign.folders.root))
 
 
 def prepare(arguments: Sequence[str]) -> int:
@@ -77,11 +91,8 @@ def prepare(arguments: Sequence[str]) -> int:
 
 def _campaign(arguments: Sequence[str], *, multirun: bool = False) -> Campaign | None:
     """None if the command only asked to see the config."""
-    options = _options(arguments)
-    # Libraries' warnings about old files would bury the progress. A trial repeats them in its case's log.
-    warnings.simplefilter("ignore")
-    logging.getLogger("hydra").setLevel(logging.CRITICAL)
-    composer = Composer(options.config_dir, options.config_name.removesuffix(".yaml"))
+    options = parse_options(arguments)
+    composer = Composer(options.config_dir, options.config_name)
     points = expand(composer, options.overrides, multirun=multirun or options.multirun)
     if options.cfg or options.info:
         for point in points:
@@ -90,13 +101,13 @@ def _campaign(arguments: Sequence[str], *, multirun: bool = False) -> Campaign |
     return Campaign(plan(composer, points), composer.config_dir)
 
 
-def _options(arguments: Sequence[str]) -> argparse.Namespace:
+def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
     """Hydra's own parser refuses `-m` between two overrides."""
     parser = argparse.ArgumentParser(prog="bench", add_help=False, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=Path)
-    parser.add_argument("-cn", "--config-name", default="config")
+    parser.add_argument("-cn", "--config-name", default="config", type=lambda name: name.removesuffix(".yaml"))
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
     parser.add_argument("-p", "--package")
     parser.add_argument("--resolve", action="store_true")

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from bench.contracts import InputError
@@ -10,6 +11,9 @@ from bench.redact import redact
 
 _VERBS = {
     "prepare": "bench.app:prepare",
+    "tune": "bench.verbs.tune:main",
+    "report": "bench.verbs.report:main",
+    "compare": "bench.verbs.compare:main",
     "sync": "bench.verbs.sync:main",
     "ui": "bench.verbs.ui:main",
     "doctor": "bench.verbs.doctor:main",
@@ -21,6 +25,10 @@ Which data loader feeds your GPU fastest? Times real libraries, audits their bat
 
 usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; -m sweeps over key=a,b
        bench prepare [key=value ...]      only generate and convert the data
+       bench tune [key=value ...]         search for the best settings: tune.budget_seconds=600,
+                                          tune.min_mixing=0.8, tune.max_memory_mb=N
+       bench report DIR...                write report.html, results.csv and results.parquet
+       bench compare OLD NEW              exit 1 if anything got slower
        bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
        bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
 
@@ -42,10 +50,12 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    # Libraries' warnings about old files would bury the progress. A trial has them in its case's log.
+    warnings.simplefilter("ignore")
     verb = arguments[0] if arguments else ""
     try:
         if verb in ("help", "--version") or (
-            verb not in _VERBS.keys() - {"prepare"} and {"-h", "--help"} & {*arguments}
+            verb not in _VERBS.keys() - {"prepare", "tune"} and {"-h", "--help"} & {*arguments}
         ):
             print(_version() if verb == "--version" else _help())
             return 0

@@ -111,7 +111,7 @@ type Epochs = Callable[[int], Iterable[Batch]]
 class Loader(Protocol):
     """A thin adapter over a library: a frozen dataclass whose fields are its settings.
 
-    docs/own-loader.md describes the optional members `extra`, `preload`, `resolve` and `footprint`.
+    docs/own-loader.md describes the optional members `extra`, `preload`, `resolve`, `footprint` and `snippet`.
     """
 
     formats: ClassVar[tuple[str, ...]]

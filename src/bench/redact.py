@@ -6,7 +6,7 @@ from typing import Any
 HIDDEN = "***"
 _NAME = r"(?:password|passwd|secret|token|signature|credentials?|api_?key|access_?key|secret_?key)(?:_id)?"
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_ASSIGNMENT = re.compile(rf"""({_NAME}=)("[^"]*"|'[^']*'|[^\s&'"]+)""", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"""({_NAME}=)(?!None\b|null\b)("[^"]*"|'[^']*'|[^\s&'"]+)""", re.IGNORECASE)
 _SECRET_KEY = re.compile(rf"{_NAME}$", re.IGNORECASE)
 
 

@@ -131,10 +131,8 @@ def test_a_setting_goes_to_the_loaders_that_have_it():
 
 
 def test_overrides_narrow_a_sweep():
-    assert names("sweep=annbatch", "loader.chunk_size=64") == [
-        "annbatch preload_nchunks=32",
-        "annbatch preload_nchunks=128",
-    ]
+    narrowed = names("sweep=annbatch", "loader.chunk_size=64")
+    assert narrowed == [f"annbatch preload_nchunks={count}" for count in (16, 32, 64, 128)]
     cases = planned("sweep=tahoe100m", "loader=scdataset", "batch_size=64")
     assert [(c.result.name, c.config["batch_size"], c.config["n_samples"]) for c in cases] == [
         ("scdataset store=h5ad", 64, 2_000_000),
@@ -144,7 +142,7 @@ def test_overrides_narrow_a_sweep():
 
 def test_several_sweeps_make_one_campaign():
     cases = planned("sweep=annbatch,mapped_collection")
-    assert [case.result.loader for case in cases] == ["annbatch"] * 6 + ["mapped_collection"] * 5
+    assert [case.result.loader for case in cases] == ["annbatch"] * 20 + ["mapped_collection"] * 5
     assert len({case.result.campaign for case in cases}) == 1
 
 
@@ -170,7 +168,8 @@ def test_a_sites_profile_is_one_yaml_and_a_dry_run_prints_its_script(bench):
     )
     outcome = bench("--config-dir", "site", "hardware=site", "sweep=annbatch", "dry_run=true", "data_dir=data")
     preparing, measuring = outcome.out.split("#!/bin/bash")[1:]
-    wanted = "partition=gpu account=lab qos=long constraint=a100 exclusive cpus-per-task=6 mem=50G time=20 gres=gpu:1 array=0-5%2"
+    wanted = "partition=gpu account=lab qos=long constraint=a100 exclusive cpus-per-task=6 mem=50G time=20"
+    wanted += " gres=gpu:1 array=0-19%2"
     assert all(f"#SBATCH --{flag}\n" in measuring for flag in wanted.split())
     assert "module load cuda" in measuring
     assert "hunter2" not in outcome.out

@@ -1,5 +1,6 @@
 """Campaigns on this machine, when things go well and when they die."""
 
+import itertools
 import json
 import signal
 from pathlib import Path
@@ -135,7 +136,7 @@ def test_eight_processes_convert_once_measure_alone_and_log_eight_runs(launch):
     assert sum(outcome.err.count("Writing") for outcome in outcomes) == 2  # The dataset, and its store.
     results = sorted(results_in("multirun"), key=lambda result: result["started"])
     assert [len(runs_of(result["campaign"], uri)) for result in results] == [1] * 8
-    assert all(earlier["ended"] <= later["started"] for earlier, later in zip(results, results[1:], strict=False))
+    assert all(earlier["ended"] <= later["started"] for earlier, later in itertools.pairwise(results))
 
 
 def test_submitit_local_runs_one_case_at_a_time_with_the_gpus_in_sight(bench, monkeypatch):

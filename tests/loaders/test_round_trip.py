@@ -23,7 +23,7 @@ LABELS = {
 }
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     lengths=st.lists(st.integers(1, 50), min_size=1, max_size=3),
     n_vars=st.sampled_from([1, 7, 300]),

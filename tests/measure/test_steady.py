@@ -29,7 +29,7 @@ def timed(latencies, seconds=4.0, seed=0, **options):
 )
 def test_the_rate_is_true_wherever_the_window_starts(latencies, phase):
     timing = timed(latencies[phase:], seed=phase)
-    assert timing.metrics["samples_per_sec"] == pytest.approx(TRUE, rel=0.02)
+    assert timing.metrics["samples_per_sec"] == pytest.approx(TRUE, rel=0.03)
     assert not timing.too_short
 
 

@@ -9,7 +9,7 @@ from support.results import made_up, saved
 
 
 def table(capfd, *results):
-    print_results(saved("out", results))
+    print_results(dict(zip(saved("out", results), results, strict=True)))
     return capfd.readouterr().out
 
 

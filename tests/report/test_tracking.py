@@ -27,7 +27,7 @@ def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, m
         assert run.data.params["loader.chunk_size"] == str(result["config"]["loader"]["chunk_size"])
         assert run.data.tags.keys() >= {"host.cpu", "version.annbatch"}
         assert run.inputs.dataset_inputs[0].dataset.digest == result["dataset"]["fingerprint"]
-        assert {file.path for file in mlflow.MlflowClient(uri).list_artifacts(run.info.run_id)} == {
+        assert {file.path for file in mlflow.MlflowClient(uri).list_artifacts(run.info.run_id)} >= {
             "config.yaml",
             "result.json",
         }

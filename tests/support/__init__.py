@@ -47,7 +47,7 @@ class Outcome:
 
 def results_in(folder):
     files = sorted(Path(folder).rglob("result.json"), key=lambda file: (file.parent.parent, file.parent.name.zfill(4)))
-    return [json.loads(file.read_text()) for file in files if "mlruns" not in file.parts]
+    return [json.loads(file.read_text()) for file in files if not {"mlruns", "mlartifacts"} & {*file.parts}]
 
 
 def runs_of(campaign, uri=None):

@@ -29,6 +29,7 @@ def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, **
     for key, value in (varied or {}).items():
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = value
+    result.conditions.loader_settings = {}
     summary = result.metrics | summarise(trials) if status == "ok" else {}
     changes = {
         "id": uuid.uuid4().hex,

@@ -71,7 +71,7 @@ class Matrix:
 
     def _scan_columns(self, rows: Rows) -> Block:
         """CSC has no way to a row but a pass over all its values."""
-        position: NDArray[Any] = np.full(self.shape[0], -1, dtype=np.int32)
+        position = np.full(self.shape[0], -1, dtype=np.int32)
         position[rows] = np.arange(len(rows))
         indptr = self._indptr[...].astype(np.int64)
         found: list[Any] = [(np.empty(0, self.dtype), np.empty(0, np.int32), np.empty(0, np.int32))]
@@ -88,9 +88,9 @@ class Matrix:
 def by_part(rows: Rows, lengths: Sequence[int]) -> Iterator[tuple[int, Rows]]:
     """Split sorted rows between consecutive parts: each part that has any, with its own numbers for them."""
     offsets = np.r_[0, np.cumsum(lengths)]
-    cuts = np.searchsorted(rows, offsets)
-    for part in np.flatnonzero(np.diff(cuts)):
-        yield int(part), rows[cuts[part] : cuts[part + 1]] - offsets[part]
+    cuts = np.asarray(np.searchsorted(rows, offsets))
+    for part in np.flatnonzero(np.diff(cuts)).tolist():
+        yield part, rows[cuts[part] : cuts[part + 1]] - offsets[part]
 
 
 def stack(blocks: Sequence[Block]) -> Block:

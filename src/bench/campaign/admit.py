@@ -72,9 +72,9 @@ def announce(cases: Sequence[Planned], total: int) -> str:
         else f"{seconds:.0f} s"
     )
     if any(planned.case.window.seconds == math.inf for planned in cases):
-        length += f" at {guess:,} samples/s"
+        length += f", if loaders give {guess:,} samples/s"
     count = f"{total} case{'s' * (total != 1)}" + (f", {len(cases)} to run" if len(cases) < total else "")
-    return f"{count}: about {length} of measuring."
+    return f"{count}: measuring takes about {length}."
 
 
 def _at_once(planned: Planned, n_cases: int) -> int:

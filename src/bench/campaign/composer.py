@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import logging
 import re
 import sys
 import tempfile
@@ -34,6 +35,7 @@ class Composer:
             for folder in (self._mended.name, self.config_dir):
                 search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
             make_importable(self.config_dir)
+        logging.getLogger("hydra").setLevel(logging.CRITICAL)  # It logs the import errors that it also raises.
         setbase("1.3")
         GlobalHydra.instance().clear()
         self.hydra = Hydra.create_main_hydra2("bench", search_path)

@@ -29,6 +29,11 @@ class Point:
     overrides: tuple[str, ...]
     config: DictConfig
 
+    def overridden(self, settings: Mapping[str, object]) -> "Point":
+        config = copy.deepcopy(self.config)
+        config.merge_with(settings)
+        return Point((*self.overrides, *(f"{key}={value}" for key, value in settings.items())), config)
+
 
 @dataclass(frozen=True)
 class _Sweep:
@@ -36,7 +41,8 @@ class _Sweep:
     common: dict[str, Any] | None = None
 
 
-def expand(composer: Composer, arguments: Sequence[str], *, multirun: bool) -> list[Point]:
+def expand(composer: Composer, arguments: Sequence[str], *, multirun: bool, own_grids: bool = False) -> list[Point]:
+    """With `own_grids` and no sweep, each loader gets the sweep that has its name, if there is one."""
     typed = _grid(composer, arguments)
     sweeps = typed.pop("sweep", None)
     if not multirun and not sweeps:
@@ -44,11 +50,14 @@ def expand(composer: Composer, arguments: Sequence[str], *, multirun: bool) -> l
             if len(axis.values) > 1:
                 raise InputError(f"{axis.key} has several values. Add -m to sweep over them, or write a list as [a,b].")
 
-    grids = [
-        narrowed
-        for sweep in (sweeps.values if sweeps else [None])
-        for narrowed in _narrow(_grids_of(composer, sweep, typed), typed, sweep)
-    ]
+    wanted: list[tuple[str | None, Grid]] = [(sweep, typed) for sweep in (sweeps.values if sweeps else [None])]
+    if own_grids and not sweeps:
+        names = typed["loader"].values if "loader" in typed else [composer.compose([]).hydra.runtime.choices.loader]
+        wanted = [
+            (name if name in composer.options("sweep") else None, typed | {"loader": Axis("", "loader", (name,))})
+            for name in names
+        ]
+    grids = [grid for sweep, own in wanted for grid in _narrow(_grids_of(composer, sweep, own), own, sweep)]
     for name in typed["loader"].values if "loader" in typed else ():
         if not any(name in grid["loader"].values for grid in grids):
             raise InputError(f"No grid of the sweep is for loader={name}. Leave it out, or add a sweep that has it.")

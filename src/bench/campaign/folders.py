@@ -46,6 +46,8 @@ class Folders:
                 f"Cannot write to {self.root}: {error.strerror}. Set hydra.sweep.dir=... to another folder."
             ) from None
         try:
+            self.earlier()  # Another campaign may have come and gone since this one was planned.
+            self._chosen = self._resume = True  # Whatever is there from now on is its own.
             yield
         finally:
             lock.release()

@@ -6,8 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
@@ -21,17 +20,8 @@ from bench.datasets.source import Outline
 from bench.disk import digest
 from bench.report.tracking import tracking_uri
 from bench.results.schema import Conditions, DatasetFacts, Result, flatten
+from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
 
-# These say how a campaign is run, not what is measured. A resumed campaign may change them.
-_OF_THE_CAMPAIGN = ("resume", "dry_run", "detach", "mlflow.tracking_uri", "mlflow.experiment")
-_INCIDENTAL = (
-    *_OF_THE_CAMPAIGN,
-    *("data_dir", "timeout_seconds", "dataset.path"),
-    *(
-        f"hardware.{key}"
-        for key in ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition")
-    ),
-)
 _GROUPS = ("dataset", "store", "hardware", "workload")
 
 
@@ -56,6 +46,16 @@ class Planned:
     def skipped(self) -> bool:
         return self.result.status == "skipped"
 
+    def with_seed(self, seed: int) -> "Planned":
+        """The same point, as a case of its own."""
+        result = self.result.model_copy(
+            deep=True, update={"id": uuid.uuid4().hex, "key": f"{self.result.key}-seed{seed}"}
+        )
+        result.varied["seed"] = result.config["seed"] = seed
+        result.arguments.append(f"seed={seed}")
+        case = replace(self.case, settings=replace(self.case.settings, seed=seed))
+        return Planned(case, self.config | {"seed": seed}, self.hydra, result)
+
     def skip(self, reason: str) -> None:
         self.result.status, self.result.reason = "skipped", reason
 
@@ -64,7 +64,7 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
     campaign = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
     outlines: dict[str, Outline] = {}
     cases: dict[str, Planned] = {}
-    chosen: dict[str, dict[str, Any]] = {}
+    chosen: dict[str, Settings] = {}
     for point in points:
         config, names = resolve(point.config), point.config.hydra.runtime.choices
         config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
@@ -87,7 +87,7 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
             reason="It has not run to its end.",
             loader=names.get("loader") or config["loader"]["_target_"],
             arguments=flags
-            + [o for o in point.overrides if not o.startswith((*_OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))],
+            + [o for o in point.overrides if not o.startswith((*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))],
             conditions=Conditions(store=store),
             dataset=DatasetFacts(
                 name=names.get("dataset") or "",
@@ -109,21 +109,10 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
     return planned
 
 
-def _name(cases: Sequence[Planned], settings: Sequence[dict[str, Any]]) -> None:
-    """Note what varies. A group's own settings count only among the cases that made the same choice of it."""
-    values: dict[tuple[str, object], set[str]] = {}
-
-    def scope(own: dict[str, Any], key: str) -> tuple[str, object]:
-        return key, own.get(key.partition(".")[0]) if "." in key else None
-
-    for own in settings:
-        for key, value in own.items():
-            values.setdefault(scope(own, key), set()).add(repr(value))
-    for key in _OF_THE_CAMPAIGN:
-        if len(values[key, None]) > 1:
+def _name(cases: Sequence[Planned], settings: Sequence[Settings]) -> None:
+    for case, varied in zip(cases, varying(settings), strict=True):
+        for key in varied.keys() & OF_THE_CAMPAIGN:
             raise InputError(f"{key} holds for the whole campaign, and cannot be swept.")
-    for case, own in zip(cases, settings, strict=True):
-        varied = {key: value for key, value in own.items() if key != "loader" and len(values[scope(own, key)]) > 1}
         if "store" in varied:
             varied["store"] = case.result.conditions.store
         case.result.varied = json.loads(json.dumps(varied))
@@ -132,7 +121,7 @@ def _name(cases: Sequence[Planned], settings: Sequence[dict[str, Any]]) -> None:
 def _key(cases: Sequence[Planned]) -> None:
     seen: Counter[str] = Counter()
     for case in cases:
-        measured = {key: value for key, value in flatten(case.config).items() if key not in _INCIDENTAL}
-        key = digest(measured, case.result.loader, case.result.dataset.fingerprint)
+        settings = measured(case.result) | {"dataset.path": case.result.dataset.fingerprint}  # However it is spelled.
+        key = digest(settings)
         seen[key] += 1
         case.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"

@@ -24,9 +24,9 @@ from bench.trial import server
 class Campaign:
     """Making one checks everything, and writes nothing."""
 
-    def __init__(self, cases: Sequence[Planned], config_dir: Path | None) -> None:
+    def __init__(self, cases: Sequence[Planned], config_dir: Path | None, folders: Folders | None = None) -> None:
         self.cases, self.settings, self._config_dir = cases, cases[0].case.settings, config_dir
-        self.folders = Folders(cases)
+        self.folders = folders or Folders(cases)
         earlier = self.folders.earlier()
         queue = (
             _queue()
@@ -60,6 +60,12 @@ class Campaign:
         self._arrays: list[Array] = arrays(needs)
         self.unprepared = admit.to_prepare(self.runnable)
 
+    def part(self, cases: Sequence[Planned]) -> "Campaign":
+        """Some of its cases, to run now, in the same folder."""
+        if self._local:
+            server.start(self._modules)
+        return Campaign(cases, self._config_dir, self.folders)
+
     def describe(self, *, measuring: bool = True) -> str:
         """The plan, for a dry run."""
         lines = []
@@ -80,7 +86,7 @@ class Campaign:
 
     def prepare(self) -> str | None:
         """Only the data. Returns what went wrong in a job, if anything did."""
-        self._prepare_here()
+        self.prepare_here()
         if not (remote := [planned for planned in self.unprepared if planned.on_slurm]):
             return None
         with self.folders.claim():
@@ -99,7 +105,7 @@ class Campaign:
 
     def run(self, on_start: Callable[[], None], on_end: Callable[[CaseFolder], None]) -> list[CaseFolder]:
         """`on_start` and `on_end` are called between measurements. Ctrl-C fails the cases that are left."""
-        self._prepare_here()
+        self.prepare_here()
         with self.folders.claim():
             folders = self.folders.assign(self.cases)
             folder_of = {planned.result.key: folder for planned, folder in zip(self.cases, folders, strict=True)}
@@ -124,7 +130,7 @@ class Campaign:
                 raise
         return folders
 
-    def _prepare_here(self) -> None:
+    def prepare_here(self) -> None:
         for planned in self.unprepared:
             if not planned.on_slurm:
                 planned.case.data.prepare()
@@ -143,7 +149,7 @@ class Campaign:
     def _run_local(self, folder_of: dict[str, CaseFolder], on_end: Callable[[CaseFolder], None]) -> None:
         for number, planned in enumerate(self._local, 1):
             folder = folder_of[planned.result.key]
-            say(f"[{number}/{len(self._local)}] {redact(planned.result.name)} ", end="")
+            say(f"[{number}/{len(self._local)}] " * (len(self._local) > 1) + f"{redact(planned.result.name)} ", end="")
             run_local(planned, folder, self.folders.root, self._config_dir)
             say(f" {outcome(folder.read())}")
             on_end(folder)

@@ -11,6 +11,7 @@ import numpy as np
 
 from bench.anndata_io.groups import is_array, open_group
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders import snippets
 from bench.loaders.rows import read_obs
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
@@ -61,6 +62,9 @@ class Annbatch:
         return Footprint(
             workers=workers, memory_bytes=max(1, workers) * 2 * rows * stored.row_bytes + queued, shared_bytes=queued
         )
+
+    def snippet(self, stored: Stored, request: Request) -> str:
+        return snippets.annbatch(self, stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

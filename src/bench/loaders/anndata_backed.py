@@ -12,6 +12,7 @@ from bench.anndata_io.frames import read_codes
 from bench.anndata_io.groups import open_group
 from bench.anndata_io.matrix import by_part, stack
 from bench.contracts import Batch, Epochs, Request, Stored
+from bench.loaders import snippets
 from bench.loaders.rows import random_batches
 
 
@@ -19,6 +20,9 @@ from bench.loaders.rows import random_batches
 class AnndataBacked:
     formats: ClassVar[tuple[str, ...]] = ("h5ad",)
     requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
+
+    def snippet(self, stored: Stored, request: Request) -> str:
+        return snippets.anndata_backed(stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 from bench.anndata_io.matrix import Rows
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.loaders import snippets
 from bench.loaders.rows import random_batches
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count
@@ -31,6 +32,9 @@ class MappedCollection:
         """Each worker has two dense batches queued, and the rows of a third."""
         workers, batch = self.num_workers or 0, 4 * min(request.batch_size, stored.shape[0]) * stored.shape[1]
         return Footprint(workers=workers, memory_bytes=max(2, 3 * workers) * batch, shared_bytes=2 * workers * batch)
+
+    def snippet(self, stored: Stored, request: Request) -> str:
+        return snippets.mapped_collection(self, stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

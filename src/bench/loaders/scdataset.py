@@ -13,6 +13,7 @@ import pandas as pd
 from bench.anndata_io.groups import open_group
 from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders import snippets
 from bench.loaders.rows import read_obs
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
@@ -45,6 +46,9 @@ class ScDataset:
         fetched = 2 * min(max(1, workers) * self.fetch_factor * request.batch_size, n_obs) * stored.row_bytes
         queued = min(workers * (self.prefetch_factor or 2) * request.batch_size, n_obs) * stored.row_bytes
         return Footprint(workers=workers, memory_bytes=fetched + queued, shared_bytes=queued)
+
+    def snippet(self, stored: Stored, request: Request) -> str:
+        return snippets.scdataset(self, stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

@@ -1,6 +1,6 @@
 """How well batches are shuffled, from their row numbers alone. docs/methodology.md defines the figures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,18 @@ def shuffle_metrics(records: Sequence[Record], n_obs: int, labels: NDArray[np.in
     in_order = [np.arange(start, start + count) for start, count in zip(starts, sizes, strict=True)]
 
     metrics = {}
-    regions = min(n_obs, max(size, _LEAST_REGIONS))
-    seen, best, worst = (_entropy(own, lambda rows: rows * regions // n_obs) for own in (batches, at_random, in_order))
+    # Fine regions tell long blocks from short ones, and coarse ones tell scattered blocks from neighbours.
+    finest = min(n_obs, max(size, _LEAST_REGIONS))
+    scales = [finest // 4**level for level in range(16) if finest // 4**level >= 2] or [1]
+    seen, best, worst = (
+        np.mean([_entropy([rows * regions // n_obs for rows in own]) for regions in scales])
+        for own in (batches, at_random, in_order)
+    )
     if best - worst > 0.1:  # Otherwise a batch is one row, or nearly all of them, and order makes no difference.
         metrics["mixing"] = float(np.clip((seen - worst) / (best - worst), 0, 1))
     if labels is not None:
-        metrics["label_entropy_bits"] = _entropy(batches, labels.__getitem__)
-        metrics["label_entropy_random_bits"] = _entropy(at_random, labels.__getitem__)
+        metrics["label_entropy_bits"] = _entropy([labels[rows] for rows in batches])
+        metrics["label_entropy_random_bits"] = _entropy([labels[rows] for rows in at_random])
     repeats = [share for record in records if (share := _epoch_repeat(record, n_obs)) is not None]
     if repeats:
         metrics["epoch_repeat"] = float(np.mean(repeats))
@@ -44,9 +49,9 @@ def _some_batches(rows: Rows, sizes: Rows) -> list[Rows]:
     return [rows[ends[batch] - sizes[batch] : ends[batch]] for batch in chosen]
 
 
-def _entropy(batches: Sequence[Rows], kind_of: Callable[[Rows], NDArray[np.integer]]) -> float:
-    """The mean Shannon entropy, in bits, of the kinds of row in a batch."""
-    shares = (np.unique(kind_of(rows), return_counts=True)[1] / len(rows) for rows in batches)
+def _entropy(batches: Sequence[NDArray[np.integer]]) -> float:
+    """The mean Shannon entropy, in bits, of the values in a batch."""
+    shares = (np.unique(values, return_counts=True)[1] / len(values) for values in batches)
     return float(np.mean([(share * np.log2(1 / share)).sum() for share in shares]))
 
 

@@ -4,11 +4,12 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run
 
 from bench.results.folder import RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
@@ -18,8 +19,7 @@ _MOST_POINTS = 300
 
 def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, result: Result) -> bool:
     """Log the result unless it is there. The run of an earlier attempt, or one left half written, gives way to it."""
-    query = f"tags.campaign = '{_key(result.campaign)}' and tags.case_key = '{_key(result.key)}'"
-    earlier = client.search_runs([experiment_id], query)
+    earlier = _runs_of(client, experiment_id, result)
     if any(run.data.tags.get("result_id") == result.id for run in earlier):
         return False
     for run in earlier:
@@ -41,7 +41,8 @@ def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, resul
     tags = {_key(key): str(value)[:5000] for key, value in tags.items() if value is not None}
     run_id = client.create_run(experiment_id, started, tags, result.name[:250]).info.run_id
     metrics = [Metric(name, value, ended, 0) for name, value in result.metrics.items()]
-    client.log_batch(run_id, metrics=[*metrics, *_series(folder, result, started)], params=_params(result))
+    params = [Param(_key(key), as_typed(value)[:6000]) for key, value in result.parameters.items() if value is not None]
+    client.log_batch(run_id, metrics=[*metrics, *_series(folder, result, started)], params=params)
     facts = result.dataset
     source, profile = json.dumps({"uri": facts.description}), json.dumps({"num_rows": facts.n_obs})
     client.log_inputs(
@@ -54,15 +55,17 @@ def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, resul
     return True
 
 
-def _params(result: Result) -> list[Param]:
-    conditions = result.conditions
-    params = flatten(
-        {key: value for key, value in result.config.items() if key not in ("mlflow", "resume", "dry_run", "detach")}
-    )
-    params |= flatten(conditions.loader_settings, "loader.")
-    params |= {"loader": result.loader, "dataset": result.dataset.name, "store": conditions.store}
-    params |= {"device": conditions.device, "layout": conditions.layout, "page_cache_reached": conditions.page_cache}
-    return [Param(_key(key), as_typed(value)[:6000]) for key, value in params.items() if value is not None]
+def attach(client: MlflowClient, experiment_id: str, result: Result, files: Sequence[Path]) -> None:
+    """A campaign has no run of its own, so one of its cases carries the report."""
+    for run in _runs_of(client, experiment_id, result):
+        for file in files:
+            client.log_artifact(run.info.run_id, str(file), "campaign")
+        client.set_tag(run.info.run_id, "report", "campaign/report.html")
+
+
+def _runs_of(client: MlflowClient, experiment_id: str, result: Result) -> list[Run]:
+    query = f"tags.campaign = '{_key(result.campaign)}' and tags.case_key = '{_key(result.key)}'"
+    return list(client.search_runs([experiment_id], query))
 
 
 def _series(folder: CaseFolder, result: Result, started: int) -> Iterator[Metric]:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from bench.console import one_line, shown, warn
 from bench.contracts import InputError
 from bench.redact import redact
 from bench.results.folder import CaseFolder
+from bench.results.schema import Result
 
 _SQLITE = "sqlite:///"
 # With MLflow's own defaults, one call to a dead server takes four minutes.
@@ -47,17 +48,32 @@ class Tracker:
         self.is_server = self.uri.startswith(("http://", "https://"))
         self.n_new = 0
         self._client: Any = None
-        self._experiment_id: str | None = None
+        self._experiment_id = ""
         self._logged: set[CaseFolder] = set()
         self._down = self._warned = False
 
     def connect(self) -> None:
         """Early, so that the user hears of a problem while they are still looking."""
-        self._attempt(None)
+        self._attempt(lambda: None)
 
     def log(self, folder: CaseFolder) -> None:
-        if not self._down and folder not in self._logged:
-            self._attempt(folder)
+        def act() -> None:
+            from bench.report.mlflow_run import log_once
+
+            with _lock(folder.path / ".mlflow.lock"):
+                self.n_new += log_once(self._client, self._experiment_id, folder, folder.read())
+            self._logged.add(folder)
+
+        if folder not in self._logged:
+            self._attempt(act)
+
+    def attach(self, result: Result, files: Sequence[Path]) -> None:
+        def act() -> None:
+            from bench.report.mlflow_run import attach
+
+            attach(self._client, self._experiment_id, result, files)
+
+        self._attempt(act)
 
     def log_all(self, folders: Sequence[CaseFolder]) -> bool:
         """Give a server that was down one more chance. Returns whether every case is now logged."""
@@ -106,19 +122,16 @@ class Tracker:
             return f"{self.shown_uri} does not answer: {redact(_cause(error))}"
         return f"{self.shown_uri} (reachable)"
 
-    def _attempt(self, folder: CaseFolder | None) -> None:
+    def _attempt(self, act: Callable[[], None]) -> None:
+        if self._down:
+            return
         try:
             if self.database:
                 self.database.parent.mkdir(parents=True, exist_ok=True)
             # Processes that create a database together crash, and two that log one case together log it twice.
             with _lock(self.database and self.database.with_name(f"{self.database.name}.lock")):
                 self._experiment_id = self._experiment_id or self._find_experiment()
-                if folder:
-                    from bench.report.mlflow_run import log_once
-
-                    with _lock(folder.path / ".mlflow.lock"):
-                        self.n_new += log_once(self._client, self._experiment_id, folder, folder.read())
-                    self._logged.add(folder)
+                act()
         except Exception as error:
             self._down = True
             if not self._warned:
@@ -164,7 +177,7 @@ def _lock(path: Path | None) -> AbstractContextManager[object]:
     return FileLock(path) if path and os.access(path.parent, os.W_OK) else nullcontext()
 
 
-def _runs_page(experiment_id: str | None) -> str:
+def _runs_page(experiment_id: str) -> str:
     return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning"  # Otherwise an empty GenAI page opens.
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,15 +40,19 @@ class CaseFolder:
         return file.read_text() if file.exists() else None
 
     @property
+    def campaign_root(self) -> Path:
+        """A single case in `hydra.run.dir` has no numbered folder."""
+        return self.path.parent if self.path.name.isdigit() and not (self.path / LAUNCHER_LOCK).exists() else self.path
+
+    @property
     def has_launcher(self) -> bool:
         """Whether the command that planned this case is still running."""
-        for lock in (self.path / LAUNCHER_LOCK, self.path.parent / LAUNCHER_LOCK):
-            try:
-                with FileLock(lock, timeout=0) if lock.exists() else nullcontext():
-                    pass
-            except Timeout:
-                return True
-        return False
+        lock = self.campaign_root / LAUNCHER_LOCK
+        try:
+            with FileLock(lock, timeout=0) if lock.exists() else nullcontext():
+                return False
+        except Timeout:
+            return True
 
     def record_job(self, job_id: str) -> None:
         write_atomically(self.path / "job_id", job_id)
@@ -117,11 +121,23 @@ def read_all(folders: Iterable[CaseFolder]) -> dict[CaseFolder, Result]:
     return results
 
 
+def load_cases(roots: Sequence[Path]) -> dict[CaseFolder, Result]:
+    if not (cases := read_all(find_cases(roots))):
+        raise InputError(
+            f"There are no results in {', '.join(map(str, roots))}. "
+            "Give a campaign's folder, such as one under multirun/."
+        )
+    return cases
+
+
 def find_cases(roots: Iterable[Path]) -> list[CaseFolder]:
     """Every case at or below these folders, in the order in which they were numbered."""
     found = set()
     for root in roots:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Give the folder of a campaign, such as one under multirun/.")
-        found |= {Path(folder).resolve() for folder, _, names in os.walk(root) if RESULT in names or PENDING in names}
+        for folder, below, names in os.walk(root.resolve()):
+            below[:] = set(below) - {"mlruns", "mlartifacts"}  # MLflow keeps a copy of each result.
+            if RESULT in names or PENDING in names:
+                found.add(Path(folder))
     return [CaseFolder(path) for path in sorted(found, key=lambda path: (path.parent, path.name.zfill(9)))]

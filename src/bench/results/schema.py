@@ -68,14 +68,25 @@ class Result(BaseModel):
     started: float | None = None
     ended: float | None = None
 
-    @property
-    def variation(self) -> str:
-        """What sets this case apart from the others of its campaign, besides the loader."""
-        return " ".join(f"{key.removeprefix('loader.')}={as_typed(value)}" for key, value in self.varied.items())
+    def variation(self, besides: str = "") -> str:
+        """What sets this case apart from the others of its campaign, other than its loader."""
+        varied = (item for item in self.varied.items() if item[0] != besides)
+        return " ".join(f"{key.removeprefix('loader.')}={as_typed(value)}" for key, value in varied)
 
     @property
     def name(self) -> str:
-        return f"{self.loader} {self.variation}".strip()
+        return f"{self.loader} {self.variation()}".strip()
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The config under dotted keys, with the groups' names, and with what the automatic settings came to."""
+        found = self.conditions
+        asked = {
+            key: value for key, value in self.config.items() if key not in ("mlflow", "resume", "dry_run", "detach")
+        }
+        names = {"loader": self.loader, "dataset": self.dataset.name, "store": found.store}
+        reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
+        return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
 
     @property
     def rates(self) -> list[float]:

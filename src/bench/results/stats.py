@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from bench.results.schema import Trial
+from bench.results.schema import Result, Trial
 
 
 def summarise(trials: Sequence[Trial]) -> dict[str, float]:
@@ -21,6 +21,17 @@ def summarise(trials: Sequence[Trial]) -> dict[str, float]:
         summary["samples_per_sec_high"] = float(np.exp(logs.mean() + margin))
         summary["samples_per_sec_spread"] = statistics.stdev(rates) / statistics.mean(rates)
     return summary
+
+
+def pooled(results: Sequence[Result]) -> Result:
+    """Several measurements of one case as one, with all their trials. It is ok only if they all are."""
+    if failed := next((result for result in results if result.status != "ok"), None):
+        return failed
+    trials = [trial for result in results for trial in result.trials]
+    warnings = list(dict.fromkeys(warning for result in results for warning in result.warnings))
+    return results[0].model_copy(
+        update={"trials": trials, "metrics": results[0].metrics | summarise(trials), "warnings": warnings}
+    )
 
 
 def tied(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from bench.console import say
 from bench.contracts import InputError
@@ -57,20 +56,20 @@ def close_ended(folders: Sequence[CaseFolder], queue: Queue) -> Iterator[CaseFol
     for folder in gone:
         result, job_id = folder.read(), folder.job_id or ""
         if result.status != "ok" and result.overlapping_jobs is None:
-            outcome = fate(job_id, queue, next(_logs(folder, job_id), folder.path))
+            outcome = fate(job_id, queue, folder.campaign_root / LOGS / job_id)
             if outcome.imposed or not folder.ended:
                 folder.end_without_result(outcome.status, outcome.reason)
         for scratch in folder.path.glob(".scratch*"):
             shutil.rmtree(scratch, ignore_errors=True)
 
-    spans = {parent: _spans(find_cases([parent])) for parent in {folder.path.parent for folder in gone}}
+    spans = {root: _spans(find_cases([root])) for root in {folder.campaign_root for folder in gone}}
     for folder in gone:
         result = folder.read()
         if result.overlapping_jobs is None:
             start, end = result.started or math.inf, result.ended or math.inf
             others = [
                 span
-                for key, span in spans[folder.path.parent].items()
+                for key, span in spans[folder.campaign_root].items()
                 if key[0] == result.campaign and key[1] != result.key
             ]
             result.job_id, result.overlapping_jobs = folder.job_id, sum(a < end and start < b for a, b in others)
@@ -81,10 +80,6 @@ def close_ended(folders: Sequence[CaseFolder], queue: Queue) -> Iterator[CaseFol
                 )
             folder.save(result)
         yield folder
-
-
-def _logs(folder: CaseFolder, job_id: str) -> Iterator[Path]:
-    return (logs for root in (folder.path.parent, folder.path) if (logs := root / LOGS / job_id).is_dir())
 
 
 def _spans(folders: Sequence[CaseFolder]) -> dict[tuple[str, str], tuple[float, float]]:

@@ -48,9 +48,7 @@ def fate(job_id: str, queue: dict[str, tuple[str, str]], logs: Path) -> Fate:
         status, cause = _CAUSES[state]
         return Fate(status, f"SLURM job {job_id} {cause}", imposed=True)
     if not text:
-        cause = (
-            "left the queue without a log: it was cancelled before it started, or its node cannot write to this folder."
-        )
+        cause = "was cancelled before it started, or its node cannot write to this folder: it left no log."
     elif ": Killed" in text:
         cause = "was killed (SIGKILL)."
     else:

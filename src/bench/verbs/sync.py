@@ -5,12 +5,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import say, warn
+from bench.console import say, shown, warn
 from bench.contracts import InputError
 from bench.redact import HIDDEN
+from bench.report.export import publish
+from bench.report.findings import Findings
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
-from bench.results.folder import INTERRUPTED, CaseFolder, find_cases, read_all
+from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
 from bench.slurm import collect, commands
 
 
@@ -25,9 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--experiment", help="default: the campaign's own")
     options = parser.parse_args(arguments)
 
-    cases = read_all(find_cases(options.folders))
-    if not cases:
-        raise InputError(f"There are no results in {', '.join(map(str, options.folders))}.")
+    cases = load_cases(options.folders)
     _collect(
         [
             folder
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
             destinations.setdefault((uri, options.experiment or saved["experiment"]), []).append(folder)
 
     ended = [folder for folders in destinations.values() for folder in folders]
-    print_results(ended)
+    print_results(read_all(ended))
     all_logged = True
     for (uri, experiment), folders in destinations.items():
         tracker = Tracker(uri, experiment)
@@ -56,6 +56,11 @@ def main(arguments: Sequence[str]) -> int:
             print(f"\nLogged {tracker.n_new} new of {len(folders)} cases. MLflow: {tracker.how_to_view()}")
         else:
             all_logged = False
+        for root in dict.fromkeys(folder.campaign_root for folder in folders):
+            own = read_all(folder for folder in cases if folder.campaign_root == root)
+            stale = tracker.n_new or not (root / "report.html").exists()
+            if stale and all(folder.ended for folder in own) and (report := publish(Findings(own), root, tracker)):
+                print(f"Report: {shown(report)}")
     if len(ended) < len(cases):
         say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
     return 0 if all_logged else 1

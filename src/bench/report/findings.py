@@ -1,0 +1,131 @@
+"""What a set of results says: which case to choose, how sure that is, and whether converting pays."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from bench.report.ranking import by_rate
+from bench.report.words import CONDITIONS, FIGURES, listed, rate, unshared_conditions
+from bench.results.folder import CaseFolder
+from bench.results.schema import Result
+from bench.results.settings import renamed
+from bench.results.stats import tied
+
+MIN_MIXING = 0.8
+_MOST_EPOCH_REPEAT = 0.5
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    command: str = ""
+
+
+class Findings:
+    """`contenders` narrows the choice to some of the cases, such as those that a search measured again."""
+
+    def __init__(
+        self,
+        cases: Mapping[CaseFolder, Result],
+        min_mixing: float = MIN_MIXING,
+        contenders: Sequence[CaseFolder] | None = None,
+    ) -> None:
+        self.cases = dict(zip(cases, renamed(list(cases.values())), strict=True))
+        self.min_mixing = min_mixing
+        self.measured = by_rate([result for result in self.cases.values() if result.status == "ok"])
+        self._unshared = unshared_conditions(self.measured)
+        self._contenders = None if contenders is None else {self.cases[folder].id for folder in contenders}
+
+    @cached_property
+    def groups(self) -> dict[str, list[Result]]:
+        """Cases that can be ranked as one list, under what sets them apart. Largest first, and each fastest first."""
+        groups: dict[str, list[Result]] = {}
+        for result in self.measured:
+            groups.setdefault(self.apart(result), []).append(result)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+    def apart(self, result: Result) -> str:
+        return listed({name: describe(result) for name, describe in self._unshared.items()})
+
+    def label(self, result: Result) -> str:
+        """The name, with all that a rate must not stand without."""
+        facts = filter(None, [result.conditions.store, result.conditions.layout, self.apart(result)])
+        return f"{result.loader} {result.variation(besides='store')}".strip() + f" ({', '.join(facts)})"
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        """One for each group."""
+        answers = [self._answer(group) for group in self.groups.values()]
+        if answers:
+            return answers
+        statuses = [result.status for result in self.cases.values()]
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+        return [Answer(f"Nothing was measured ({counts}).")]
+
+    def payback(self, result: Result) -> str:
+        """The epochs after which converting has paid for itself, against the best case that needs no conversion."""
+        if "conversion_seconds" not in result.metrics:
+            return "no conversion"
+        rival = self._best_in_place.get(self.apart(result))
+        if rival is None:
+            return ""
+        saved = result.dataset.n_obs * (1 / rival.metrics["samples_per_sec"] - 1 / result.metrics["samples_per_sec"])
+        return (
+            f"{rate(result.metrics['conversion_seconds'] / saved)} epochs, against {rival.name}"
+            if saved > 0
+            else "never"
+        )
+
+    @cached_property
+    def _best_in_place(self) -> dict[str, Result]:
+        best = {}
+        for name, group in self.groups.items():
+            if in_place := [result for result in group if result.conditions.in_place]:
+                best[name] = next(
+                    (result for result in in_place if shuffles_well(result, self.min_mixing)), in_place[0]
+                )
+        return best
+
+    def _answer(self, group: list[Result]) -> Answer:
+        allowed = [result for result in group if self._contenders is None or result.id in self._contenders]
+        if not allowed:
+            return Answer("No case kept to the limits that it was given.")
+        good = [result for result in allowed if shuffles_well(result, self.min_mixing)]
+        best, *others = good or allowed
+        figures = {name: form(best.metrics) for name, (metric, form) in FIGURES.items() if metric in best.metrics}
+        details = listed({name: figures[name] for name in ("95% interval", "mixing") if name in figures})
+        where = listed({name: describe(best) for name, describe in CONDITIONS.items()})
+        speed = f"{figures['samples/s']} samples/s{f' ({details})' if details else ''}, with {where}"
+        if not good:
+            lead = (
+                f"No case shuffles well (mixing of {self.min_mixing:g} or more, and new batches each epoch). "
+                f"The fastest is {best.name}"
+            )
+        elif len(group) == 1:
+            lead = f"{best.name} is the only case"
+        else:
+            lead = f"{best.name} is the fastest" + (" that still shuffles well" if "mixing" in best.metrics else "")
+        return Answer(f"{lead}: {speed}. {_certainty(best, others)}".strip(), shlex.join(["bench", *best.arguments]))
+
+
+def shuffles_well(result: Result, min_mixing: float) -> bool:
+    """Reading a pre-shuffled store in order mixes well, but gives the same batches each epoch."""
+    repeats = result.metrics.get("epoch_repeat", 0) > _MOST_EPOCH_REPEAT or not result.config["shuffle"]
+    return not min_mixing or (result.metrics.get("mixing", 1) >= min_mixing and not repeats)
+
+
+def _certainty(best: Result, others: Sequence[Result]) -> str:
+    caveat = " It has warnings." * bool(best.warnings)
+    if len(best.trials) < 2 or (others and len(others[0].trials) < 2):
+        return "With a single trial, the noise is unknown." + caveat
+    if not others:
+        return caveat
+    if ties := [other for other in others if tied(best.rates, other.rates)]:
+        return (
+            f"It is within the noise of {ties[0].name}"
+            + (f" and {len(ties) - 1} more." if len(ties) > 1 else ".")
+            + caveat
+        )
+    ratio = best.metrics["samples_per_sec"] / others[0].metrics["samples_per_sec"]
+    return f"That is {ratio:.{2 if ratio < 2 else 1}f} times the next, {others[0].name}, and beyond the noise." + caveat

@@ -1,0 +1,36 @@
+"""What a search is after, and what it may spend."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from bench.report.findings import shuffles_well
+from bench.results.schema import Result
+from bench.schema import Amount, Duration, Positive
+
+_PENALTY = 30  # More than the logarithms of any two rates differ.
+
+
+@dataclass(frozen=True)
+class Goal:
+    budget_seconds: Duration
+    min_mixing: Annotated[Amount, Field(le=1)]
+    max_memory_mb: Duration | None
+    finalists: Positive
+
+    def allows(self, result: Result) -> bool:
+        within_memory = (
+            self.max_memory_mb is None or result.metrics.get("peak_memory_mb", math.inf) <= self.max_memory_mb
+        )
+        return result.status == "ok" and within_memory and shuffles_well(result, self.min_mixing)
+
+    def score(self, result: Result) -> float:
+        """Any allowed case beats any other. Among the others, nearer the limits is better, to lead the search back."""
+        if self.allows(result):
+            return math.log(result.metrics["samples_per_sec"])
+        if result.status != "ok":
+            return -3 * _PENALTY
+        excess = max(0, result.metrics.get("peak_memory_mb", 0) / (self.max_memory_mb or math.inf) - 1)
+        return -_PENALTY - min(_PENALTY, excess + max(0, self.min_mixing - result.metrics.get("mixing", 1)))

@@ -1,0 +1,116 @@
+"""`bench tune`: search the loaders' grids within a time budget, and print the winner."""
+
+import dataclasses
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import yaml
+
+from bench import app
+from bench.campaign import admit
+from bench.campaign.composer import Composer
+from bench.campaign.expand import Point, expand
+from bench.campaign.overrides import parse, value_of
+from bench.campaign.plan import plan
+from bench.campaign.run import Campaign
+from bench.console import say, warn
+from bench.contracts import InputError, Request
+from bench.disk import CONF
+from bench.redact import redact
+from bench.report.findings import Findings
+from bench.results.folder import find_cases
+from bench.schema import checked
+from bench.tune.goal import Goal
+from bench.tune.study import Finalist, Study
+
+
+def main(arguments: Sequence[str]) -> int:
+    started = time.monotonic()
+    options = app.parse_options(arguments)
+    goal = _goal([own for own in options.overrides if own.startswith("tune.")])
+    composer = Composer(options.config_dir, options.config_name)
+    points = expand(
+        composer, [own for own in options.overrides if not own.startswith("tune.")], multirun=True, own_grids=True
+    )
+    rounds = plan(composer, points[:1])[0].case.settings.repeats
+    brief = _brief(points[0])
+    campaign = Campaign(plan(composer, [point.overridden(brief) for point in points]), composer.config_dir)
+    if campaign.settings.detach:
+        raise InputError(
+            "A search chooses each case from the results so far, so it cannot detach. Run it in tmux or screen."
+        )
+    if len({(planned.result.dataset.fingerprint, planned.case.settings.batch_size) for planned in campaign.cases}) > 1:
+        raise InputError("A search compares settings on one dataset and batch size. Give each a single value.")
+    skipped = [planned for planned in campaign.cases if planned.skipped]
+    say(f"Searching {len(campaign.cases) - len(skipped)} points for at most {goal.budget_seconds:g} s.")
+    for planned in {planned.result.loader: planned for planned in skipped}.values():
+        say(f"Left out, among others perhaps: {planned.result.name}. {planned.result.reason}")
+    if campaign.settings.dry_run:
+        print(campaign.describe())
+        return 0
+    if len(skipped) == len(campaign.cases):
+        return 1
+    admit.refuse_large(campaign.unprepared, [*(own for own in arguments if not own.startswith("tune."))])
+
+    tracker = app.tracker_of(campaign)
+    study = Study(campaign, goal, rounds, tracker, started)
+    with app.resumable(campaign):
+        study.search()
+        finalists = study.finals()
+
+    added = {f"{key}={value}" for key, value in brief.items()}
+    cases = dict(study.searched.values())
+    for finalist in finalists:
+        finalist.result.arguments = [own for own in finalist.result.arguments if own not in added]
+        cases[finalist.folder] = finalist.result
+    winners = [finalist for finalist in finalists if goal.allows(finalist.result)]
+    findings = Findings(cases, goal.min_mixing, contenders=[winner.folder for winner in winners])
+    app.conclude(campaign, findings, tracker, find_cases([study.root]))
+    if not winners:
+        print(
+            "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
+        )
+        return 1
+    if len(winners[0].result.trials) < 2:
+        warn("The winner was not measured twice again, and may be a lucky draw. Raise tune.budget_seconds.")
+    answer = next(answer for answer in findings.answers if answer.command)
+    print(f"\n{answer.text}\n\nOverrides:\n  {shlex.join(winners[0].result.arguments)}")
+    print(f"\nIn a training script:\n\n{redact(_snippet(winners[0]))}")
+    return 0
+
+
+def _goal(overrides: Sequence[str]) -> Goal:
+    values = yaml.safe_load((CONF / "tune.yaml").read_text(encoding="utf-8"))
+    for axis in map(parse, overrides):
+        if len(axis.values) > 1:
+            raise InputError(f"{axis.key} takes a single value.")
+        values[axis.key.removeprefix("tune.")] = value_of(axis.values[0])
+    return Goal(**checked(Goal, values, "tune"))
+
+
+def _brief(point: Point) -> dict[str, object]:
+    """A search gains more from many points than from long windows."""
+    config = point.config
+    if config.n_samples is None and config.max_seconds is None:
+        return {"repeats": 1, "max_seconds": config.dataset.get("default_seconds", 30) / 2}
+    return {"repeats": 1}
+
+
+def _snippet(winner: Finalist) -> str:
+    case, loader = winner.planned.case, winner.planned.case.loader
+    if dataclasses.is_dataclass(loader):
+        loader = replace(loader, **winner.result.conditions.loader_settings)
+    stored = case.data.prepare().stored
+    request = Request(
+        batch_size=case.settings.batch_size, shuffle=case.settings.shuffle, drop_last=case.settings.drop_last
+    )
+    if hasattr(loader, "snippet"):
+        return str(loader.snippet(stored, request))
+    return (
+        "from pathlib import PosixPath\n\nfrom bench import Request, Stored\n"
+        f"from {type(loader).__module__} import {type(loader).__name__}\n\n"
+        f"stored = {stored!r}\nrequest = {request!r}\n"
+        f"with {loader!r}.open(stored, request) as epochs:\n    for batch in epochs(0):\n        x = batch.x"
+    )
