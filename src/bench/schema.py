@@ -51,7 +51,10 @@ def checked(cls: type, values: Mapping[str, Any], section: str = "") -> dict[str
 
 @functools.cache
 def _adapter(cls: type, name: str) -> TypeAdapter[Any]:
-    hint = get_type_hints(cls, include_extras=True)[name]
+    try:
+        hint = get_type_hints(cls, include_extras=True)[name]
+    except NameError:  # An annotation names something that is imported only for type checkers.
+        hint = Any
     # The tuple lets the config apply to every kind of type: pydantic refuses one for a bare dataclass.
     config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
     return TypeAdapter(tuple[hint], config=config)  # type: ignore[valid-type]

@@ -1,7 +1,9 @@
 """The order of copy, synchronise and clock, on a device whose work finishes only when it is waited for."""
 
 import gc
+import hashlib
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 from bench import Batch, Unsupported
 from bench.measure.device import Device
+from bench.measure.idle import wait_until_idle
 from bench.workloads.loop import Loop
 from bench.workloads.window import Hooks, Window
 
@@ -73,6 +76,21 @@ def test_work_between_epochs_is_off_the_clock():
         device.now += 1000
 
     assert run(epochs_of([4, 4]), device, Window(samples=20), before_epoch=evict).ends[-1] == 5
+
+
+def test_a_whole_epoch_starts_only_once_the_work_of_the_abandoned_one_is_done():
+    def work():
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 1_000_000)
+
+    def epochs(epoch):
+        assert not worker.is_alive()
+        if epoch == 0:
+            worker.start()
+        return epochs_of([4, 4])(epoch)
+
+    worker = threading.Thread(target=work)
+    record = run(epochs, Lagging(), Window(one_epoch=True, fresh_epoch=True), epoch_abandoned=lambda: wait_until_idle(60))
+    assert record.epochs[record.window].tolist() == [1, 1]
 
 
 def test_a_slow_start_is_reported_apart():

@@ -13,7 +13,7 @@ from bench.campaign.composer import Composer
 from bench.case import Case
 from bench.config import Hardware, Settings, Tracking
 from bench.console import one_line
-from bench.contracts import InputError
+from bench.contracts import InputError, Unsupported
 from bench.results.schema import flatten
 from bench.schema import checked, suggest
 from bench.stores.prepare import Data
@@ -120,7 +120,7 @@ def _instance(section: str, node: Config) -> Any:
     # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
     try:
         instance = instantiate({"_target_": node.get("_target_"), "_partial_": True})(**_arguments(section, node))
-    except (HydraException, TypeError, ValueError) as error:
+    except (HydraException, TypeError, ValueError, Unsupported) as error:
         raise InputError(f"Cannot build the {section} {node.get('_target_')}: {one_line(error)}") from None
     for name in ("formats", "requires", "open") if section == "loader" else ():
         if not hasattr(instance, name) or isinstance(getattr(instance, name), str) or not instance.formats:

@@ -8,12 +8,13 @@ import psutil
 
 from bench.measure.gpus import GpuGauge
 from bench.measure.memory import MemoryGauge
+from bench.measure.tree import process_tree
 
 type Reading = dict[str, float]
 
 _COUNTERS = ("cpu_seconds", "disk_read_mb", "host_network_mb")
 _INTERVAL = 0.1
-_BUDGET = 0.01  # The share of a CPU that sampling may take. Listing processes is slow on a crowded host.
+_BUDGET = 0.01  # The share of a CPU that sampling may take.
 
 
 class Monitor:
@@ -33,7 +34,7 @@ class Monitor:
         self._due = 0.0
         self.series: list[Reading] = []
         self._window: list[Reading] = []
-        self.processes: set[psutil.Process] = set()
+        self.processes = {process for pid in roots for process in process_tree(pid)}
         self.sample()
 
     def seconds_until_due(self) -> float:
@@ -42,9 +43,11 @@ class Monitor:
     def sample(self, *, exact: bool = False) -> Reading:
         started, cost = time.perf_counter(), -time.thread_time()
         reading = {"seconds": started - self._began, "cpu_seconds": 0.0}
-        pids = [self._server]
-        for process in self._tree():
-            pids.append(process.pid)
+        tree = [process for root in self._roots for process in process_tree(root)]
+        # New workers need an exact reading, and before the clock starts it disturbs nothing.
+        exact |= not self._window and not self.processes.issuperset(tree)
+        self.processes.update(tree)
+        for process in tree:
             # A process's counters take in those of the children that it has reaped.
             with suppress(psutil.Error):
                 reading["cpu_seconds"] += sum(process.cpu_times()[:4])
@@ -54,7 +57,7 @@ class Monitor:
             reading["host_network_mb"] = network.bytes_recv / 1e6
         reading |= self._gpus.read()
         self._due = started + max(_INTERVAL, (cost + time.thread_time()) / _BUDGET)
-        memory = self._memory.read(pids, exact=exact)
+        memory = self._memory.read([self._server, *(process.pid for process in tree)], exact=exact)
         if memory is not None and self._baseline is not None:
             reading["memory_mb"] = max(0, memory - self._baseline - self._own_bytes()) / 1e6
         self.series.append(reading)
@@ -90,12 +93,3 @@ class Monitor:
         origin = {name: self.series[0].get(name, 0) for name in _COUNTERS} | {"seconds": self._window[0]["seconds"]}
         names = dict.fromkeys(name for reading in self.series for name in reading)
         return {name: [r.get(name, float("nan")) - origin.get(name, 0) for r in self.series] for name in names}
-
-    def _tree(self) -> list[psutil.Process]:
-        tree = []
-        for pid in self._roots:
-            with suppress(psutil.Error):
-                root = psutil.Process(pid)
-                tree += [root, *root.children(recursive=True)]
-        self.processes.update(tree)
-        return tree

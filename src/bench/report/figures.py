@@ -1,5 +1,6 @@
 """The figures that compare cases."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from zipfile import BadZipFile
@@ -12,7 +13,7 @@ from bench.report.words import rate
 from bench.results.metrics import METRICS
 from bench.results.schema import Result
 
-_MOST_RANKED, _MOST_DETAILED, _MOST_TRACED = 30, 12, 8
+_MOST_RANKED, _MOST_DETAILED, _MOST_TRACED = 24, 12, 8
 _PHASES = {"fetch_ms": "#3b3b58", "transfer_ms": "#8d8db0", "densify_ms": "#cfcfe2", "compute_ms": "#ddcc77"}
 _SERIES = {
     "memory_mb": ("Memory", "memory (MB)"),
@@ -23,13 +24,16 @@ _SERIES = {
 
 
 def leading(findings: Findings, most: int) -> tuple[list[Result], str]:
-    """The fastest cases, but each loader's best in any event, and a note if that is not all."""
-    best = {result.loader: result.id for result in reversed(findings.measured)}
-    rest = [result.id for result in findings.measured if result.id != best[result.loader]]
-    chosen = {*best.values(), *rest[: max(0, most - len(best))]}
+    """Each loader's fastest cases under each set of conditions, in turns, and a note if that is not all."""
+    places: Counter[tuple[str, str]] = Counter()
+    place_of = {}
+    for result in findings.measured:
+        places[result.loader, findings.apart(result)] += 1
+        place_of[result.id] = places[result.loader, findings.apart(result)]
+    chosen = set(sorted(place_of, key=place_of.__getitem__)[:most])
     shown = [result for result in findings.measured if result.id in chosen]
     total = len(findings.measured)
-    return shown, f" Each loader's best and the next fastest: {len(shown)} of {total:,} cases." * (len(shown) < total)
+    return shown, f" Each loader's fastest: {len(shown)} of {total:,} cases." * (len(shown) < total)
 
 
 def error_bars(results: Sequence[Result]) -> Json:
@@ -61,6 +65,11 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
         axis("samples_per_sec", **scale(rates)), y | {"showgrid": True}, height, annotations=beside, showlegend=False
     )
     figure["margin"]["r"] = 80
+    figure["shapes"] = [
+        {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": row - 0.5, "y1": row - 0.5, "line": {"width": 1}}
+        for row in range(1, len(shown))
+        if findings.apart(shown[row]) != findings.apart(shown[row - 1])
+    ]
     note += " Cases under different conditions are ranked apart." * (len(order) > 1)
     return Figure("ranking", "Throughput", "The median of the trials, with the 95% interval." + note, data, figure)
 
@@ -92,7 +101,7 @@ def pareto_front(fastest_first: Sequence[Result], metric: str) -> list[Result]:
     sign = 1 if METRICS[metric].better == "higher" else -1
     front: list[Result] = []
     for result in fastest_first:
-        if not front or sign * result.metrics[metric] > sign * front[-1].metrics[metric]:
+        if not front or sign * round(result.metrics[metric], 2) > sign * round(front[-1].metrics[metric], 2):
             front.append(result)
     return front
 

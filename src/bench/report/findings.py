@@ -69,7 +69,7 @@ class Findings:
             return "no conversion"
         rival = self._best_in_place.get(self.apart(result))
         if rival is None:
-            return ""
+            return "no case in place to compare with"
         saved = result.dataset.n_obs * (1 / rival.metrics["samples_per_sec"] - 1 / result.metrics["samples_per_sec"])
         return (
             f"{rate(result.metrics['conversion_seconds'] / saved)} epochs, against {rival.name}"

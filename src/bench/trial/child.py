@@ -22,10 +22,13 @@ from bench.console import one_line
 from bench.contracts import Unsupported
 from bench.measure import page_cache
 from bench.measure.device import open_device
+from bench.measure.idle import wait_until_idle
 from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, record_path
 from bench.workloads.loop import Loop
 from bench.workloads.steps import make_step
 from bench.workloads.window import Hooks
+
+_MOST_IDLE_WAIT_SECONDS = 15
 
 
 def main(spec: Spec, environment: dict[str, str], parent: Connection, progress: ctypes.c_int64) -> None:
@@ -75,6 +78,7 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
 
     hooks = Hooks(
         before_epoch=functools.partial(page_cache.evict, spec.stored.paths) if spec.cold else None,
+        epoch_abandoned=lambda: wait_until_idle(min(_MOST_IDLE_WAIT_SECONDS, spec.timeout_seconds / 2)),
         window_starts=lambda: parent.send((STARTED, None)),
         window_ended=lambda: ask(STOPPED),
         progress=functools.partial(setattr, progress, "value"),

@@ -54,7 +54,7 @@ def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]
     elif state != wanted:
         cure = {
             "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
-            "cold": "Files on tmpfs, and files that a process has mapped, cannot be evicted: put data_dir on a disk.",
+            "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
         }
         found.append(f"page_cache={wanted} was not reached: it was {state}. {cure[wanted]}")
     return found

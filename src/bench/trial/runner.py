@@ -102,7 +102,7 @@ class _Runner:
             raise InputError("The dataset's files changed after this case was planned. Run the command again.")
         if missing := case.data.missing():
             raise InputError(
-                f"{missing[0].description} is not in {case.data.cache.root}. Does this node share that folder?"
+                f"{missing[0].description} is not in {case.data.cache.root}. Either the job that prepares it was ended, or this node does not share that folder."
             )
         self.prepared = case.data.prepare()
         if case.hardware.stage_dir:

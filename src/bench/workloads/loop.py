@@ -55,7 +55,9 @@ class Loop:
         if warmup_seconds:
             self._pull(Window(seconds=warmup_seconds, one_epoch=True))
         if window.fresh_epoch:
-            self._batches = None
+            if self._batches is not None:
+                self._batches = None
+                self._hooks.epoch_abandoned()
             self._hooks.meet_ranks()
         starts_with_epoch, first = self._batches is None, self._count
         self._hooks.window_starts()

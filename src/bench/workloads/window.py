@@ -24,6 +24,7 @@ class Hooks:
     """How the loop tells the trial where it is. All but `progress` are called off the clock."""
 
     before_epoch: Callable[[], None] | None = None
+    epoch_abandoned: Callable[[], None] = _nothing
     meet_ranks: Callable[[], object] = _nothing
     window_starts: Callable[[], None] = _nothing
     window_ended: Callable[[], None] = _nothing
