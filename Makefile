@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 # The pinned torch is not built for every CUDA version, so a chosen build takes the newest that it has.
-PINS := $(if $(TORCH),--torch-backend $(TORCH),--constraints constraints.txt)
+PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--constraints constraints.txt)
 comma := ,
 
 .PHONY: help run test lint install constraints

@@ -1,7 +1,7 @@
 # Fetches several batches' worth of random blocks at once, from .h5ad or zarr, and shuffles them.
 _target_: bench.loaders.scdataset.ScDataset
 block_size: 16  # Consecutive rows in one read.
-fetch_factor: 16  # Batches in one fetch.
+fetch_factor: null  # Batches in one fetch. null is 16, or as many as leave each rank a fetch.
 num_workers: null  # null suits the CPUs and memory.
 prefetch_factor: null  # Batches queued for each worker. null is fetch_factor + 1.
 fetch: runs  # runs reads each block as one slice. anncollection is the much slower route of the tutorials.

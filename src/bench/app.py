@@ -1,24 +1,22 @@
 """The commands that take Hydra overrides: measuring, and `prepare`."""
 
-import argparse
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from bench.campaign import admit
 from bench.campaign.composer import Composer
 from bench.campaign.expand import expand
+from bench.campaign.options import parse_options, show_config
 from bench.campaign.plan import plan
 from bench.campaign.run import Campaign
 from bench.console import say, shown
-from bench.contracts import InputError
-from bench.redact import redact
 from bench.report.export import publish
 from bench.report.findings import Findings
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
 from bench.results.folder import CaseFolder, find_cases, read_all
+from bench.results.schema import Result
 from bench.slurm.commands import SlurmUnreachable
 
 
@@ -38,7 +36,11 @@ def measure(arguments: Sequence[str]) -> int:
         return 0
     cases = read_all(folders)
     conclude(campaign, Findings(cases), tracker, folders)
-    statuses = {result.status for result in cases.values()}
+    return exit_status(cases.values())
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    statuses = {result.status for result in results}
     return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
 
 
@@ -96,45 +98,6 @@ def _campaign(arguments: Sequence[str], *, multirun: bool = False) -> Campaign |
     points = expand(composer, options.overrides, multirun=multirun or options.multirun)
     if options.cfg or options.info:
         for point in points:
-            _show(composer, point.overrides, options)
+            show_config(composer, point.overrides, options)
         return None
     return Campaign(plan(composer, points), composer.config_dir)
-
-
-def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
-    """Hydra's own parser refuses `-m` between two overrides."""
-    parser = argparse.ArgumentParser(prog="bench", add_help=False, exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-cd", "--config-dir", type=Path)
-    parser.add_argument("-cn", "--config-name", default="config", type=lambda name: name.removesuffix(".yaml"))
-    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
-    parser.add_argument("-p", "--package")
-    parser.add_argument("--resolve", action="store_true")
-    parser.add_argument(
-        "-i",
-        "--info",
-        nargs="?",
-        const="all",
-        choices=["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"],
-    )
-    try:
-        options, unknown = parser.parse_known_intermixed_args(arguments)
-    except argparse.ArgumentError as error:
-        raise InputError(f"{error}. See `bench --help`.") from None
-    if unknown:
-        raise InputError(f"There is no option {unknown[0]}. Settings are written key=value: see `bench --help`.")
-    return options
-
-
-def _show(composer: Composer, overrides: Sequence[str], options: argparse.Namespace) -> None:
-    shown_overrides = [
-        override
-        if override.startswith(("+", "~", "hydra")) or composer.options(override.partition("=")[0])
-        else f"++{override}"
-        for override in redact(overrides)
-    ]
-    if options.info:
-        composer.hydra.show_info(options.info, composer.config_name, shown_overrides)
-    else:
-        composer.hydra.show_cfg(composer.config_name, shown_overrides, options.cfg, options.package, options.resolve)

@@ -3,7 +3,7 @@ import pytest
 from support import QUICK
 
 # An odd number of rows, which samplers that even out the shards would pad or cut.
-TWO_RANKS = [*QUICK, "hardware=cpu", "hardware.ranks=2", "dataset.n_obs=2001", "batch_size=50"]
+TWO_RANKS = [*QUICK, "hardware=cpu", "hardware.ranks=2", "dataset.n_obs=2001", "batch_size=256"]
 
 
 def test_two_ranks_cover_an_epoch_exactly_once(bench):

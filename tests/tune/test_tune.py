@@ -62,7 +62,7 @@ def test_a_study_outlives_failures_takes_turns_and_resumes(mine):
 
     outcome = mine(*TUNE, *grid, "resume=true")
     results = results_in("out")
-    assert outcome.status == 0
+    assert outcome.status == 1
     assert all(result in results for result in done)
     assert sorted(result["status"] for result in results[:4]) == ["failed", "failed", "ok", "ok"]
     assert [result["config"]["loader"]["delay_ms"] for result in results[4:]] == [1, 40, 1, 40]

@@ -89,7 +89,9 @@ def test_a_whole_epoch_starts_only_once_the_work_of_the_abandoned_one_is_done():
         return epochs_of([4, 4])(epoch)
 
     worker = threading.Thread(target=work)
-    record = run(epochs, Lagging(), Window(one_epoch=True, fresh_epoch=True), epoch_abandoned=lambda: wait_until_idle(60))
+    record = run(
+        epochs, Lagging(), Window(one_epoch=True, fresh_epoch=True), epoch_abandoned=lambda: wait_until_idle(60)
+    )
     assert record.epochs[record.window].tolist() == [1, 1]
 
 

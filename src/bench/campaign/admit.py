@@ -10,7 +10,7 @@ from bench.case import Case
 from bench.contracts import InputError, Unsupported
 from bench.disk import human_size
 from bench.measure import host
-from bench.trial.runner import usable_gpus
+from bench.trial.setup import usable_gpus
 
 _MOST_UNASKED_BYTES = 20 * 10**9
 _TRIAL_OVERHEAD_SECONDS = 1.5

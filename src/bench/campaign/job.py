@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from bench.campaign.build import Config, build_case
 from bench.campaign.composer import make_importable
 from bench.campaign.plan import Planned
-from bench.console import one_line, say
+from bench.console import one_line
 from bench.contracts import InputError
 from bench.results.folder import CaseFolder
 from bench.trial.runner import run_case
@@ -82,7 +82,7 @@ class Measure:
             attempt = f"{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
             task, n_tasks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
             team = Team(folder.path / f"{SCRATCH}-{attempt}", config["timeout_seconds"], task, n_tasks, scheduled=True)
-        run_case(lambda: build_case(config), folder, team, on_trial=lambda: say(".", end=""))
+        run_case(lambda: build_case(config), folder, team)
 
 
 def prepare(configs: Sequence[Config], waiting: Sequence[CaseFolder], config_dir: Path | None) -> str | None:

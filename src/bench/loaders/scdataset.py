@@ -18,11 +18,13 @@ from bench.loaders.rows import read_obs
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
 
+_FETCH_FACTOR = 16
+
 
 @dataclass(frozen=True)
 class ScDataset:
     block_size: Positive = 16
-    fetch_factor: Positive = 16
+    fetch_factor: Positive | None = None
     num_workers: Count | None = None
     prefetch_factor: Positive | None = None
     fetch: Literal["runs", "anncollection"] = "runs"
@@ -34,8 +36,15 @@ class ScDataset:
     def resolve(self, stored: Stored, request: Request) -> Self:
         if self.fetch == "anncollection" and stored.format != "h5ad":
             raise Unsupported("loader.fetch=anncollection reads backed .h5ad files. Use store=h5ad.")
+        fitting = max(1, min(_FETCH_FACTOR, stored.shape[0] // request.world_size // request.batch_size))
+        fetch_factor = self.fetch_factor or fitting
+        if fetch_factor * request.batch_size * (request.world_size - 1) >= stored.shape[0]:
+            raise Unsupported(
+                "scDataset deals whole fetches to ranks, and has too few. "
+                f"Try loader.fetch_factor={fitting}, or a smaller batch_size."
+            )
         # One more than a fetch lets a worker start on its next fetch while the last is consumed.
-        loader = replace(self, prefetch_factor=self.prefetch_factor or self.fetch_factor + 1)
+        loader = replace(self, fetch_factor=fetch_factor, prefetch_factor=self.prefetch_factor or fetch_factor + 1)
         if self.num_workers is not None:
             return loader
         each = replace(loader, num_workers=1).footprint(stored, request).memory_bytes
@@ -43,7 +52,7 @@ class ScDataset:
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers, n_obs = self.num_workers or 0, stored.shape[0]
-        fetched = 2 * min(max(1, workers) * self.fetch_factor * request.batch_size, n_obs) * stored.row_bytes
+        fetched = 2 * min(max(1, workers) * (self.fetch_factor or 1) * request.batch_size, n_obs) * stored.row_bytes
         queued = min(workers * (self.prefetch_factor or 2) * request.batch_size, n_obs) * stored.row_bytes
         return Footprint(workers=workers, memory_bytes=fetched + queued, shared_bytes=queued)
 

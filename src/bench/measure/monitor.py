@@ -14,7 +14,7 @@ type Reading = dict[str, float]
 
 _COUNTERS = ("cpu_seconds", "disk_read_mb", "host_network_mb")
 _INTERVAL = 0.1
-_BUDGET = 0.01  # The share of a CPU that sampling may take.
+_BUDGET = 0.005  # The share of a CPU that sampling may take.
 
 
 class Monitor:

@@ -23,8 +23,9 @@ def main(arguments: Sequence[str]) -> int:
     cuda, limits, cache = probe_cuda(), host.limits(), Cache.at(options.data_dir)
     shared = f", {human_size(limits.shared_bytes)} free in /dev/shm" if limits.shared_bytes is not None else ""
     entries = cache.entries()
+    cure = " Install a torch built for it, as in: make install TORCH=cu126" * ("too old" in cuda.problem)
     facts = {
-        "Device": ", ".join(cuda.gpus) or f"the CPU. CUDA is unusable: {cuda.problem}.",
+        "Device": ", ".join(cuda.gpus) or f"the CPU. CUDA is unusable: {cuda.problem}.{cure}",
         "CPUs": f"{limits.cpus} usable ({host.describe(limits)['cpu']})",
         "Memory": f"{human_size(limits.memory_bytes)} usable{shared}",
         "Python": ", ".join(f"{name} {version}" for name, version in host.versions(()).items()),

@@ -12,6 +12,7 @@ from bench import app
 from bench.campaign import admit
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Point, expand
+from bench.campaign.options import parse_options
 from bench.campaign.overrides import parse, value_of
 from bench.campaign.plan import plan
 from bench.campaign.run import Campaign
@@ -28,7 +29,9 @@ from bench.tune.study import Finalist, Study
 
 def main(arguments: Sequence[str]) -> int:
     started = time.monotonic()
-    options = app.parse_options(arguments)
+    options = parse_options(arguments)
+    if options.cfg or options.info:
+        raise InputError("To see what a search would try, add dry_run=true.")
     goal = _goal([own for own in options.overrides if own.startswith("tune.")])
     composer = Composer(options.config_dir, options.config_name)
     points = expand(
@@ -78,7 +81,7 @@ def main(arguments: Sequence[str]) -> int:
     answer = next(answer for answer in findings.answers if answer.command)
     print(f"\n{answer.text}\n\nOverrides:\n  {shlex.join(winners[0].result.arguments)}")
     print(f"\nIn a training script:\n\n{redact(_snippet(winners[0]))}")
-    return 0
+    return app.exit_status(cases.values())
 
 
 def _goal(overrides: Sequence[str]) -> Goal:

@@ -1,0 +1,89 @@
+"""Fill in a case's result from what its trials recorded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.measure import page_cache
+from bench.measure.audit import audit
+from bench.measure.record import Record
+from bench.measure.shuffle import shuffle_metrics
+from bench.measure.timing import time_trial
+from bench.results.schema import Result, Trial
+from bench.results.stats import summarise
+from bench.trial import doubts
+from bench.trial.setup import Setup
+
+
+def note_conditions(result: Result, setup: Setup) -> None:
+    conditions, loader = result.conditions, setup.fit.loader
+    conditions.in_place, conditions.staged = setup.case.data.in_place, bool(setup.case.hardware.stage_dir)
+    conditions.device = "cuda" if setup.gpus else "cpu"
+    if setup.gpus:
+        result.host["gpu"] = setup.gpus[0]
+    settings = {key: getattr(loader, key) for key in result.config["loader"] if hasattr(loader, key)}
+    conditions.loader_settings = {
+        key: own for key, own in settings.items() if isinstance(own, int | float | str | None)
+    }
+
+
+def add_trial(result: Result, setup: Setup, records: Sequence[Record], usages: Sequence[dict[str, float]]) -> None:
+    """From each rank's record and each task's use of resources. Raises `Invalid` if the audit fails."""
+    case, source, batch_size = setup.case, setup.prepared.source, setup.case.settings.batch_size
+    # Each worker of each rank may drop a short batch of its own.
+    may_drop = case.settings.drop_last * (batch_size - 1) * max(1, setup.fit.workers) * len(records)
+    for name, count in audit(records, source, may_drop).items():
+        result.audit[name] = result.audit.get(name, 0) + count
+    timing = time_trial(records, has_step=bool(case.settings.step_ms or case.workload.model))
+    codes = None if source.labels is None else source.labels.codes
+    trial = Trial(
+        samples=timing.samples,
+        seconds=timing.seconds,
+        seed=case.trial_seed(len(result.trials)),
+        basis=timing.basis,
+        cycles=timing.cycles,
+        metrics=timing.metrics | shuffle_metrics(records, source.shape[0], codes) | _combined(usages),
+    )
+    result.trials.append(trial)
+    result.conditions.layout = records[0].layout
+    found = doubts.of_trial(timing, records, batch_size, source.shape[0], labelled=codes is not None)
+    result.warnings = list(dict.fromkeys(result.warnings + found))
+
+
+def conclude(result: Result, setup: Setup) -> None:
+    prepared = setup.prepared
+    result.metrics = summarise(result.trials) | {"store_size_mb": prepared.size_bytes / 1e6}
+    if prepared.conversion_seconds is not None:
+        result.metrics["conversion_seconds"] = prepared.conversion_seconds
+    row_mb = max(1, prepared.epoch_bytes) / prepared.source.shape[0] / 1e6
+    shares = [t.metrics["disk_read_mb"] / t.samples / row_mb for t in result.trials if "disk_read_mb" in t.metrics]
+    read_share = float(np.median(shares)) if shares else None
+    result.conditions.page_cache = page_cache.reached(setup.cache, read_share, prepared.stored.paths[0])
+    result.warnings += doubts.of_case(result, setup.case.settings.page_cache, setup.cache)
+
+
+def save_arrays(path: Path, records: Sequence[Record], series: dict[str, list[float]]) -> None:
+    batches = [
+        {
+            "rank": np.full(len(record.ends), rank),
+            "epoch": record.epochs[record.window],
+            "samples": record.sizes[record.window],
+            "end_seconds": record.ends,
+            **{f"{name}_seconds": getattr(record, name) for name in ("fetch", "transfer", "densify", "step")},
+        }
+        for rank, record in enumerate(records)
+    ]
+    arrays: dict[str, Any] = {f"batch_{name}": np.concatenate([own[name] for own in batches]) for name in batches[0]}
+    arrays |= {f"monitor_{name}": column for name, column in series.items()}
+    np.savez(path, **arrays)
+
+
+def _combined(usages: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The tasks' resources as one. To a task, its peers are other work, and they may share its network card."""
+    if len(usages) == 1:
+        return usages[0]
+    rules: dict[str, Any] = {"host_network_mb": max, "gpu_utilization_percent": np.mean}
+    names = set(usages[0]).intersection(*usages) - {"other_cpus"}
+    return {name: float(rules.get(name, sum)([usage[name] for usage in usages])) for name in sorted(names)}
