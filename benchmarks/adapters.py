@@ -13,7 +13,7 @@ from bench.stores.h5ad import H5ad
 from bench.stores.prepare import Data
 from bench.stores.zarr import ZarrShuffled
 
-ROUNDS, SECONDS = 3, 6
+ROUNDS, SECONDS = 5, 6
 # The slow ones get fewer rows, so that both sides time whole epochs.
 CASES = {
     "annbatch": (50_000, ZarrShuffled(), []),
@@ -42,6 +42,7 @@ def main(names):
             t["seconds"] + t["metrics"]["open_seconds"] + t["metrics"]["first_batch_seconds"] for t in result["trials"]
         )
         overhead = (result["ended"] - result["started"] - timed) / len(result["trials"])
+        print("rounds:", *(f"{h:.0f}/{p:.0f}" for h, p in zip(harnessed, plain, strict=True)), file=sys.stderr)
         plain, harnessed = statistics.median(plain), statistics.median(harnessed)
         print(f"{name:<20}{plain:>9,.0f}{harnessed:>9,.0f}{harnessed / plain:>7.2f}{overhead:>14.2f} s", flush=True)
 
