@@ -10,6 +10,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 # The pinned torch is not built for every CUDA version, so a chosen build takes the newest that it has.
 PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--constraints constraints.txt)
 comma := ,
+TESTED := tiledb,deeplake,tensorflow,s3
 
 .PHONY: help run test lint install constraints
 
@@ -19,10 +20,10 @@ help:  ## List these targets
 run: $(VENV)/.installed  ## Compare the three main loaders. ARGS="key=value ..." passes overrides
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection) $(ARGS)
 
-test: $(VENV)/.installed  ## Run the tests. ARGS goes to pytest
+test: $(VENV)/.tested  ## Run the tests, with every extra. ARGS goes to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.installed  ## Run ruff, mypy and import-linter
+lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -37,10 +38,14 @@ install: | $(UV)  ## Set up VENV. EXTRAS=cuda13 adds an extra, and TORCH=cpu or 
 
 constraints: | $(UV)  ## Pin the newest versions that resolve
 	$(UV) pip compile --quiet --universal --python-version 3.12 --python "$(PYTHON)" --upgrade --no-header --no-annotate \
-		--extra lamin --group dev pyproject.toml --output-file constraints.txt
+		$(addprefix --extra ,$(subst $(comma), ,lamin,$(TESTED))) --group dev pyproject.toml --output-file constraints.txt
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(MAKE) --no-print-directory install
+
+$(VENV)/.tested: $(VENV)/.installed
+	@$(MAKE) --no-print-directory install EXTRAS=$(TESTED)
+	@touch $@
 
 .tools/bin/uv:
 	python3 -m venv .tools

@@ -28,6 +28,7 @@ output: null  # The finish line: native, sparse or dense. null is dense on a GPU
 step_ms: 0  # An emulated training step after each batch.
 
 data_dir: null  # Generated data and stores. null is BENCH_DATA_DIR, or else the user's cache folder.
+store_url: null  # Upload the store to a folder below this URL, such as s3://bucket/bench, and stream it from there.
 resume: false  # With the hydra.sweep.dir of an earlier campaign: run only its cases that are not ok.
 dry_run: false  # Print the plan, and the sbatch scripts.
 detach: false  # Submit to SLURM and return. `bench sync` collects the results.
@@ -35,6 +36,11 @@ detach: false  # Submit to SLURM and return. `bench sync` collects the results.
 mlflow:
   tracking_uri: null  # null is MLFLOW_TRACKING_URI, or else mlflow.db in the working folder.
   experiment: loaderbench
+
+lamin:
+  instance: null  # owner/name: also track the campaign as a run there.
+  project: null
+  key: loaderbench/results.parquet  # The artifact that gains the campaign's rows, in a new version.
 
 hydra:
   sweep:

@@ -13,6 +13,7 @@ from bench.campaign.run import Campaign
 from bench.console import say, shown
 from bench.report.export import publish
 from bench.report.findings import Findings
+from bench.report.lamin_run import track_in_lamin
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
 from bench.results.folder import CaseFolder, find_cases, read_all
@@ -67,6 +68,7 @@ def conclude(campaign: Campaign, findings: Findings, tracker: Tracker, folders: 
     print_results(findings.cases)
     report = publish(findings, campaign.folders.root, tracker)
     print(f"\nResults: {_root(campaign)}" + (f"\nReport:  {shown(report)}" if report else ""))
+    track_in_lamin(read_all(folders))
     print(f"MLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {_root(campaign)}'}")
 
 

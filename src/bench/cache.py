@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from bench.console import Advance, one_line, progress, say
 from bench.contracts import InputError
-from bench.disk import files_under, human_size, size_on_disk
+from bench.disk import flush, human_size, size_on_disk
+from bench.remote import copy_all, is_remote, reaching
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"
@@ -62,6 +63,10 @@ class Cache:
             for path in sorted(self.root.glob(f"*-{'[0-9a-f]' * 16}{_DRAFT}"))
         ]
         return [entry for entry in whole if entry and not entry.name.endswith(_DRAFT)] + drafts
+
+    def draft(self, name: str) -> Path:
+        """Where something is written that is of no use yet. If it is left behind, `bench cache` lists it."""
+        return self.root / (name + _DRAFT)
 
     def ensure(self, recipe: Recipe) -> Entry:
         if entry := self.find(recipe.name):
@@ -112,7 +117,7 @@ class Cache:
             lock.release()
 
     def _build(self, recipe: Recipe) -> Entry:
-        final, draft = self.root / recipe.name, self.root / (recipe.name + _DRAFT)
+        final, draft = self.root / recipe.name, self.draft(recipe.name)
         for stale in (final, draft):
             shutil.rmtree(stale, ignore_errors=True)
         self.check_room(recipe.estimated_bytes)
@@ -121,7 +126,7 @@ class Cache:
             started = time.perf_counter()
             with progress(f"Writing {recipe.description}", recipe.steps) as advance:
                 paths = recipe.write(draft, advance)
-            _flush(draft)
+            flush(draft)
             manifest = {
                 "version": 1,
                 "description": recipe.description,
@@ -131,7 +136,9 @@ class Cache:
             }
             (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
             draft.rename(final)
-        except (OSError, RuntimeError) as error:  # HDF5 and zarrs report a full disk as either.
+        except InputError:
+            raise
+        except Exception as error:  # Each library has a type of its own for a full disk.
             raise InputError(
                 f"Could not write {recipe.description} to {self.root} ({one_line(error)}). "
                 "If the disk or your quota is full, set data_dir=... or make room with `bench cache`."
@@ -143,8 +150,13 @@ class Cache:
         return entry
 
 
-def _flush(folder: Path) -> None:
-    """Write-back belongs to the conversion's time, and must not run on under a measurement."""
-    for path in files_under([folder]):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:
+    def write(folder: Path, advance: Advance) -> list[Path]:
+        copies = []
+        with reaching(originals[0]) if is_remote(originals[0]) else nullcontext():
+            for copy in copy_all(originals, folder):
+                copies.append(copy)
+                advance(1)
+        return copies
+
+    return Recipe(name, description, size_on_disk(originals), len(originals), write)

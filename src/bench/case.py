@@ -10,7 +10,7 @@ from bench.contracts import Footprint, Loader, Request, Unsupported
 from bench.disk import human_size
 from bench.measure.host import Limits, version_of
 from bench.stores.prepare import Data
-from bench.workloads.epoch import Epoch
+from bench.workloads import Workload
 from bench.workloads.window import Window
 
 _PROCESS_BYTES = 400 * 10**6  # Python with torch imported.
@@ -31,9 +31,21 @@ class Fit:
 class Case:
     data: Data
     loader: Loader
-    workload: Epoch
+    workload: Workload
     hardware: Hardware
     settings: Settings
+
+    @property
+    def uses_loader(self) -> bool:
+        """Otherwise the store itself is timed, on the CPU, and nothing is asked of its rows but that they are right."""
+        return not hasattr(self.workload, "as_loader")
+
+    @property
+    def streams(self) -> bool:
+        return (
+            bool(self.settings.store_url or (self.data.in_place and self.data.outline.remote))
+            and not self.hardware.stage_dir
+        )
 
     @property
     def window(self) -> Window:
@@ -53,11 +65,17 @@ class Case:
 
     def fit(self, node: Limits, *, gpu: bool) -> Fit:
         """Raise `Unsupported` if the library is absent, refuses these settings, or would not fit."""
-        settings, ranks, stored = self.settings, self.hardware.ranks_per_node, self.data.sketch()
+        settings, ranks, stored = (
+            self.settings,
+            self.hardware.ranks_per_node,
+            replace(self.data.sketch(), remote=self.streams),
+        )
         if absent := absent_libraries(self.loader):
             raise Unsupported(absent)
         if stored.format not in self.loader.formats:
             raise Unsupported(f"This loader does not read {stored.format}. Use store={self.loader.formats[0]}.")
+        if stored.remote and not getattr(self.loader, "streams", False):
+            raise Unsupported("This loader reads only local files. Use dataset.stream=false, or hardware.stage_dir.")
         if settings.drop_last and stored.shape[0] // self.hardware.ranks < settings.batch_size:
             raise Unsupported(
                 f"drop_last=true leaves no batch of {settings.batch_size} in {stored.shape[0]} rows. Lower batch_size."
@@ -74,7 +92,7 @@ class Case:
         )
         loader = self.loader.resolve(stored, request) if hasattr(self.loader, "resolve") else self.loader
         footprint = loader.footprint(stored, request) if hasattr(loader, "footprint") else Footprint()
-        output = settings.output or ("dense" if gpu else "native")
+        output = settings.output or ("dense" if gpu else "native" if self.uses_loader else "asis")
         dense_on_host = not gpu and (output == "dense" or self.workload.model is not None)
         batch = min(settings.batch_size, stored.shape[0]) * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
         memory = ranks * (_PROCESS_BYTES + 2 * batch + footprint.memory_bytes)
@@ -88,7 +106,7 @@ class Case:
         return Fit(loader, request, output, footprint.workers or getattr(loader, "num_workers", 0) or 0, memory)
 
 
-def absent_libraries(loader: Loader | type[Loader]) -> str | None:
+def absent_libraries(loader: Loader) -> str | None:
     """What a loader lacks, with the command that installs it."""
     absent = [name for name in loader.requires if not version_of(name)]
     if not absent:
@@ -97,4 +115,4 @@ def absent_libraries(loader: Loader | type[Loader]) -> str | None:
     if extra := getattr(loader, "extra", None):
         in_checkout = (checkout / "Makefile").exists()
         command = f"make install EXTRAS={extra}" if in_checkout else f"{command} (the extra `{extra}`)"
-    return f"{' and '.join(absent)} is not installed. Run: {command}"
+    return f"Not installed: {', '.join(absent)}. Run: {command}"

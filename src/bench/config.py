@@ -23,6 +23,7 @@ class Settings:
     output: Literal["native", "sparse", "dense"] | None
     step_ms: Amount
     data_dir: str | None
+    store_url: str | None
     resume: bool
     dry_run: bool
     detach: bool
@@ -71,3 +72,10 @@ class Hardware:
 class Tracking:
     tracking_uri: str | None
     experiment: str
+
+
+@dataclass(frozen=True)
+class LaminTracking:
+    instance: str | None
+    project: str | None
+    key: str

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 
 class InputError(Exception):
@@ -13,6 +13,10 @@ class InputError(Exception):
 
 class Unsupported(Exception):
     """A loader cannot honour this request. The case is skipped, with the message as its reason."""
+
+
+class Invalid(Exception):
+    """What was delivered is not the source's rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,9 @@ class Stored:
     ----------
     paths
         One AnnData file or zarr group for each part, in order. The matrix is `X`, CSR or dense, with the same genes.
+        For a loader that `streams`, they may be `UPath`s, whose `str` is a URL.
+    shape
+        Rows, and values in each. Items of several dimensions are flattened here and in AnnData.
     row_bytes
         The mean size of a row in memory.
     label
@@ -53,6 +60,12 @@ class Stored:
         That column's values over all parts, as text.
     row_column
         The column of `obs` with each row's number in the source, if the store has changed their order.
+    item_shape, extras, images
+        An item's own shape if it has several dimensions, the names of further attributes, and whether items are RGB.
+    remote
+        Whether `paths` are URLs.
+    details
+        Facts that only this format has.
     """
 
     paths: tuple[Path, ...]
@@ -64,6 +77,11 @@ class Stored:
     label: str | None = None
     categories: tuple[str, ...] = ()
     row_column: str | None = None
+    item_shape: tuple[int, ...] = ()
+    extras: tuple[str, ...] = ()
+    images: bool = False
+    remote: bool = False
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +100,8 @@ class Request:
         This rank's share of what the process may really use.
     rank, world_size
         The ranks must split each epoch between them.
+    artifacts
+        A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
     """
 
     batch_size: int
@@ -94,6 +114,7 @@ class Request:
     memory_bytes: int = 2**32
     rank: int = 0
     world_size: int = 1
+    artifacts: Path = Path()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,11 +132,14 @@ type Epochs = Callable[[int], Iterable[Batch]]
 class Loader(Protocol):
     """A thin adapter over a library: a frozen dataclass whose fields are its settings.
 
-    docs/own-loader.md describes the optional members `extra`, `preload`, `resolve`, `footprint` and `snippet`.
+    docs/own-loader.md describes the optional members.
     """
 
-    formats: ClassVar[tuple[str, ...]]
-    requires: ClassVar[tuple[str, ...]]
+    @property
+    def formats(self) -> tuple[str, ...]: ...
+
+    @property
+    def requires(self) -> tuple[str, ...]: ...
 
     def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
         """Set up, yield a function from epoch number to batches, and tear down."""

@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from bench.remote import is_remote, listing
 
 # A wheel has conf/ inside the package, and a checkout has it at the top.
 _PACKAGE = Path(__file__).parent
@@ -22,7 +24,26 @@ def files_under(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def size_on_disk(paths: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in files_under(paths))
+    return sum(size for path in paths for _, size, _ in _inventory(path))
+
+
+def stamp(paths: Sequence[Path]) -> str:
+    """Changes when any file at or below these does."""
+    return digest(paths, sorted(file for path in paths for file in _inventory(path)))
+
+
+def _inventory(path: Path) -> list[tuple[str, int, object]]:
+    if is_remote(path):
+        times = ("ETag", "etag", "LastModified", "mtime", "updated")
+        return [(name, facts["size"], str([facts.get(key) for key in times])) for name, facts in listing(path).items()]
+    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files_under([path])]
+
+
+def flush(folder: Path) -> None:
+    """Write-back belongs to the time of writing, and must not run on under a later measurement."""
+    for path in files_under([folder]):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, text: str) -> None:

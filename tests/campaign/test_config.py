@@ -8,7 +8,7 @@ import torch
 from bench.campaign.composer import Composer
 from bench.campaign.expand import expand
 from bench.campaign.plan import plan
-from support import CONF, LOADERS, QUICK, ROOT, counts, write
+from support import CONF, EVERY_LOADER, QUICK, ROOT, counts, write
 
 
 def planned(*arguments, config_dir=None):
@@ -118,8 +118,9 @@ def test_a_wrong_file_of_ones_own_is_refused(bench, name, content, words):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}")
 def test_every_config_composes(file):
-    extra = [f"dataset.path={write('a.h5ad', counts())}"] if file.stem == "files" else []
-    assert planned(f"{file.parent.name}={file.stem}", *extra)
+    choice = f"{file.parent.name}={file.stem}"
+    needs_data = choice in ("dataset=files", "dataset=tiledb", "dataset=lamin", "dataset=tahoe100m")
+    assert expand(Composer(), [choice], multirun=True) if needs_data else planned(choice)
 
 
 def test_a_setting_goes_to_the_loaders_that_have_it():
@@ -147,7 +148,7 @@ def test_several_sweeps_make_one_campaign():
 
 
 def test_the_shootout_has_every_loader_and_ones_own():
-    assert names("sweep=shootout", config_dir=CONF) == sorted([*LOADERS, "absent", "faulty"])
+    assert names("sweep=shootout", config_dir=CONF) == sorted([*EVERY_LOADER, "absent", "faulty"])
 
 
 def test_hydras_own_sweeper_params_are_never_ignored(bench):

@@ -1,8 +1,11 @@
 """What holds for every loader in conf/loader, which these tests find by themselves."""
 
+from typing import get_args
+
 import pytest
 
-from support import LOADERS, QUICK
+from bench.loaders.memory import Arrangement
+from support import LOADERS, QUICK, need_isolation
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 
@@ -32,9 +35,14 @@ def test_it_shuffles_with_labels_and_keeps_order_without(bench, loader):
         "loader=scdataset loader.num_workers=0 store=zarr_shuffled",
         "loader=scdataset loader.num_workers=2 loader.fetch=anncollection",
         "loader=mapped_collection loader.num_workers=0",
+        *(f"loader=memory loader.arrangement={name}" for name in get_args(Arrangement.__value__)),
+        "loader=deeplake loader.num_workers=1",
+        "loader=deeplake loader.framework=tensorflow",
     ],
 )
 def test_its_other_routes_pass_the_audit(bench, settings):
+    if "deeplake" in settings:
+        need_isolation()
     [result] = bench(*SMALL, *settings.split()).all_ok(1)
     assert result["audit"]["epochs_checked_for_gaps"]
 

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from bench.cli import main
 from bench.report.figures import pareto_front
 from bench.report.findings import Findings
 from bench.report.page import draw
-from support import QUICK, need, runs_of
+from support import QUICK, need_isolation, runs_of
 from support.browser import chromium_page
 from support.results import made_up, saved
 
@@ -172,9 +171,9 @@ def test_the_pareto_front_holds_the_cases_that_none_beats_in_both():
 
 
 def test_figures_export_as_files(launch):
-    need(os.geteuid() == 0, "root, to keep Kaleido's browser off the network")
+    need_isolation()
     saved("out", [made_up([1, 2]), made_up([3, 4], loader="other")])
-    assert launch("report", "out", "--format", "svg,png", prefix=["unshare", "-n"]).finish().status == 0
+    assert launch("report", "out", "--format", "svg,png").finish().status == 0
     assert "other" in Path("out/figures/ranking.svg").read_text()
     assert Path("out/figures/speed-mixing.png").read_bytes().startswith(b"\x89PNG")
 

@@ -13,9 +13,12 @@ import pandas as pd
 import psutil
 import pytest
 
+from network import ISOLATED
+
 ROOT = Path(__file__).parents[2]
 CONF = str(ROOT / "tests" / "conf")
-LOADERS = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
+EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
+LOADERS = [name for name in EVERY_LOADER if ISOLATED or name != "deeplake"]
 ALL_LOADERS = "loader=" + ",".join(LOADERS)
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
 
@@ -62,6 +65,10 @@ def need(present, what):
     """Skip for want of a program, but never in CI."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_isolation():
+    need(ISOLATED, "root, for a network namespace")
 
 
 def until(condition, seconds=90):

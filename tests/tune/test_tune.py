@@ -91,7 +91,7 @@ def test_a_wrong_goal_is_refused(bench, setting, words):
     assert bench(*TUNE, setting).refused(words)
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", [name for name in LOADERS if hasattr(loader_named(name), "snippet")])
 def test_each_loaders_snippet_runs_on_each_of_its_formats(name, cache):
     for dataset in (Generated(300, 40), Files(write("it's dense.h5ad", counts(300, 40)))):
         for store in loader_named(name).formats:

@@ -63,6 +63,10 @@ def read_labels(root: Node, name: str) -> pd.Categorical:
         codes, categories = values.codes, values.categories
     else:
         codes, categories = pd.factorize(values, sort=True)
+    return as_labels(codes, categories)
+
+
+def as_labels(codes: NDArray[np.integer], categories: Sequence[object]) -> pd.Categorical:
     texts = pd.Categorical([label_text(value) for value in categories], categories=_unique_texts(categories))
     return pd.Categorical.from_codes(np.append(texts.codes, np.int8(-1))[codes], dtype=texts.dtype)
 

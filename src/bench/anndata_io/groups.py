@@ -8,8 +8,12 @@ import h5py
 import hdf5plugin  # noqa: F401 (registers the blosc, zstd and lz4 filters)
 import zarr
 
+from bench.contracts import InputError
+from bench.remote import is_remote, locate
+
 type Node = Any  # A group or an array of h5py or zarr, whose interfaces agree in all that is used here.
 
+_REMOTE_BLOCK = 2**20
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version": "0.1.0"}
 
@@ -23,6 +27,8 @@ def is_zarr_folder(path: Path) -> bool:
 
 def open_group(path: Path) -> Node:
     """The root group. An HDF5 file closes when the last of its nodes is released."""
+    if is_remote(path):
+        return _open_remote(path)
     if path.is_dir():
         return zarr.open_group(path, mode="r")
     if path.suffix != ".zip":
@@ -32,6 +38,16 @@ def open_group(path: Path) -> Node:
     # `zip -r` puts the store in a folder inside the archive.
     inside = min((name.rpartition("/")[0] for name in markers), key=len, default="")
     return zarr.open_group(zarr.storage.ZipStore(path, mode="r"), path=inside, mode="r")
+
+
+def _open_remote(url: Path) -> Node:
+    path: Any = locate(str(url))  # Anew, since a file system's connections do not survive a fork.
+    if path.is_dir():
+        return zarr.open_group(str(path), mode="r")
+    if path.suffix == ".zip":
+        raise InputError(f"{path} is zipped, and cannot be read where it lies. Download it, and give its path.")
+    # fsspec would read 50 MB ahead at each seek.
+    return h5py.File(path.fs.open(path.path, "rb", block_size=_REMOTE_BLOCK, cache_type="blockcache"), "r")
 
 
 def is_array(node: Node) -> bool:

@@ -11,7 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from bench.cache import Cache
 from bench.campaign.composer import Composer
 from bench.case import Case
-from bench.config import Hardware, Settings, Tracking
+from bench.config import Hardware, LaminTracking, Settings, Tracking
 from bench.console import one_line
 from bench.contracts import InputError, Unsupported
 from bench.results.schema import flatten
@@ -21,7 +21,7 @@ from bench.stores.prepare import Data
 type Config = dict[str, Any]
 
 _TARGETED = ("dataset", "store", "loader", "workload")
-_SECTIONS = {"hardware": Hardware, "mlflow": Tracking}
+_SECTIONS = {"hardware": Hardware, "mlflow": Tracking, "lamin": LaminTracking}
 
 
 def settings_of(config: DictConfig, section: str) -> set[str]:
@@ -53,8 +53,10 @@ def resolve(composed: DictConfig) -> Config:
     for section in groups:
         if not isinstance(config.get(section), dict):
             raise InputError(f"{section} should be a group of settings, such as {section}.key=value.")
+    has_loader = not hasattr(_target("workload", config["workload"]), "as_loader")
     return {
         **{section: _checked_section(section, config[section]) for section in _TARGETED},
+        **({} if has_loader else {"loader": {}}),
         **{section: checked(schema, config[section], section) for section, schema in _SECTIONS.items()},
         **checked(Settings, top),
     }
@@ -62,7 +64,7 @@ def resolve(composed: DictConfig) -> Config:
 
 def choose_store(composer: Composer, config: Config, formats_in_place: tuple[str, ...]) -> tuple[str, Config]:
     """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
-    formats = _instance("loader", config["loader"]).formats
+    formats = _instance("loader", config["loader"]).formats if config["loader"] else (*formats_in_place, "h5ad")
     name = next((name for name in formats if name in formats_in_place), formats[0])
     if name not in composer.options("store"):
         raise InputError(f"The loader's first format, {name}, is no store. {suggest(name, composer.options('store'))}")
@@ -77,11 +79,18 @@ def build_dataset(config: Config) -> Any:
 
 def build_case(config: Config) -> Case:
     settings = Settings(**checked(Settings, {field.name: config[field.name] for field in dataclasses.fields(Settings)}))
+    workload, hardware = (
+        _instance("workload", config["workload"]),
+        Hardware(**checked(Hardware, config["hardware"], "hardware")),
+    )
+    data = Data(
+        build_dataset(config), _instance("store", config["store"]), Cache.at(settings.data_dir), workload.reads_store
+    )
     return Case(
-        data=Data(build_dataset(config), _instance("store", config["store"]), Cache.at(settings.data_dir)),
-        loader=_instance("loader", config["loader"]),
-        workload=_instance("workload", config["workload"]),
-        hardware=Hardware(**checked(Hardware, config["hardware"], "hardware")),
+        data=data,
+        loader=_instance("loader", config["loader"]) if config["loader"] else workload.as_loader(data),
+        workload=workload,
+        hardware=hardware if config["loader"] else dataclasses.replace(hardware, device="cpu"),
         settings=settings,
     )
 

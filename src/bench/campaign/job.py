@@ -28,7 +28,7 @@ _PAYLOAD = "hydra.frozen="  # Launchers leave overrides that start with `hydra.`
 
 
 def job_config(planned: Planned) -> Config:
-    return {key: value for key, value in planned.config.items() if key != "mlflow"}
+    return {key: value for key, value in planned.config.items() if key not in ("mlflow", "lamin")}
 
 
 def frozen(planned: Planned, folder: CaseFolder) -> list[str]:

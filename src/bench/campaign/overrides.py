@@ -38,7 +38,7 @@ def parse(argument: str) -> Axis:
         raise InputError(
             f"{argument} would be a sweep over {text.replace(',', ' and ')}. Write {key}={text.replace(',', '')}."
         )
-    is_path = key.endswith(("path", "dir")) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+    is_path = key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
     override = (None if is_path else _try(argument)) or _try(f"{key}={_quoted(text, whole=is_path)}")
     if override is None:
         raise InputError(f"Cannot read {argument}: settings are written key=value. See `bench --help`.")

@@ -73,6 +73,7 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
             outlines[dataset] = build_dataset(config).outline()
         outline, store = outlines[dataset], names.get("store")
         settings = flatten(config) | {group: names.get(group) for group in ("loader", *_GROUPS)}
+        settings["loader"] = settings["loader"] if config["loader"] else settings.pop("workload")
         if "_target_" not in config["store"]:
             store, config["store"] = choose_store(composer, config, outline.formats)
         case = build_case(config)
@@ -85,7 +86,8 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
             campaign=campaign,
             status="failed",
             reason="It has not run to its end.",
-            loader=names.get("loader") or config["loader"]["_target_"],
+            loader=names.get("loader" if case.uses_loader else "workload") or type(case.loader).__name__,
+            workload=names.get("workload") or "epoch",
             arguments=flags
             + [o for o in point.overrides if not o.startswith((*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))],
             conditions=Conditions(store=store),

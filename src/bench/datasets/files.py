@@ -1,17 +1,17 @@
 """The user's own files."""
 
 import functools
-import glob
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.anndata_io.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
-from bench.cache import Cache
+from bench.cache import Cache, Recipe, copying
 from bench.contracts import InputError
-from bench.datasets.part import Part, inspect, reading
-from bench.datasets.source import Join, Outline, Source
-from bench.disk import digest, files_under
+from bench.datasets.anndata_source import AnnDataSource, Join
+from bench.datasets.finding import find, is_collection
+from bench.datasets.part import Part, inspect
+from bench.datasets.source import Outline, Source
+from bench.disk import digest, stamp
+from bench.remote import is_remote
 from bench.schema import Duration, Positive
 
 
@@ -23,22 +23,20 @@ class Files:
     join: Join = None
     n_files: Positive | None = None
     n_obs: Positive | None = None
+    stream: bool = True
     default_seconds: Duration = 30
 
     def outline(self) -> Outline:
         paths = self._paths()
-        stamp = _stamp(paths)
-        source = _source(self, paths, stamp)
-        used = tuple(part.path for part in source.parts)
+        source = _source(self, paths, stamp(paths))
+        used = source.paths
         formats: tuple[str, ...] = (source.format,) if source.format else ()
-        if formats == ("zarr",) and all(_is_collection(path.parent) for path in used):
+        if formats == ("zarr",) and all(is_collection(path.parent) for path in used):
             formats = ("zarr_shuffled", "zarr")
         columns = frozenset.intersection(*(part.categoricals for part in source.parts))
         return Outline(
             description=used[0].name + (f" and {len(used) - 1} more" if len(used) > 1 else ""),
-            fingerprint=digest(
-                stamp if used == paths else _stamp(used), source.parts[0].key, source.genes, source.shape
-            ),
+            fingerprint=digest(stamp(used), source.parts[0].key, source.genes, source.shape),
             shape=source.shape,
             n_files=len(used),
             sparse=source.sparse,
@@ -46,18 +44,24 @@ class Files:
             formats=formats,
             label=self.label,
             columns=tuple(sorted(columns | ({self.label} if self.label else set()))),
+            remote=self.stream and any(map(is_remote, used)),
         )
 
-    def recipe(self) -> None:
-        return None
+    def recipe(self) -> Recipe | None:
+        """The download, if there is to be one."""
+        paths = self._paths()
+        if self.stream or not any(map(is_remote, paths)):
+            return None
+        used = _source(self, paths, stamp(paths)).paths
+        return copying(f"download-{stamp(used)}", f"a copy of {self.outline().description}", used)
 
     def source(self, cache: Cache) -> Source:
-        paths = self._paths()
-        return _source(self, paths, _stamp(paths))
+        paths = cache.ensure(recipe).paths if (recipe := self.recipe()) else self._paths()
+        return _source(self, paths, stamp(paths))
 
     def _paths(self) -> tuple[Path, ...]:
         patterns = [self.path] if isinstance(self.path, str) else self.path
-        paths = [path.resolve() for pattern in patterns for path in _find(pattern)]
+        paths = [path for pattern in patterns for path in find(pattern)]
         if not paths:
             raise InputError("dataset.path is an empty list. Give a file, a folder or a glob.")
         if len(set(paths)) < len(paths):
@@ -69,8 +73,8 @@ class Files:
 
 
 @functools.lru_cache(maxsize=4)
-def _source(dataset: Files, paths: tuple[Path, ...], stamp: str) -> Source:
-    """Many cases share a dataset. `stamp` is here so that a changed file is inspected again."""
+def _source(dataset: Files, paths: tuple[Path, ...], version: str) -> AnnDataSource:
+    """Many cases share a dataset. `version` is here so that a changed file is inspected again."""
     parts: list[Part] = []
     total = 0
     for path in paths:
@@ -86,45 +90,4 @@ def _source(dataset: Files, paths: tuple[Path, ...], stamp: str) -> Source:
         raise InputError(f"{paths[0]} has no rows or no genes, so there is nothing to load.")
     if dataset.n_obs and dataset.n_obs > total:
         raise InputError(f"dataset.n_obs={dataset.n_obs}, but the files have only {total} rows.")
-    return Source(parts, dataset.label, dataset.join, dataset.n_obs)
-
-
-def _stamp(paths: tuple[Path, ...]) -> str:
-    stats = ((file, file.stat()) for file in files_under(paths))
-    return digest(paths, sorted((str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats))
-
-
-def _find(pattern: str) -> list[Path]:
-    if "://" in pattern:
-        raise InputError(f"dataset.path={pattern} is a URL. Download the files, and give their path.")
-    literal = Path(pattern).expanduser()
-    if pattern and literal.exists():
-        matches = [literal]
-    else:
-        matches = _in_order([Path(match) for match in glob.glob(str(literal), recursive=True) if pattern])  # noqa: PTH207
-    if not matches:
-        raise InputError(f"dataset.path={pattern} matches nothing. Relative paths start at {Path.cwd()}.")
-    return [path for match in matches for path in _parts_of(match)]
-
-
-def _parts_of(path: Path) -> list[Path]:
-    if _is_collection(path):
-        return _in_order(list(path.glob("dataset_*")))
-    if not path.is_dir() or is_zarr_folder(path):
-        return [path]
-    with reading(path):
-        visible = [child for child in path.iterdir() if not child.name.startswith(".")]
-    found = [child for child in visible if child.name.endswith((".h5ad", ".zarr.zip")) or is_zarr_folder(child)]
-    if not found:
-        raise InputError(f"The folder {path} holds no .h5ad, .zarr or .zarr.zip. To look deeper, use {path}/**/*.h5ad")
-    return [part for child in _in_order(found) for part in _parts_of(child)]
-
-
-def _is_collection(path: Path) -> bool:
-    with reading(path):
-        return is_zarr_folder(path) and open_group(path).attrs.get("encoding-type") == COLLECTION_ATTRS["encoding-type"]
-
-
-def _in_order(paths: list[Path]) -> list[Path]:
-    """plate2 before plate10."""
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
+    return AnnDataSource(parts, dataset.label, dataset.join, dataset.n_obs)

@@ -14,6 +14,7 @@ from bench.anndata_io.write import Content, write_h5ad
 from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.contracts import InputError
+from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.counts import N_CELL_LINES, Counts
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
@@ -92,4 +93,4 @@ class Generated:
 
 @functools.lru_cache(maxsize=4)
 def _source(paths: tuple[Path, ...], label: str | None) -> Source:
-    return Source([inspect(path, None, label) for path in paths], label)
+    return AnnDataSource([inspect(path, None, label) for path in paths], label)

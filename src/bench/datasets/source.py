@@ -1,23 +1,17 @@
-"""Several files as one table of rows: the truth that stores are written from and batches are checked against."""
+"""The truth that stores are written from and batches are checked against."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse as sp
-from numpy.typing import NDArray
-from pandas.api.types import union_categoricals
 
-from bench.anndata_io.frames import read_labels
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
-from bench.contracts import InputError
-from bench.datasets.part import Part, reading
-
-type Join = Literal["inner", "outer"] | None
+from bench.anndata_io.matrix import Block, Rows
 
 
 @dataclass(frozen=True)
@@ -37,90 +31,45 @@ class Outline:
     formats: tuple[str, ...]
     label: str | None
     columns: tuple[str, ...]
+    item_shape: tuple[int, ...] = ()
+    extras: tuple[str, ...] = ()
+    images: bool = False
+    remote: bool = False
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Source:
-    """The first `n_obs` rows of `parts`, with their genes aligned."""
+class Source(ABC):
+    """Rows of a matrix. Where an item has more dimensions than one, `item_shape`, its row holds it flattened.
 
-    def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
-        self.parts, self.label = tuple(parts), label
-        self.genes = _join_genes(parts, join)
-        self.lengths = [part.n_obs for part in parts]
-        if n_obs is not None:
-            self.lengths[-1] -= sum(self.lengths) - n_obs
-        self.shape = (sum(self.lengths), len(self.genes))
-        self.sparse = any(part.sparse for part in parts)
-        self.dtype: np.dtype[Any] = np.result_type(*(part.dtype for part in parts))
-        stored_per_row = sum(part.n_values for part in parts) / sum(part.n_obs for part in parts)
-        self.values_per_row = stored_per_row if self.sparse else len(self.genes)
-        self.row_bytes = max(8, round(self.values_per_row * (self.dtype.itemsize + 4 * self.sparse)))
+    `extras` are further sources with the same rows. `paths` and `disk_bytes` are what a loader reads in place.
+    """
 
-    @property
-    def format(self) -> str | None:
-        """The store format that the files have as they lie, if they are whole and all alike."""
-        kinds = {(part.format, part.sparse, part.dtype, part.genes == self.genes) for part in self.parts}
-        whole = self.lengths[-1] == self.parts[-1].n_obs
-        return self.parts[0].format if whole and len(kinds) == 1 and self.parts[0].genes == self.genes else None
+    shape: tuple[int, int]
+    sparse: bool
+    dtype: np.dtype[Any]
+    values_per_row: float
+    label: str | None
+    lengths: Sequence[int]
+    genes: Sequence[str]
+    paths: tuple[Path, ...]
+    disk_bytes: int
+    item_shape: tuple[int, ...] = ()
+    extras: Mapping[str, "Source"] = {}
+    images: bool = False
+
+    @abstractmethod
+    def take(self, rows: Rows) -> Block:
+        """The given rows, which are sorted and distinct."""
+
+    @abstractmethod
+    def column(self, name: str) -> pd.Categorical:
+        """A column of `obs` for all rows, as a categorical of text."""
 
     @cached_property
     def labels(self) -> pd.Categorical | None:
         return None if self.label is None else self.column(self.label)
 
-    def column(self, name: str) -> pd.Categorical:
-        """A column of `obs` for all rows. Its categories stand in the order in which the files first list them."""
-        pieces = []
-        for part, length in zip(self.parts, self.lengths, strict=True):
-            with reading(part.path):
-                piece = read_labels(open_group(part.path), name)
-                if len(piece) != part.n_obs:
-                    raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
-            pieces.append(piece[:length])
-        return union_categoricals(pieces)
-
-    def take(self, rows: Rows) -> Block:
-        """The given rows, which are sorted and distinct."""
-        return stack([self._take(self.parts[index], own) for index, own in by_part(rows, self.lengths)])
-
-    def _take(self, part: Part, rows: Rows) -> Block:
-        with reading(part.path):
-            block = Matrix(open_group(part.path)[part.key]).take(rows)
-            if part.sparse:
-                block.check_format(full_check=True)
-        if part.genes != self.genes:
-            block = _move_columns(block, pd.Index(self.genes).get_indexer(part.genes), len(self.genes))
-        return (sp.csr_matrix(block) if self.sparse else block).astype(self.dtype, copy=False)
-
-
-def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
-    first = parts[0]
-    other = next((part for part in parts if part.genes != first.genes), None)
-    if other is None:
-        return first.genes
-    if join is None:
-        how = "the same genes in another order" if set(other.genes) == set(first.genes) else "other genes"
-        raise InputError(
-            f"{other.path} has {how} than {first.path}. "
-            "Align them by name with dataset.join=inner (the shared genes) or dataset.join=outer (all of them)."
-        )
-    for part in parts:
-        if len(set(part.genes)) < len(part.genes):
-            raise InputError(f"{part.path} repeats gene names, so it cannot be joined. Use var_names_make_unique().")
-    if join == "outer":
-        return tuple(dict.fromkeys(gene for part in parts for gene in part.genes))
-    shared = set(first.genes).intersection(*(part.genes for part in parts))
-    if not shared:
-        raise InputError(f"No gene is in all the files, such as {first.path} and {other.path}. Use dataset.join=outer.")
-    return tuple(gene for gene in first.genes if gene in shared)
-
-
-def _move_columns(block: Block, targets: NDArray[np.intp], width: int) -> Block:
-    """Put column `i` at `targets[i]`, or drop it where that is -1."""
-    kept = np.flatnonzero(targets >= 0)
-    if sp.issparse(block):
-        block = block[:, kept]
-        moved = sp.csr_matrix((block.data, targets[kept][block.indices], block.indptr), shape=(block.shape[0], width))
-        moved.sort_indices()
-        return moved
-    moved = np.zeros((len(block), width), block.dtype)
-    moved[:, targets[kept]] = block[:, kept]
-    return moved
+    @property
+    def row_bytes(self) -> int:
+        own = math.ceil(self.values_per_row * (self.dtype.itemsize + 4 * self.sparse))
+        return max(8, own) + sum(extra.row_bytes for extra in self.extras.values())

@@ -29,6 +29,7 @@ class Annbatch:
 
     formats: ClassVar[tuple[str, ...]] = ("zarr_shuffled", "zarr")
     requires: ClassVar[tuple[str, ...]] = ("annbatch", "zarr", "zarrs")
+    streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("annbatch",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:

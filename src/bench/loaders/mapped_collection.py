@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from bench.anndata_io.matrix import Rows
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
 from bench.loaders import snippets
-from bench.loaders.rows import random_batches
+from bench.loaders.rows import RandomBatches
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count
 
@@ -20,6 +19,7 @@ class MappedCollection:
     formats: ClassVar[tuple[str, ...]] = ("h5ad",)
     requires: ClassVar[tuple[str, ...]] = ("lamindb", "h5py")
     extra: ClassVar[str] = "lamin"
+    streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("bench.loaders.numbered_collection",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
@@ -41,7 +41,7 @@ class MappedCollection:
         from bench.loaders.numbered_collection import NumberedCollection
 
         with NumberedCollection(stored, parallel=bool(self.num_workers)) as mapped:
-            sampler = _Sampler(stored.shape[0], request)
+            sampler = RandomBatches(stored.shape[0], request)
             loader = data_loader(mapped, request, self.num_workers, sampler, worker_init_fn=mapped.torch_worker_init_fn)
 
             def batches(epoch: int) -> Iterator[Batch]:
@@ -49,13 +49,3 @@ class MappedCollection:
                 return (Batch(*fields) for fields in loader)
 
             yield batches
-
-
-@dataclass
-class _Sampler:
-    n_obs: int
-    request: Request
-    epoch: int = 0
-
-    def __iter__(self) -> Iterator[Rows]:
-        return random_batches(self.n_obs, self.request, self.epoch)

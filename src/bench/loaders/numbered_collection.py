@@ -16,7 +16,7 @@ class NumberedCollection(MappedCollection):  # type: ignore[misc]
 
     def __init__(self, stored: Stored, *, parallel: bool) -> None:
         super().__init__(
-            list(stored.paths),
+            list(map(str, stored.paths)),
             obs_keys=stored.label,
             join=None,  # A store's genes are aligned already.
             encode_labels=False,

@@ -1,6 +1,7 @@
 """Row numbers and labels, for the libraries that leave them to their caller."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -28,3 +29,15 @@ def random_batches(n_obs: int, request: Request, epoch: int) -> Iterator[Rows]:
     stop = len(own) - len(own) % request.batch_size if request.drop_last else len(own)
     for start in range(0, stop, request.batch_size):
         yield own[start : start + request.batch_size]
+
+
+@dataclass
+class RandomBatches:
+    """The same as a DataLoader's sampler, whose `epoch` its owner sets."""
+
+    n_obs: int
+    request: Request
+    epoch: int = 0
+
+    def __iter__(self) -> Iterator[Rows]:
+        return random_batches(self.n_obs, self.request, self.epoch)

@@ -31,11 +31,12 @@ class ScDataset:
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "zarr", "zarr_shuffled")
     requires: ClassVar[tuple[str, ...]] = ("scdataset", "anndata", "h5py")
+    streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("scdataset",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.fetch == "anncollection" and stored.format != "h5ad":
-            raise Unsupported("loader.fetch=anncollection reads backed .h5ad files. Use store=h5ad.")
+        if self.fetch == "anncollection" and (stored.format != "h5ad" or stored.remote):
+            raise Unsupported("loader.fetch=anncollection reads local .h5ad files. Use store=h5ad.")
         fitting = max(1, min(_FETCH_FACTOR, stored.shape[0] // request.world_size // request.batch_size))
         fetch_factor = self.fetch_factor or fitting
         if fetch_factor * request.batch_size * (request.world_size - 1) >= stored.shape[0]:

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
+from bench.contracts import Invalid
 from bench.datasets.source import Source
-from bench.measure.record import Record
+from bench.measure.record import Record, Sampled
 
 _STRIDE = 2**22
-
-
-class Invalid(Exception):
-    """The loader delivered something other than the source's rows."""
 
 
 def audit(records: Sequence[Record], source: Source, may_drop: int) -> dict[str, int]:
@@ -20,7 +17,10 @@ def audit(records: Sequence[Record], source: Source, may_drop: int) -> dict[str,
     for record in records:
         _check_numbers(record, source.shape[0])
     finished = _check_epochs(records, source.shape[0], may_drop)
-    values = sum(_check_values(record, source) for record in records)
+    truths = {"x": source, **source.extras}
+    values = sum(
+        _check_values(own, truths[name]) for record in records for name, own in record.samples.items() if name in truths
+    )
     return {
         "rows_checked_for_repeats": sum(len(record.rows) for record in records),
         "epochs_checked_for_gaps": finished,
@@ -56,21 +56,21 @@ def _check_epochs(records: Sequence[Record], n_obs: int, may_drop: int) -> int:
     return finished
 
 
-def _check_values(record: Record, source: Source) -> int:
+def _check_values(sample: Sampled, source: Source) -> int:
     n_vars = source.shape[1]
-    for width in record.sampled_widths[record.sampled_widths != n_vars][:1]:
+    for width in sample.widths[sample.widths != n_vars][:1]:
         raise Invalid(f"Wrong genes: a batch has {width} columns and the source has {n_vars}.")
-    if ((record.sampled_where[1] < 0) | (record.sampled_where[1] >= n_vars)).any():
+    if ((sample.where[1] < 0) | (sample.where[1] >= n_vars)).any():
         raise Invalid(f"Wrong genes: a batch has values outside its {n_vars} columns.")
-    rows, order = np.unique(record.sampled_rows, return_inverse=True)
+    rows, order = np.unique(sample.rows, return_inverse=True)
     expected = _canonical(sp.csr_matrix(source.take(rows))[order])
-    got = _canonical(sp.csr_matrix((record.sampled_values, tuple(record.sampled_where)), shape=expected.shape))
+    got = _canonical(sp.csr_matrix((sample.values, tuple(sample.where)), shape=expected.shape))
     wrong = np.flatnonzero(np.diff((got != expected).indptr))
     if not len(wrong):
         return len(order)
 
     first = wrong[0]
-    where = f"in {len(wrong)} of {len(order)} sampled rows, such as row {record.sampled_rows[first]}"
+    where = f"in {len(wrong)} of {len(order)} sampled rows, such as row {sample.rows[first]}"
     if all(np.array_equal(np.sort(got[row].data), np.sort(expected[row].data)) for row in wrong):
         raise Invalid(f"Swapped genes: the right values stand in the wrong columns {where}.")
     # Another cell shows other genes. In a matrix without zeros, it shows other values throughout.

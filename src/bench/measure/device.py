@@ -33,7 +33,7 @@ class Device:
         return self._copy(tensor)
 
     def arrange(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32:
+        if tensor.dtype != torch.float32 and self.output != "asis":
             tensor = tensor.to(torch.float32)
         if self.output == "dense" and tensor.layout != torch.strided:
             return tensor.to_dense()

@@ -2,10 +2,19 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Sampled(NamedTuple):
+    """The non-zeros of some delivered rows: which of `rows` and which column, and the value."""
+
+    rows: NDArray[np.int64]
+    where: NDArray[np.int64]
+    values: NDArray[np.float32]
+    widths: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -24,11 +33,7 @@ class Record:
     # For each row.
     rows: NDArray[np.int64]
     labels: NDArray[np.int64]
-    # The non-zeros of the sampled rows: which of `sampled_rows`, which column, and the value.
-    sampled_rows: NDArray[np.int64]
-    sampled_where: NDArray[np.int64]
-    sampled_values: NDArray[np.float32]
-    sampled_widths: NDArray[np.int64]
+    samples: dict[str, Sampled]  # For x, and for each of the extras.
 
     finished_epochs: NDArray[np.int64]
     starts_with_epoch: bool
@@ -49,9 +54,14 @@ class Record:
 
     def save(self, path: Path) -> None:
         arrays: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        samples = arrays.pop("samples")
+        arrays |= {f"{part}:{name}": array for name, own in samples.items() for part, array in own._asdict().items()}
         np.savez(path, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as saved:
-            return cls(**{name: array if array.ndim else array.item() for name, array in saved.items()})
+            names = [key.removeprefix("rows:") for key in saved if key.startswith("rows:")]
+            samples = {name: Sampled(*(saved[f"{part}:{name}"] for part in Sampled._fields)) for name in names}
+            plain = {key: array if (array := saved[key]).ndim else array.item() for key in saved if ":" not in key}
+        return cls(samples=samples, **plain)

@@ -58,8 +58,8 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
         data.append(_points(findings, own, [rates[row] for row in rows], rows, palette) | {"error_x": bars})
     y, height = rows_axis([findings.label(result) for result in shown])
     beside = [
-        {"x": 1, "xref": "paper", "xanchor": "left", "y": row, "text": rate(value), "showarrow": False}
-        for row, value in enumerate(rates)
+        {"x": 1, "xref": "paper", "xanchor": "left", "y": row, "text": _beside(shown[row]), "showarrow": False}
+        for row in range(len(shown))
     ]
     figure = layout(
         axis("samples_per_sec", **scale(rates)), y | {"showgrid": True}, height, annotations=beside, showlegend=False
@@ -72,6 +72,11 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
     ]
     note += " Cases under different conditions are ranked apart." * (len(order) > 1)
     return Figure("ranking", "Throughput", "The median of the trials, with the 95% interval." + note, data, figure)
+
+
+def _beside(result: Result) -> str:
+    megabytes = result.metrics.get("mb_per_sec")
+    return rate(result.metrics["samples_per_sec"]) + (f"<br>{rate(megabytes)} MB/s" if megabytes else "")
 
 
 def trade_offs(findings: Findings, palette: Palette) -> Iterator[Figure]:

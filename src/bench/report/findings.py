@@ -94,7 +94,7 @@ class Findings:
         good = [result for result in allowed if shuffles_well(result, self.min_mixing)]
         best, *others = good or allowed
         figures = {name: form(best.metrics) for name, (metric, form) in FIGURES.items() if metric in best.metrics}
-        details = listed({name: figures[name] for name in ("95% interval", "mixing") if name in figures})
+        details = listed({name: figures[name] for name in ("95% interval", "MB/s", "mixing") if name in figures})
         where = listed({name: describe(best) for name, describe in CONDITIONS.items()})
         speed = f"{figures['samples/s']} samples/s{f' ({details})' if details else ''}, with {where}"
         if not good:

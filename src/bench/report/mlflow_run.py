@@ -11,7 +11,7 @@ import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run
 
-from bench.results.folder import RESULT, CaseFolder
+from bench.results.folder import ARTIFACTS, RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
 
 _MOST_POINTS = 300
@@ -50,6 +50,8 @@ def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, resul
     )
     client.log_dict(run_id, result.config, "config.yaml")
     client.log_artifact(run_id, str(folder.path / RESULT))
+    if (folder.path / ARTIFACTS).is_dir():
+        client.log_artifacts(run_id, str(folder.path / ARTIFACTS), ARTIFACTS)
     client.set_terminated(run_id, {"ok": "FINISHED", "skipped": "KILLED"}.get(result.status, "FAILED"), ended)
     client.set_tag(run_id, "result_id", result.id)  # Last, so that it marks the run as whole.
     return True

@@ -25,7 +25,7 @@ _COLOURS = (
 )
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star")
 # So that these look the same in every report.
-_RESERVED = ("annbatch", "scdataset", "mapped_collection", "anndata_backed")
+_RESERVED = ("annbatch", "scdataset", "mapped_collection", "anndata_backed", "tiledb_ml", "deeplake", "memory")
 
 
 @dataclass(frozen=True)

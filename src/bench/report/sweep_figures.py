@@ -129,11 +129,6 @@ def _maps(findings: Findings, results: Sequence[Result], keys: Sequence[str]) ->
             "hoverongaps": False,
             "hoverinfo": "x+y+text",
         }
-        axes = (axis(key, type="category", showgrid=False) for key in (x_key, y_key))
-        yield Figure(
-            f"map-{name}",
-            f"Throughput of {name}",
-            note,
-            [heat],
-            layout(*axes, min(600, 150 + 36 * len(ys)), showlegend=False),
-        )  # type: ignore[call-arg, arg-type]
+        across, up = (axis(key, type="category", showgrid=False) for key in (x_key, y_key))
+        figure = layout(across, up, min(600, 150 + 36 * len(ys)), showlegend=False)
+        yield Figure(f"map-{name}", f"Throughput of {name}", note, [heat], figure)

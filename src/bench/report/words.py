@@ -6,6 +6,7 @@ from bench.results.schema import Result
 
 # Rates cannot be compared across these without knowing it.
 CONDITIONS: dict[str, Callable[[Result], str]] = {
+    "workload": lambda result: result.workload,
     "data": lambda result: f"{result.dataset.name} ({result.dataset.n_obs:,} x {result.dataset.n_vars:,})",
     "device": lambda result: str(result.host.get("gpu", "CPU")),
     "batch": lambda result: str(result.config["batch_size"]),
@@ -15,6 +16,7 @@ CONDITIONS: dict[str, Callable[[Result], str]] = {
 # The figures of the ranked table: the metric that each needs, and how it is written.
 FIGURES: dict[str, tuple[str, Callable[[dict[str, float]], str]]] = {
     "samples/s": ("samples_per_sec", lambda m: rate(m["samples_per_sec"])),
+    "MB/s": ("mb_per_sec", lambda m: rate(m["mb_per_sec"])),
     "spread": ("samples_per_sec_spread", lambda m: f"{m['samples_per_sec_spread']:.0%}"),
     "95% interval": (
         "samples_per_sec_low",
@@ -44,7 +46,7 @@ def unshared_conditions(measured: Sequence[Result]) -> dict[str, Callable[[Resul
 
 
 def listed(conditions: dict[str, str]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in conditions.items())
+    return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) != ("workload", "epoch"))
 
 
 def rate(value: float) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status
 
 RESULT, PENDING, LAUNCHER_LOCK = "result.json", "pending.json", ".launcher.lock"
+ARTIFACTS = "artifacts"
 INTERRUPTED = "The campaign was interrupted. Complete it with resume=true."
 
 
@@ -60,6 +62,9 @@ class CaseFolder:
     def trial_arrays(self, trial: int) -> Path:
         return self.path / f"trial-{trial}.npz"
 
+    def artifacts(self, trial: int, rank: int) -> Path:
+        return self.path / ARTIFACTS / f"trial-{trial}-rank-{rank}"
+
     def read(self) -> Result:
         """The result, or else the case as far as it has come."""
         for name in (RESULT, PENDING, RESULT):  # The job may end between the first two.
@@ -73,6 +78,7 @@ class CaseFolder:
         """Clear away an earlier attempt, all but its log."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.save_progress(result)
+        shutil.rmtree(self.path / ARTIFACTS, ignore_errors=True)
         for stale in (self.path / RESULT, self.path / "job_id", *self.path.glob("trial-*.npz")):
             stale.unlink(missing_ok=True)
 

@@ -17,6 +17,7 @@ METRICS = {
     "samples_per_sec_high": Metric("throughput, upper end of the 95% interval", "samples/s"),
     "samples_per_sec_spread": Metric("spread of the trials"),
     "slowest_rank_samples_per_sec": Metric("throughput of the slowest rank", "samples/s", "higher"),
+    "mb_per_sec": Metric("throughput", "MB/s", "higher"),
     "us_per_sample": Metric("time for a sample", "µs", "lower"),
     "open_seconds": Metric("time to open", "s", "lower"),
     "first_batch_seconds": Metric("time to the first batch", "s", "lower"),

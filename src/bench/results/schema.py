@@ -35,6 +35,7 @@ class Conditions(BaseModel):
     store: str
     in_place: bool | None = None
     staged: bool | None = None
+    streamed: bool | None = None
     device: str | None = None
     layout: str | None = None
     page_cache: str | None = None
@@ -51,6 +52,7 @@ class Result(BaseModel):
     status: Status
     reason: str | None = None
     loader: str
+    workload: str = "epoch"
     varied: dict[str, Any] = Field(default_factory=dict)
     arguments: list[str] = Field(default_factory=list)
     metrics: dict[str, FiniteFloat] = Field(default_factory=dict)
@@ -82,9 +84,11 @@ class Result(BaseModel):
         """The config under dotted keys, with the groups' names, and with what the automatic settings came to."""
         found = self.conditions
         asked = {
-            key: value for key, value in self.config.items() if key not in ("mlflow", "resume", "dry_run", "detach")
+            key: value
+            for key, value in self.config.items()
+            if key not in ("mlflow", "lamin", "resume", "dry_run", "detach")
         }
-        names = {"loader": self.loader, "dataset": self.dataset.name, "store": found.store}
+        names = {"loader": self.loader, "workload": self.workload, "dataset": self.dataset.name, "store": found.store}
         reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
         return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
 

@@ -8,7 +8,16 @@ from bench.results.schema import Result, flatten
 type Settings = dict[str, Any]
 
 # These say how a campaign is run, not what is measured. A resumed campaign may change them.
-OF_THE_CAMPAIGN = ("resume", "dry_run", "detach", "mlflow.tracking_uri", "mlflow.experiment")
+OF_THE_CAMPAIGN = (
+    "resume",
+    "dry_run",
+    "detach",
+    "mlflow.tracking_uri",
+    "mlflow.experiment",
+    "lamin.instance",
+    "lamin.project",
+    "lamin.key",
+)
 _OF_THE_JOB = ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition")
 INCIDENTAL = frozenset([*OF_THE_CAMPAIGN, "data_dir", "timeout_seconds", *(f"hardware.{key}" for key in _OF_THE_JOB)])
 

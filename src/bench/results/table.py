@@ -22,14 +22,18 @@ def load_results(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def as_frame(cases: Mapping[CaseFolder, Result]) -> pd.DataFrame:
-    frame = pd.DataFrame([_row(folder, result) for folder, result in cases.items()])
-    for name in frame.columns[frame.dtypes == "object"]:
-        # Parquet wants one type for a column, and a setting may be a number for one loader and text for another.
-        if len(kinds := set(map(type, frame[name].dropna()))) > 1 or list in kinds:
-            frame[name] = frame[name].map(as_typed, na_action="ignore")
+    frame = one_type_each(pd.DataFrame([_row(folder, result) for folder, result in cases.items()]))
     first = ["name", "loader", "status", "reason", "store", "layout", "device", "page_cache_reached"]
     first += [name for name in METRICS if name in frame or name == "samples_per_sec"]
     return frame.reindex(columns=[*first, *(name for name in frame if name not in first)])
+
+
+def one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
+    """Parquet wants one type for a column, and a setting may be a number for one loader and text for another."""
+    for name in frame.columns[frame.dtypes == "object"]:
+        if len(kinds := set(map(type, frame[name].dropna()))) > 1 or list in kinds:
+            frame[name] = frame[name].map(as_typed, na_action="ignore")
+    return frame
 
 
 def _row(folder: CaseFolder, result: Result) -> dict[str, Any]:

@@ -41,6 +41,13 @@ def shuffled(source: Source, columns: Sequence[str], advance: Advance) -> Iterat
     return _contents(source, files(), columns, advance, keep_rows=True)
 
 
+def pieces(source: Source, multiple: int = 1, *, dense: bool = False) -> Iterator[Rows]:
+    """All rows in order, a multiple of so many at a time, and few enough to hold several copies of, even dense."""
+    row_bytes = 8 * source.shape[1] * (1 + len(source.extras)) if dense else source.row_bytes
+    step = max(1, _PIECE_BYTES // row_bytes // multiple) * multiple
+    return (np.arange(start, min(start + step, source.shape[0])) for start in range(0, source.shape[0], step))
+
+
 def _split(rows: Rows, most: int) -> list[Rows]:
     return np.array_split(rows, -(-len(rows) // max(1, most)))
 

@@ -1,15 +1,19 @@
 """Ordinary .h5ad files."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from bench.anndata_io.write import H5adCompressor, write_h5ad
 from bench.console import Advance
-from bench.datasets.source import Source
+from bench.contracts import Stored
+from bench.datasets.source import Outline, Source
 from bench.schema import Positive
+from bench.stores import Read
 from bench.stores.contents import in_order
+from bench.stores.slices import anndata_reader
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,13 @@ class H5ad:
     format: ClassVar[str] = "h5ad"
     version: ClassVar[int] = 1
     row_column: ClassVar[str | None] = None
+    requires: ClassVar[tuple[str, ...]] = ("h5py",)
 
-    @property
-    def compressed(self) -> bool:
-        return self.compressor not in (None, "none")
+    def row_bytes(self, outline: Outline) -> int:
+        return outline.row_bytes // (1 if self.compressor in (None, "none") else 2)
+
+    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
+        return anndata_reader(stored)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         settings = {name: value for name, value in asdict(self).items() if value is not None}

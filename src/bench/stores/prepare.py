@@ -1,7 +1,5 @@
 """Get a dataset into a store: in place if it has the format already, or else converted into the cache."""
 
-import os
-import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +27,12 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Data:
+    """Without `converts`, the store is only named, and the source stays as it is."""
+
     dataset: Dataset
     store: Store
     cache: Cache
+    converts: bool = True
 
     @cached_property
     def outline(self) -> Outline:
@@ -39,7 +40,8 @@ class Data:
 
     @property
     def in_place(self) -> bool:
-        return self.store.format in self.outline.formats and self.store == type(self.store)()
+        has_format = self.store.format in self.outline.formats and self.store == type(self.store)()
+        return has_format or not self.converts
 
     def sketch(self) -> Stored:
         """The store as it will be, but for its paths and categories."""
@@ -51,6 +53,10 @@ class Data:
             row_bytes=self.outline.row_bytes,
             label=self.outline.label,
             row_column=None if self.in_place else self.store.row_column,
+            item_shape=self.outline.item_shape,
+            extras=self.outline.extras,
+            images=self.outline.images,
+            details=self.outline.details if self.in_place else getattr(self.store, "details", {}),
         )
 
     def missing(self) -> list[Recipe]:
@@ -68,8 +74,8 @@ class Data:
     def prepare(self) -> Prepared:
         source = self.dataset.source(self.cache)
         if self.in_place:
-            name, paths = f"source-{self.outline.fingerprint}", tuple(part.path for part in source.parts)
-            sizes, seconds = (size_on_disk(paths), sum(part.matrix_bytes for part in source.parts)), None
+            name, paths = f"source-{self.outline.fingerprint}", source.paths
+            sizes, seconds = (size_on_disk(paths), source.disk_bytes), None
         else:
             entry = self.cache.ensure(self._conversion())
             name, paths, sizes, seconds = entry.name, entry.paths, (entry.size_bytes, entry.size_bytes), entry.seconds
@@ -78,7 +84,7 @@ class Data:
 
     def _conversion(self) -> Recipe:
         outline, store = self.outline, self.store
-        settings = {name: value for name, value in vars(store).items() if value is not None}
+        settings = {name: value for name, value in vars(store).items() if value != getattr(type(store), name, None)}
 
         def write(folder: Path, advance: Advance) -> list[Path]:
             paths = store.write(self.dataset.source(self.cache), outline.columns, folder, advance)
@@ -91,28 +97,7 @@ class Data:
             description=" ".join(
                 [f"{outline.description} as {store.format}", *(f"{k}={v}" for k, v in settings.items())]
             ),
-            estimated_bytes=outline.shape[0] * (outline.row_bytes // (2 if store.compressed else 1) + 64),
+            estimated_bytes=outline.shape[0] * (store.row_bytes(outline) + 64),
             steps=outline.shape[0],
             write=write,
         )
-
-
-def staged(prepared: Prepared, stage_dir: str) -> Prepared:
-    """The same store, copied to this node's own disk. Later cases on the node find the copy."""
-    folder = os.path.expandvars(stage_dir)
-    if "$" in folder:
-        raise InputError(f"hardware.stage_dir={stage_dir} uses a variable that is not set on this node.")
-    originals = prepared.stored.paths
-
-    def copy(destination: Path, advance: Advance) -> list[Path]:
-        copies = [destination / f"{index}-{path.name}" for index, path in enumerate(originals)]
-        for original, duplicate in zip(originals, copies, strict=True):
-            if original.is_dir():
-                shutil.copytree(original, duplicate, copy_function=shutil.copyfile)
-            else:
-                shutil.copyfile(original, duplicate)
-            advance(1)
-        return copies
-
-    recipe = Recipe(f"staged-{prepared.name}", f"a copy of {prepared.name}", prepared.size_bytes, len(originals), copy)
-    return replace(prepared, stored=replace(prepared.stored, paths=Cache.at(folder).ensure(recipe).paths))

@@ -1,6 +1,7 @@
 """Sharded zarr, in the source's order or as annbatch's pre-shuffled collection."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,10 +11,12 @@ import zarr
 from bench.anndata_io.groups import COLLECTION_ATTRS
 from bench.anndata_io.write import Content, ZarrCompressor, write_zarr
 from bench.console import Advance
-from bench.contracts import InputError
-from bench.datasets.source import Source
+from bench.contracts import InputError, Stored
+from bench.datasets.source import Outline, Source
 from bench.schema import Positive
+from bench.stores import Read
 from bench.stores.contents import ROW_COLUMN, in_order, shuffled
+from bench.stores.slices import anndata_reader
 
 _CHUNK_ROWS = 64
 _SHARD_BYTES = 2**28
@@ -28,6 +31,7 @@ class Zarr:
     format: ClassVar[str] = "zarr"
     version: ClassVar[int] = 1
     row_column: ClassVar[str | None] = None
+    requires: ClassVar[tuple[str, ...]] = ("zarr", "zarrs")
 
     def __post_init__(self) -> None:
         chunk = self.chunk_size or _CHUNK_ROWS
@@ -37,12 +41,14 @@ class Zarr:
                 f"such as {-(-self.shard_size // chunk) * chunk}."
             )
 
-    @property
-    def compressed(self) -> bool:
-        return self.compressor != "none"
+    def row_bytes(self, outline: Outline) -> int:
+        return outline.row_bytes // (1 if self.compressor == "none" else 2)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         return self._write(in_order(source, columns, advance), source, folder, "part{}.zarr")
+
+    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
+        return anndata_reader(stored)
 
     def _write(self, contents: Iterable[Content], source: Source, folder: Path, name: str) -> list[Path]:
         shard_size = self.shard_size or _SHARD_BYTES // source.row_bytes

@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from bench.console import one_line
-from bench.contracts import Unsupported
+from bench.contracts import Invalid, Unsupported
 from bench.measure import page_cache
 from bench.measure.device import open_device
 from bench.measure.idle import wait_until_idle
@@ -37,6 +38,8 @@ def main(spec: Spec, environment: dict[str, str], parent: Connection, progress: 
         _measure(spec, parent, progress)
     except Unsupported as refusal:
         parent.send((FAILED, ("skipped", str(refusal))))
+    except Invalid as finding:
+        parent.send((FAILED, ("invalid", str(finding))))
     except BaseException as error:
         traceback.print_exc()
         parent.send((FAILED, ("failed", one_line(error))))
@@ -91,11 +94,14 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
 
     if hooks.before_epoch:
         hooks.before_epoch()
+    request.artifacts.mkdir(parents=True, exist_ok=True)
     started = time.perf_counter()
     with spec.loader.open(spec.stored, request) as epochs:
         open_seconds = time.perf_counter() - started
         record = Loop(epochs, device, hooks, step).run(spec.window, spec.workload.warmup_seconds)
         replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
+    with suppress(OSError):
+        os.removedirs(request.artifacts)  # If it is empty.
     parent.send((DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
 
 

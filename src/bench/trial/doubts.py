@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bench.datasets.source import Source
 from bench.measure.record import Record
 from bench.measure.timing import Timing
 from bench.results.schema import Result
@@ -11,15 +12,20 @@ _MOST_OTHER_CPUS = 0.25
 _MOST_OTHER_SHARE = 0.10
 
 
-def of_trial(timing: Timing, records: Sequence[Record], batch_size: int, n_obs: int, *, labelled: bool) -> list[str]:
-    found = []
-    if timing.too_short:
-        found.append(
-            "The window holds too few refills of the loader's buffer to trust the rate. Raise max_seconds or n_samples."
-        )
-    if labelled and not any(len(record.labels) for record in records):
+def of_timing(timing: Timing) -> list[str]:
+    cure = "Raise max_seconds or n_samples."
+    return [f"The window holds too few refills of the loader's buffer to trust the rate. {cure}"] * timing.too_short
+
+
+def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> list[str]:
+    found, n_obs = [], source.shape[0]
+    if source.labels is not None and not any(len(record.labels) for record in records):
         found.append(
             "The loader delivered no labels, so it did less work than others. Add them, or set dataset.label=null."
+        )
+    if source.extras.keys() - records[0].samples.keys():
+        found.append(
+            "The loader delivered only the first attribute, so it did less work than others. Use a single one."
         )
     largest = max(record.sizes.max() for record in records)
     if largest > batch_size or largest < min(batch_size, n_obs // len(records) // 2):
@@ -51,10 +57,12 @@ def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]
                 f"page_cache={wanted} could not be confirmed, since disk reads are not counted here. "
                 "Use a local disk on Linux."
             )
-    elif state != wanted:
+    elif state != wanted and (state != "remote" or cache_asked not in ("auto", "asis")):
         cure = {
             "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
             "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
         }
-        found.append(f"page_cache={wanted} was not reached: it was {state}. {cure[wanted]}")
+        found.append(
+            f"page_cache={wanted} was not reached: it was {state}. {cure[wanted] * (state != 'remote')}".strip()
+        )
     return found

@@ -9,9 +9,8 @@ from contextlib import nullcontext, suppress
 
 from bench.case import Case
 from bench.console import one_line, say
-from bench.contracts import InputError, Unsupported
+from bench.contracts import InputError, Invalid, Unsupported
 from bench.measure import host, page_cache
-from bench.measure.audit import Invalid
 from bench.measure.record import Record
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
@@ -71,12 +70,13 @@ def _run_trial(trial: int, setup: Setup, result: Result, folder: CaseFolder, tea
     team.gather(f"start{trial}", patient=True)  # Staging and auditing take as long as they take.
     scratch = team.folder / f"trial{trial}"
     scratch.mkdir(exist_ok=True)
-    usage = run_ranks([setup.spec(trial, rank, scratch, folder.log) for rank in setup.ranks], team.check)
+    usage = run_ranks([setup.spec(trial, rank, scratch, folder) for rank in setup.ranks], team.check)
     usages = team.gather(f"usage{trial}", usage.metrics)
     if team.leads:
         records = [Record.load(record_path(scratch, rank)) for rank in range(setup.case.hardware.ranks)]
         shutil.rmtree(scratch, ignore_errors=True)
         scoring.add_trial(result, setup, records, usages)
+        scoring.add_reported(result, folder.artifacts(trial, 0))
         scoring.save_arrays(folder.trial_arrays(trial), records, usage.series)
         say(".", end="")
 

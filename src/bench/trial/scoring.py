@@ -1,5 +1,7 @@
 """Fill in a case's result from what its trials recorded."""
 
+import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from bench.trial.setup import Setup
 def note_conditions(result: Result, setup: Setup) -> None:
     conditions, loader = result.conditions, setup.fit.loader
     conditions.in_place, conditions.staged = setup.case.data.in_place, bool(setup.case.hardware.stage_dir)
+    conditions.streamed = setup.case.streams
     conditions.device = "cuda" if setup.gpus else "cpu"
     if setup.gpus:
         result.host["gpu"] = setup.gpus[0]
@@ -37,30 +40,42 @@ def add_trial(result: Result, setup: Setup, records: Sequence[Record], usages: S
     for name, count in audit(records, source, may_drop).items():
         result.audit[name] = result.audit.get(name, 0) + count
     timing = time_trial(records, has_step=bool(case.settings.step_ms or case.workload.model))
-    codes = None if source.labels is None else source.labels.codes
+    if case.uses_loader:
+        codes = None if source.labels is None else source.labels.codes
+        own = shuffle_metrics(records, source.shape[0], codes)
+        found = doubts.of_batches(records, batch_size, source)
+    else:
+        own, found = {"mb_per_sec": timing.metrics["samples_per_sec"] * source.row_bytes / 1e6}, []
     trial = Trial(
         samples=timing.samples,
         seconds=timing.seconds,
         seed=case.trial_seed(len(result.trials)),
         basis=timing.basis,
         cycles=timing.cycles,
-        metrics=timing.metrics | shuffle_metrics(records, source.shape[0], codes) | _combined(usages),
+        metrics=timing.metrics | own | _combined(usages),
     )
     result.trials.append(trial)
     result.conditions.layout = records[0].layout
-    found = doubts.of_trial(timing, records, batch_size, source.shape[0], labelled=codes is not None)
-    result.warnings = list(dict.fromkeys(result.warnings + found))
+    result.warnings = list(dict.fromkeys(result.warnings + doubts.of_timing(timing) + found))
+
+
+def add_reported(result: Result, artifacts: Path) -> None:
+    """What only the loader can know, such as the size of what it wrote."""
+    if (file := artifacts / "metrics.json").exists():
+        reported = {name: float(value) for name, value in json.loads(file.read_text()).items() if math.isfinite(value)}
+        result.trials[-1].metrics = reported | result.trials[-1].metrics
 
 
 def conclude(result: Result, setup: Setup) -> None:
     prepared = setup.prepared
-    result.metrics = summarise(result.trials) | {"store_size_mb": prepared.size_bytes / 1e6}
+    result.metrics = {"store_size_mb": prepared.size_bytes / 1e6} | summarise(result.trials)
     if prepared.conversion_seconds is not None:
         result.metrics["conversion_seconds"] = prepared.conversion_seconds
     row_mb = max(1, prepared.epoch_bytes) / prepared.source.shape[0] / 1e6
     shares = [t.metrics["disk_read_mb"] / t.samples / row_mb for t in result.trials if "disk_read_mb" in t.metrics]
     read_share = float(np.median(shares)) if shares else None
-    result.conditions.page_cache = page_cache.reached(setup.cache, read_share, prepared.stored.paths[0])
+    reached = page_cache.reached(setup.cache, read_share, prepared.stored.paths[0])
+    result.conditions.page_cache = "remote" if setup.case.streams else reached
     result.warnings += doubts.of_case(result, setup.case.settings.page_cache, setup.cache)
 
 

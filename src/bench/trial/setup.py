@@ -6,7 +6,9 @@ from pathlib import Path
 from bench.case import Case, Fit
 from bench.contracts import InputError
 from bench.measure import host, page_cache
-from bench.stores.prepare import Prepared, staged
+from bench.results.folder import CaseFolder
+from bench.stores.placing import staged, uploaded
+from bench.stores.prepare import Prepared
 from bench.trial import server
 from bench.trial.spec import Spec
 from bench.trial.team import Team
@@ -24,7 +26,7 @@ class Setup:
     cache: str
     pins_cpus: bool
 
-    def spec(self, trial: int, rank: int, scratch: Path, log: Path) -> Spec:
+    def spec(self, trial: int, rank: int, scratch: Path, folder: CaseFolder) -> Spec:
         case, request, cpus = self.case, self.fit.request, host.allowed_cpus()
         local = rank % case.hardware.ranks_per_node
         if self.pins_cpus:
@@ -33,7 +35,9 @@ class Setup:
         return Spec(
             loader=self.fit.loader,
             stored=self.prepared.stored,
-            request=replace(request, seed=case.trial_seed(trial), rank=rank, device=device),
+            request=replace(
+                request, seed=case.trial_seed(trial), rank=rank, device=device, artifacts=folder.artifacts(trial, rank)
+            ),
             workload=case.workload,
             window=case.window,
             output=self.fit.output,
@@ -43,7 +47,7 @@ class Setup:
             one_node=case.hardware.nodes == 1,
             timeout_seconds=case.settings.timeout_seconds,
             scratch=scratch,
-            log=log,
+            log=folder.log,
         )
 
 
@@ -64,8 +68,14 @@ def set_up(case: Case, node: host.Limits, team: Team) -> Setup:
             f"{missing[0].description} is not in {case.data.cache.root}. "
             "Either the job that prepares it was ended, or this node does not share that folder."
         )
-    prepared = staged(case.data.prepare(), hardware.stage_dir) if hardware.stage_dir else case.data.prepare()
+    prepared = case.data.prepare()
+    if hardware.stage_dir:
+        prepared = staged(prepared, hardware.stage_dir)
+    elif case.settings.store_url and case.workload.reads_store:
+        prepared = uploaded(prepared, case.settings.store_url)
+    prepared = replace(prepared, stored=replace(prepared.stored, remote=case.streams))
     cache = page_cache.choose(case.settings.page_cache, prepared.epoch_bytes, node.memory_bytes)
+    cache = cache if case.workload.reads_store and not case.streams else "asis"
     pins_cpus = (hardware.ranks > 1 or hardware.cpus is not None) and not team.scheduled
     return Setup(case, ranks, gpus, fit, prepared, cache, pins_cpus)
 

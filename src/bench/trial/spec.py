@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.contracts import Loader, Request, Stored
 from bench.results.schema import Status
-from bench.workloads.epoch import Epoch
+from bench.workloads import Workload
 from bench.workloads.window import Window
 
 # The child sends each with a value, and waits for an answer to READY and STOPPED.
@@ -19,7 +19,7 @@ class Spec:
     loader: Loader
     stored: Stored
     request: Request
-    workload: Epoch
+    workload: Workload
     window: Window
     output: str
     step_ms: float

@@ -4,7 +4,7 @@ import argparse
 import shutil
 from collections.abc import Sequence
 
-from hydra.utils import get_class
+from hydra.utils import instantiate
 
 from bench.cache import Cache
 from bench.campaign.composer import Composer
@@ -39,8 +39,8 @@ def main(arguments: Sequence[str]) -> int:
     print("Loaders")
     composer = Composer()
     for name in composer.options("loader"):
-        loader = get_class(composer.group_config("loader", name)._target_)
-        requires = loader.requires  # type: ignore[attr-defined]
+        loader = instantiate(composer.group_config("loader", name))
+        requires = loader.requires
         print(
             f"  {name:<20}{absent_libraries(loader) or ', '.join(f'{own} {host.version_of(own)}' for own in requires)}"
         )

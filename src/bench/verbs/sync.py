@@ -10,6 +10,7 @@ from bench.contracts import InputError
 from bench.redact import HIDDEN
 from bench.report.export import publish
 from bench.report.findings import Findings
+from bench.report.lamin_run import track_in_lamin
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
 from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
@@ -58,6 +59,8 @@ def main(arguments: Sequence[str]) -> int:
             all_logged = False
         for root in dict.fromkeys(folder.campaign_root for folder in folders):
             own = read_all(folder for folder in cases if folder.campaign_root == root)
+            if all(folder.ended for folder in own):
+                track_in_lamin(own)
             stale = tracker.n_new or not (root / "report.html").exists()
             if stale and all(folder.ended for folder in own) and (report := publish(Findings(own), root, tracker)):
                 print(f"Report: {shown(report)}")

@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,8 +40,8 @@ class Loop:
         self._sizes, self._times = array("q"), array("d")  # Three and two numbers for each batch.
         self._marks: list[Any] = []  # Four for each batch.
         self._rows, self._labels = Numbers(), Numbers()
-        self._latest: tuple[torch.Tensor, Any] | None = None
-        self._sample = Sample()
+        self._latest: tuple[torch.Tensor, dict[str, torch.Tensor], Any] | None = None
+        self._samples: defaultdict[str, Sample] = defaultdict(Sample)
 
     def run(self, window: Window, warmup_seconds: float) -> Record:
         opened = self._now()
@@ -92,7 +93,7 @@ class Loop:
             step=step,
             rows=self._rows.drain(),
             labels=self._labels.drain(),
-            **self._sample.arrays(),
+            samples={name: sample.taken() for name, sample in self._samples.items()},
             finished_epochs=np.array(self._finished, np.int64),
             starts_with_epoch=starts_with_epoch,
             layout=layout,
@@ -111,11 +112,11 @@ class Loop:
                 fetched = clock()
                 arrived = device.mark()
                 x = device.transfer(batch.x)
-                extras = [device.transfer(extra) for extra in batch.extras.values()] if batch.extras else ()
+                extras = {name: device.transfer(own) for name, own in batch.extras.items()} if batch.extras else {}
                 transferred = device.mark()
                 x = device.arrange(x)
-                for extra in extras:
-                    device.arrange(extra)
+                for name in extras:
+                    extras[name] = device.arrange(extras[name])
                 delivered = device.mark()
                 if step:
                     step(x, batch.labels)
@@ -127,7 +128,7 @@ class Loop:
                     self._labels.append(batch.labels)
                 progress(8 * (self._rows.length + self._labels.length))
                 size = x.shape[0]
-                self._latest = x, rows
+                self._latest = x, extras, rows
                 self._sizes.extend((self._epoch, size, len(rows)))
                 self._marks += arrived, transferred, delivered, stepped
                 done = clock() - self._paused
@@ -160,8 +161,10 @@ class Loop:
     def _sample_latest(self) -> str:
         """Keep some values of the latest batch for the audit, and name its layout."""
         assert self._latest is not None
-        x, rows = self._latest
-        self._sample.add(x, rows)
+        x, extras, rows = self._latest
+        for name, tensor in (extras | {"x": x}).items():
+            if tensor.ndim:
+                self._samples[name].add(tensor, rows)
         return "dense" if x.layout == torch.strided else "sparse"
 
     @property

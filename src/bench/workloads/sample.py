@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bench.measure.record import Sampled
+
 _ROWS_PER_BATCH = 64
 
 
@@ -31,16 +33,12 @@ class Sample:
                 columns = np.flatnonzero(row)
                 values = row[columns]
             self._where.append(np.stack([np.full(len(columns), len(self._rows)), columns]))
-            self._values.append(values.copy())
+            self._values.append(values.astype(np.float32))
             self._rows.append(rows[position])
 
-    def arrays(self) -> dict[str, Any]:
-        return {
-            "sampled_rows": np.array(self._rows, np.int64),
-            "sampled_where": np.concatenate(self._where, axis=1),
-            "sampled_values": np.concatenate(self._values),
-            "sampled_widths": np.array(self._widths),
-        }
+    def taken(self) -> Sampled:
+        where, values = np.concatenate(self._where, axis=1), np.concatenate(self._values)
+        return Sampled(np.array(self._rows, np.int64), where, values, np.array(self._widths))
 
 
 def _on_host(tensor: torch.Tensor) -> NDArray[Any]:

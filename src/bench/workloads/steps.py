@@ -43,7 +43,7 @@ def _mlp(stored: Stored, device: Device) -> Step:
         else:
             targets = device.transfer(labels).long()
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x.to_dense()), targets, ignore_index=-1).backward()  # type: ignore[no-untyped-call]
+        nn.functional.cross_entropy(model(x.to_dense().flatten(1)), targets, ignore_index=-1).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
     return train

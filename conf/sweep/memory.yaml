@@ -1,0 +1,4 @@
+# The arrangements alone.
+grids:
+  - loader: memory
+    loader.arrangement: arrays,struct_scalar,struct_shaped,matrix_by_item,matrix_by_batch,tensor

@@ -1,0 +1,100 @@
+"""Several AnnData files as one source."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
+
+from bench.anndata_io.frames import read_labels
+from bench.anndata_io.groups import open_group
+from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
+from bench.contracts import InputError
+from bench.datasets.part import Part, reading
+from bench.datasets.source import Source
+
+type Join = Literal["inner", "outer"] | None
+
+
+class AnnDataSource(Source):
+    """The first `n_obs` rows of `parts`, with their genes aligned."""
+
+    def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
+        self.parts, self.label = tuple(parts), label
+        self.genes = _join_genes(parts, join)
+        lengths = [part.n_obs for part in parts]
+        self.lengths = [*lengths[:-1], (n_obs or sum(lengths)) - sum(lengths[:-1])]
+        self.shape = (sum(self.lengths), len(self.genes))
+        self.sparse = any(part.sparse for part in parts)
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+        stored_per_row = sum(part.n_values for part in parts) / sum(part.n_obs for part in parts)
+        self.values_per_row = stored_per_row if self.sparse else len(self.genes)
+        self.paths, self.disk_bytes = tuple(part.path for part in parts), sum(part.matrix_bytes for part in parts)
+
+    @property
+    def format(self) -> str | None:
+        """The store format that the files have as they lie, if they are whole and all alike."""
+        kinds = {(part.format, part.sparse, part.dtype, part.genes == self.genes) for part in self.parts}
+        whole = self.lengths[-1] == self.parts[-1].n_obs
+        return self.parts[0].format if whole and len(kinds) == 1 and self.parts[0].genes == self.genes else None
+
+    def column(self, name: str) -> pd.Categorical:
+        """Its categories stand in the order in which the files first list them."""
+        pieces = []
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            with reading(part.path):
+                piece = read_labels(open_group(part.path), name)
+                if len(piece) != part.n_obs:
+                    raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
+            pieces.append(piece[:length])
+        return union_categoricals(pieces)
+
+    def take(self, rows: Rows) -> Block:
+        return stack([self._take(self.parts[index], own) for index, own in by_part(rows, self.lengths)])
+
+    def _take(self, part: Part, rows: Rows) -> Block:
+        with reading(part.path):
+            block = Matrix(open_group(part.path)[part.key]).take(rows)
+            if part.sparse:
+                block.check_format(full_check=True)
+        if part.genes != self.genes:
+            block = _move_columns(block, pd.Index(self.genes).get_indexer(part.genes), len(self.genes))
+        return (sp.csr_matrix(block) if self.sparse else block).astype(self.dtype, copy=False)
+
+
+def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
+    first = parts[0]
+    other = next((part for part in parts if part.genes != first.genes), None)
+    if other is None:
+        return first.genes
+    if join is None:
+        how = "the same genes in another order" if set(other.genes) == set(first.genes) else "other genes"
+        raise InputError(
+            f"{other.path} has {how} than {first.path}. "
+            "Align them by name with dataset.join=inner (the shared genes) or dataset.join=outer (all of them)."
+        )
+    for part in parts:
+        if len(set(part.genes)) < len(part.genes):
+            raise InputError(f"{part.path} repeats gene names, so it cannot be joined. Use var_names_make_unique().")
+    if join == "outer":
+        return tuple(dict.fromkeys(gene for part in parts for gene in part.genes))
+    shared = set(first.genes).intersection(*(part.genes for part in parts))
+    if not shared:
+        raise InputError(f"No gene is in all the files, such as {first.path} and {other.path}. Use dataset.join=outer.")
+    return tuple(gene for gene in first.genes if gene in shared)
+
+
+def _move_columns(block: Block, targets: NDArray[np.intp], width: int) -> Block:
+    """Put column `i` at `targets[i]`, or drop it where that is -1."""
+    kept = np.flatnonzero(targets >= 0)
+    if sp.issparse(block):
+        block = block[:, kept]
+        moved = sp.csr_matrix((block.data, targets[kept][block.indices], block.indptr), shape=(block.shape[0], width))
+        moved.sort_indices()
+        return moved
+    moved = np.zeros((len(block), width), block.dtype)
+    moved[:, targets[kept]] = block[:, kept]
+    return moved

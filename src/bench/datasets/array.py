@@ -1,0 +1,102 @@
+"""Generated N-dimensional data with one or more attributes, each kept as an .h5ad of flattened items."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from pydantic import Field
+
+from bench.anndata_io.matrix import Block
+from bench.anndata_io.write import Content, write_h5ad
+from bench.cache import Cache, Recipe
+from bench.console import Advance
+from bench.datasets.anndata_source import AnnDataSource
+from bench.datasets.part import inspect
+from bench.datasets.source import Outline, Source
+from bench.disk import digest
+from bench.schema import Amount, Count, Duration, Positive
+
+type Dtype = Literal["uint8", "uint16", "int16", "int32", "int64", "float32", "float64"]
+
+_VERSION = 1
+_BLOCK_VALUES = 2**22
+_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: Annotated[tuple[Positive, ...], Field(min_length=2)]
+    dtypes: Annotated[tuple[Dtype, ...], Field(min_length=1)]
+    sparsity: Annotated[Amount, Field(lt=1)] = 0
+    seed: Count = 0
+    label: Literal["kind"] | None = "kind"
+    default_seconds: Duration = 30
+
+    @property
+    def _width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def outline(self) -> Outline:
+        values = self._width * (1 - self.sparsity)
+        return Outline(
+            description=f"generated {' x '.join(f'{size:,}' for size in self.shape)} of {', '.join(self.dtypes)}",
+            fingerprint=digest(_VERSION, self.shape, self.dtypes, self.sparsity, self.seed),
+            shape=(self.shape[0], self._width),
+            n_files=1,
+            sparse=self.sparsity > 0,
+            row_bytes=max(
+                8, math.ceil(sum(values * (np.dtype(own).itemsize + 4 * (self.sparsity > 0)) for own in self.dtypes))
+            ),
+            formats=("h5ad",),
+            label=self.label,
+            columns=("kind",),
+            item_shape=self.shape[1:],
+            extras=tuple(f"a{index}" for index in range(1, len(self.dtypes))),
+        )
+
+    def recipe(self) -> Recipe:
+        outline = self.outline()
+        size, steps = self.shape[0] * (outline.row_bytes + 64), self.shape[0] * len(self.dtypes)
+        return Recipe(f"array-{outline.fingerprint}", outline.description, size, steps, self._write)
+
+    def source(self, cache: Cache) -> Source:
+        paths = cache.ensure(self.recipe()).paths
+        first, *others = (AnnDataSource([inspect(path, None, self.label)], self.label) for path in paths)
+        first.item_shape, first.extras = self.shape[1:], dict(zip(self.outline().extras, others, strict=True))
+        return first
+
+    def _write(self, folder: Path, advance: Advance) -> list[Path]:
+        n_obs, step = self.shape[0], max(1, _BLOCK_VALUES // self._width)
+
+        def blocks(attribute: int) -> Iterator[Block]:
+            # All attributes have their values in the same cells, as in one TileDB array.
+            cells, values = np.random.default_rng([self.seed, 0]), np.random.default_rng([self.seed, 1, attribute])
+            for start in range(0, n_obs, step):
+                shape = (min(step, n_obs - start), self._width)
+                block = values.uniform(1, 256, shape).astype(self.dtypes[attribute])
+                yield sp.csr_matrix(block * (cells.random(shape) >= self.sparsity)) if self.sparsity else block
+                advance(shape[0])
+
+        names = pd.Index([str(kind) for kind in range(_CLASSES)], dtype=object)
+        kinds = pd.Categorical.from_codes(np.random.default_rng([self.seed, 2]).integers(_CLASSES, size=n_obs), names)
+        genes, per_row = [str(index) for index in range(self._width)], self._width * (1 - self.sparsity)
+        paths = [folder / f"a{index}.h5ad" for index in range(len(self.dtypes))]
+        for attribute, path in enumerate(paths):
+            dtype = np.dtype(self.dtypes[attribute])
+            write_h5ad(
+                path,
+                Content(
+                    blocks(attribute),
+                    np.arange(n_obs),
+                    {"kind": kinds},
+                    genes,
+                    dtype,
+                    per_row if self.sparsity else None,
+                ),
+            )
+        return paths

@@ -1,0 +1,110 @@
+"""RGB images, generated or from a folder. They are decoded once, into an .h5ad that is the truth for the audit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from bench.anndata_io.matrix import Block
+from bench.anndata_io.write import Content, write_h5ad
+from bench.cache import Cache, Recipe
+from bench.console import Advance, one_line
+from bench.contracts import InputError
+from bench.datasets.anndata_source import AnnDataSource
+from bench.datasets.finding import in_order
+from bench.datasets.part import inspect
+from bench.datasets.source import Outline, Source
+from bench.disk import digest, files_under, stamp
+from bench.schema import Count, Duration, Positive
+
+_VERSION = 1
+_GENERATED = 5000
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+
+
+@dataclass(frozen=True)
+class Images:
+    path: str | None = None
+    size: Positive = 64
+    n_obs: Positive | None = None
+    seed: Count = 0
+    label: Literal["kind"] | None = "kind"
+    default_seconds: Duration = 30
+
+    def outline(self) -> Outline:
+        files = self._files()
+        n_obs, width = len(files) or self.n_obs or _GENERATED, 3 * self.size**2
+        kind = f"images of {Path(self.path).name}" if self.path else "generated images"
+        return Outline(
+            description=f"{n_obs:,} {kind} at {self.size} px",
+            fingerprint=digest(_VERSION, n_obs, self.size, stamp(files) if files else self.seed),
+            shape=(n_obs, width),
+            n_files=len(files) or 1,
+            sparse=False,
+            row_bytes=max(8, width),
+            formats=("h5ad",),
+            label=self.label,
+            columns=("kind",),
+            item_shape=(self.size, self.size, 3),
+            images=True,
+        )
+
+    def recipe(self) -> Recipe:
+        outline = self.outline()
+        n_obs = outline.shape[0]
+        return Recipe(
+            f"images-{outline.fingerprint}", outline.description, n_obs * outline.row_bytes, n_obs, self._write
+        )
+
+    def source(self, cache: Cache) -> Source:
+        source = AnnDataSource(
+            [inspect(path, None, self.label) for path in cache.ensure(self.recipe()).paths], self.label
+        )
+        source.item_shape, source.images = (self.size, self.size, 3), True
+        return source
+
+    def _files(self) -> list[Path]:
+        if self.path is None:
+            return []
+        found = files_under([Path(self.path).expanduser().resolve()])
+        files = in_order([file for file in found if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")])
+        if len(files) < (self.n_obs or 1):
+            raise InputError(
+                f"dataset.path={self.path} holds {len(files)} images ({', '.join(_SUFFIXES)}), which is too few."
+            )
+        return files[: self.n_obs]
+
+    def _write(self, folder: Path, advance: Advance) -> list[Path]:
+        files, (n_obs, width), rng = self._files(), self.outline().shape, np.random.default_rng(self.seed)
+
+        def blocks() -> Iterator[Block]:
+            for index in range(n_obs):
+                yield (self._decode(files[index]) if files else self._draw(rng)).reshape(1, width)
+                advance(1)
+
+        kinds = [file.parent.name for file in files] or [str(kind) for kind in rng.integers(10, size=n_obs)]
+        columns = {"kind": pd.Categorical(kinds, pd.Index(sorted(set(kinds)), dtype=object))}
+        genes = [str(index) for index in range(width)]
+        write_h5ad(
+            folder / "pixels.h5ad", Content(blocks(), np.arange(n_obs), columns, genes, np.dtype(np.uint8), None)
+        )
+        return [folder / "pixels.h5ad"]
+
+    def _decode(self, file: Path) -> Block:
+        try:
+            with Image.open(file) as image:
+                return np.asarray(image.convert("RGB").resize((self.size, self.size)))
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise InputError(
+                f"Cannot read the image {file} ({one_line(error)}). Replace it, or move it away."
+            ) from None
+
+    def _draw(self, rng: np.random.Generator) -> Block:
+        """Smooth patches with a little grain, which compress about as photographs do."""
+        patches = Image.fromarray(rng.integers(248, size=(6, 6, 3), dtype=np.uint8))
+        smooth = np.asarray(patches.resize((self.size, self.size), Image.Resampling.BILINEAR))
+        return smooth + rng.integers(8, size=smooth.shape, dtype=np.uint8)

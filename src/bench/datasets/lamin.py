@@ -1,0 +1,43 @@
+"""A collection in a LaminDB instance."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from bench.cache import Cache, Recipe
+from bench.datasets.anndata_source import Join
+from bench.datasets.files import Files
+from bench.datasets.source import Outline, Source
+from bench.lamin import find_collection
+from bench.schema import Duration, Positive
+
+
+@dataclass(frozen=True)
+class Lamin:
+    instance: str
+    key: str | None = None
+    uid: str | None = None
+    stream: bool = False
+    layer: str | None = None
+    label: str | None = None
+    join: Join = None
+    n_files: Positive | None = None
+    n_obs: Positive | None = None
+    default_seconds: Duration = 30
+
+    def outline(self) -> Outline:
+        return replace(self._files().outline(), description=f"{self.instance}: {self.key or self.uid}")
+
+    def recipe(self) -> Recipe | None:
+        return self._files().recipe()
+
+    def source(self, cache: Cache) -> Source:
+        return self._files().source(cache)
+
+    def _files(self) -> Files:
+        paths = _paths(self.instance, self.key, self.uid)
+        return Files(paths, self.layer, self.label, self.join, self.n_files, self.n_obs, self.stream)
+
+
+@functools.cache
+def _paths(instance: str, key: str | None, uid: str | None) -> tuple[str, ...]:
+    return tuple(str(artifact.path) for artifact in find_collection(instance, key, uid).ordered_artifacts.all())

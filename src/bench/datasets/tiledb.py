@@ -1,0 +1,100 @@
+"""A user's own TileDB arrays: x, and y with the same keys."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bench.anndata_io.frames import as_labels
+from bench.anndata_io.matrix import Block, Rows, stack
+from bench.cache import Cache
+from bench.console import one_line
+from bench.contracts import InputError
+from bench.datasets.source import Outline, Source
+from bench.disk import digest, size_on_disk, stamp
+from bench.remote import is_remote, locate
+from bench.schema import Count, Duration
+from bench.tiledb_io import KeyedArray, context
+
+_SAMPLED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class TileDBArrays:
+    x_uri: str
+    y_uri: str
+    x_key_dim: Count = 0
+    y_key_dim: Count = 0
+    default_seconds: Duration = 30
+
+    def outline(self) -> Outline:
+        source = self._open()
+        return Outline(
+            description=f"{source.paths[0].name} and {source.paths[1].name}",
+            fingerprint=digest(stamp(source.paths), self.x_key_dim, self.y_key_dim),
+            shape=source.shape,
+            n_files=2,
+            sparse=source.sparse,
+            row_bytes=source.row_bytes,
+            formats=("tiledb",),
+            label=source.label,
+            columns=(source.label,) if source.label else (),
+            item_shape=source.item_shape,
+            extras=tuple(source.extras),
+            remote=is_remote(source.paths[0]),
+            details={"x_key_dim": self.x_key_dim, "y_key_dim": self.y_key_dim},
+        )
+
+    def recipe(self) -> None:
+        return None
+
+    def source(self, cache: Cache) -> Source:
+        return self._open()
+
+    def _open(self) -> Source:
+        paths = tuple(path if is_remote(path) else path.resolve() for path in map(locate, (self.x_uri, self.y_uri)))
+        x, y = map(_keyed, paths, (self.x_key_dim, self.y_key_dim))
+        if (x.origin[0], x.shape[0]) != (y.origin[0], y.shape[0]):
+            raise InputError(
+                f"x has {x.shape[0]} keys from {x.origin[0]}, and y {y.shape[0]} from {y.origin[0]}. "
+                "Check each one's key_dim."
+            )
+        if len(x.shape) < 2 or y.sparse:
+            raise InputError("x needs two dimensions or more, and y must be dense, since it numbers the rows.")
+        source, *others = (_Attribute(x, name, y) for name in x.dtypes)
+        source.extras = dict(zip(list(x.dtypes)[1:], others, strict=True))
+        source.paths, source.disk_bytes = paths, size_on_disk(paths)
+        return source
+
+
+def _keyed(path: Path, key_dim: int) -> KeyedArray:
+    try:
+        return KeyedArray(path, key_dim, context())
+    except ImportError:
+        raise InputError("dataset=tiledb needs the extra `tiledb`. `bench doctor` has the command.") from None
+    except Exception as error:
+        raise InputError(
+            f"Cannot read {path} as a filled TileDB array with integer dimensions ({one_line(error)})."
+        ) from None
+
+
+class _Attribute(Source):
+    """The label is the first attribute of a y that has one dimension."""
+
+    def __init__(self, x: KeyedArray, name: str, y: KeyedArray) -> None:
+        self._x, self._name, self._y = x, name, y
+        self.shape, self.item_shape = (x.shape[0], math.prod(x.shape[1:])), x.shape[1:]
+        self.sparse, self.dtype, self.lengths = x.sparse, x.dtypes[name], [x.shape[0]]
+        self.genes = [str(index) for index in range(self.shape[1])]
+        self.label = next(iter(y.dtypes)) or "y" if len(y.shape) == 1 else None
+        first = self.take(np.arange(min(_SAMPLED_ROWS, x.shape[0])))
+        self.values_per_row = first.size / first.shape[0]
+
+    def take(self, rows: Rows) -> Block:
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > _SAMPLED_ROWS) + 1)
+        return stack([self._x.read(int(run[0]), int(run[-1]) + 1, [self._name])[0][run - run[0]] for run in runs])
+
+    def column(self, name: str) -> pd.Categorical:
+        return as_labels(*pd.factorize(self._y.read(0, self.shape[0], list(self._y.dtypes)[:1])[0].ravel(), sort=True))

@@ -1,0 +1,80 @@
+"""A Deep Lake dataset. It has no sparse type, so a sparse row is two columns of varying length."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from bench.console import Advance
+from bench.contracts import Stored
+from bench.datasets.source import Outline, Source
+from bench.deeplake_io import assemble, matrix_columns, open_dataset
+from bench.stores import Read
+from bench.stores.contents import pieces
+
+
+@dataclass(frozen=True)
+class DeepLake:
+    format: ClassVar[str] = "deeplake"
+    version: ClassVar[int] = 1
+    row_column: ClassVar[str | None] = None
+    requires: ClassVar[tuple[str, ...]] = ("deeplake",)
+    extra: ClassVar[str] = "deeplake"
+    packs: ClassVar[bool] = True  # Images as PNG, and sparse rows as they are.
+
+    def row_bytes(self, outline: Outline) -> int:
+        return (
+            outline.row_bytes if self.packs or not outline.sparse else 4 * outline.shape[1] * (1 + len(outline.extras))
+        )
+
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
+        import deeplake
+        from deeplake import types
+
+        dataset, item = deeplake.create(str(folder / "dataset")), source.item_shape or source.shape[1:]
+        sources = {"x": source, **source.extras}
+        ragged = source.sparse and self.packs
+        dtypes = {name: np.result_type(own.dtype, np.uint8) for name, own in sources.items()}
+        codes = {f"obs{index}": source.column(name).codes.astype(np.int32) for index, name in enumerate(columns)}
+        dataset.add_column("row", types.Int64())
+        for name in codes:
+            dataset.add_column(name, types.Int32())
+        for name, dtype in dtypes.items():
+            if source.images and self.packs:
+                dataset.add_column(name, types.Image(sample_compression="png"))
+            elif ragged:
+                dataset.add_column(name, types.Array(dtype.name, dimensions=1))
+                dataset.add_column(f"{name}_indices", types.Array("int32", dimensions=1))
+            else:
+                dataset.add_column(name, types.Array(dtype.name, shape=list(item)))
+        dataset.metadata["columns"] = "\n".join(columns) + "\n"
+
+        for rows in pieces(source, dense=not ragged):
+            values: dict[str, Any] = {"row": rows, **{name: own[rows] for name, own in codes.items()}}
+            for name, own in sources.items():
+                block = own.take(rows).astype(dtypes[name], copy=False)
+                if ragged:
+                    values[name] = np.split(block.data, block.indptr[1:-1])
+                    values[f"{name}_indices"] = np.split(block.indices.astype(np.int32), block.indptr[1:-1])
+                else:
+                    values[name] = (block.toarray() if source.sparse else block).reshape(-1, *item)
+            dataset.append(values)
+            advance(len(rows))
+        dataset.commit()
+        return [folder / "dataset"]
+
+    @contextmanager
+    def reader(self, stored: Stored) -> Iterator[Read]:
+        dataset = open_dataset(stored.paths[0])
+        yield lambda start, stop: assemble(
+            {name: dataset[name][start:stop] for name in ("row", *matrix_columns(stored))}, stored
+        )
+
+
+@dataclass(frozen=True)
+class DeepLakeDense(DeepLake):
+    format: ClassVar[str] = "deeplake_dense"
+    packs: ClassVar[bool] = False

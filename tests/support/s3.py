@@ -1,0 +1,46 @@
+"""A real S3 server, SeaweedFS, on loopback."""
+
+import json
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+
+from support import free_port, need, until
+
+KEY, SECRET = "tester", "hunter2hunter2"
+
+
+@contextmanager
+def running_s3(folder):
+    """Yields the server's process, the environment that reaches it, and a file system. It has one bucket, `atlas`."""
+    need(shutil.which("weed"), "SeaweedFS's `weed` on PATH")
+    import s3fs
+
+    identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{role}.port{kind}": free_port() for role in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
+    flags |= {"s3.config": folder / "s3.json", "master.volumeSizeLimitMB": 64, "volume.max": 50}
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    with (folder / "weed.log").open("w") as log:
+        command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    files = s3fs.S3FileSystem(
+        key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs={"retries": {"max_attempts": 1}}
+    )
+
+    def ready():
+        with suppress(Exception):
+            files.mkdirs("atlas", exist_ok=True)
+            files.pipe("atlas/ready", b"yes")
+            return True
+
+    try:
+        until(ready)
+        keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
+        yield server, keys | {"AWS_ENDPOINT_URL": endpoint}, files
+    finally:
+        server.kill()
+        server.wait()
