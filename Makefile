@@ -21,7 +21,7 @@ run: $(VENV)/.installed  ## Compare the three main loaders. ARGS="key=value ..."
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection) $(ARGS)
 
 test: $(VENV)/.tested  ## Run the tests, with every extra. ARGS goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

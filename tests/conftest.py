@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -28,6 +29,7 @@ def _isolated(tmp_path_factory):
         LAMIN_CACHE_DIR=str(home / "lamin"),
         AWS_EC2_METADATA_DISABLED="true",
     )
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Or commands inherit a shell's `&`, and ignore it.
     server.start(["annbatch", "scdataset", "bench.loaders.numbered_collection"])
 
 

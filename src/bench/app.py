@@ -1,7 +1,7 @@
 """The commands that take Hydra overrides: measuring, and `prepare`."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from bench.campaign import admit
@@ -12,12 +12,12 @@ from bench.campaign.plan import plan
 from bench.campaign.run import Campaign
 from bench.console import say, shown
 from bench.report.export import publish
-from bench.report.findings import Findings
+from bench.report.findings import MIN_MIXING, Findings
 from bench.report.lamin_run import track_in_lamin
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
-from bench.results.folder import CaseFolder, find_cases, read_all
-from bench.results.schema import Result
+from bench.results.folder import find_cases, read_all
+from bench.results.schema import Result, exit_status
 from bench.slurm.commands import SlurmUnreachable
 
 
@@ -35,14 +35,7 @@ def measure(arguments: Sequence[str]) -> int:
     if campaign.settings.detach and not all(folder.ended for folder in folders):
         print(f"Collect the results, at any time and as often as you like, with: bench sync {_root(campaign)}")
         return 0
-    cases = read_all(folders)
-    conclude(campaign, Findings(cases), tracker, folders)
-    return exit_status(cases.values())
-
-
-def exit_status(results: Iterable[Result]) -> int:
-    statuses = {result.status for result in results}
-    return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
+    return exit_status(conclude(campaign, tracker).cases.values())
 
 
 def tracker_of(campaign: Campaign) -> Tracker:
@@ -63,13 +56,22 @@ def resumable(campaign: Campaign) -> Iterator[None]:
         raise KeyboardInterrupt from None
 
 
-def conclude(campaign: Campaign, findings: Findings, tracker: Tracker, folders: Sequence[CaseFolder]) -> None:
-    logged = tracker.log_all(folders)
+def conclude(
+    campaign: Campaign,
+    tracker: Tracker,
+    min_mixing: float = MIN_MIXING,
+    allows: Callable[[Result], bool] = lambda _: True,
+) -> Findings:
+    """Log, show and report all that the campaign's folder holds, from before a resume too."""
+    cases = dict(campaign.folders.earlier().values())
+    logged = tracker.log_all([folder for folder in cases if folder.ended])
+    findings = Findings(cases, min_mixing, allows)
     print_results(findings.cases)
     report = publish(findings, campaign.folders.root, tracker)
     print(f"\nResults: {_root(campaign)}" + (f"\nReport:  {shown(report)}" if report else ""))
-    track_in_lamin(read_all(folders))
+    track_in_lamin(cases)
     print(f"MLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {_root(campaign)}'}")
+    return findings
 
 
 def _root(campaign: Campaign) -> str:

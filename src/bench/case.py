@@ -42,15 +42,15 @@ class Case:
 
     @property
     def streams(self) -> bool:
-        return (
-            bool(self.settings.store_url or (self.data.in_place and self.data.outline.remote))
-            and not self.hardware.stage_dir
-        )
+        remote = self.settings.store_url is not None or (self.data.in_place and self.data.outline.remote)
+        return remote and self.workload.reads_store and not self.hardware.stage_dir
 
     @property
     def window(self) -> Window:
         """For one rank."""
         n_samples, seconds = self.settings.n_samples, self.settings.max_seconds
+        if not (n_samples or seconds or self.workload.reads_store):
+            n_samples = WHOLE_EPOCH  # Writing store after store for a set time could fill the disk.
         window = Window(fresh_epoch=n_samples == WHOLE_EPOCH or self.settings.page_cache == "cold")
         if n_samples == WHOLE_EPOCH:
             window = replace(window, one_epoch=True)
@@ -65,11 +65,8 @@ class Case:
 
     def fit(self, node: Limits, *, gpu: bool) -> Fit:
         """Raise `Unsupported` if the library is absent, refuses these settings, or would not fit."""
-        settings, ranks, stored = (
-            self.settings,
-            self.hardware.ranks_per_node,
-            replace(self.data.sketch(), remote=self.streams),
-        )
+        settings, ranks = self.settings, self.hardware.ranks_per_node
+        stored = replace(self.data.sketch(), remote=self.streams)
         if absent := absent_libraries(self.loader):
             raise Unsupported(absent)
         if stored.format not in self.loader.formats:

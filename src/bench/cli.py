@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import textwrap
 import warnings
 from collections.abc import Sequence
 
@@ -77,11 +78,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _help() -> str:
     from bench.disk import CONF
 
-    groups = ("loader", "dataset", "store", "sweep", "hardware", "workload")
-    lines = (
-        f"  {group + '=':<10}{' '.join(sorted(file.stem for file in (CONF / group).glob('*.yaml')))}"
-        for group in groups
-    )
+    lines = []
+    for group in ("loader", "dataset", "store", "sweep", "hardware", "workload"):
+        names = " ".join(sorted(file.stem for file in (CONF / group).glob("*.yaml")))
+        lines.append(textwrap.fill(names, 104, initial_indent=f"  {group + '=':<10}", subsequent_indent=" " * 12))
     return _HELP.format(groups="\n".join(lines))
 
 

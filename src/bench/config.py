@@ -40,7 +40,7 @@ class Hardware:
     cpus: Positive | None
     ranks: Positive
     stage_dir: str | None
-    # Only SLURM reads the rest.
+    # Those with a default are for SLURM alone.
     partition: str | None = None
     prepare_partition: str | None = None
     account: str | None = None

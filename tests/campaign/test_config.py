@@ -46,6 +46,10 @@ def names(*arguments, **options):
         ("store=zarr store.compressor=lzf", ["store.compressor=lzf", "'zstd'"]),
         ("store.shard_size=100", ["multiple", "128"]),
         ("sweep=annbatch loader=scdataset", ["only for loader=annbatch"]),
+        ("hardware.partition=gpu", ["hardware=slurm_gpu"]),
+        ("hardware.stage_dir=${TMPDIR}", ["$NAME"]),
+        ("loader=anndata_backed store.shard_size=64", ["h5ad", "store.shard_size"]),
+        ("hydra.job.chdir=true", ["Leave it off"]),
         ("resume=true", ["hydra.sweep.dir"]),
         ("detach=true", ["slurm"]),
         ("dry_run=true,false -m", ["cannot be swept"]),
@@ -129,6 +133,20 @@ def test_a_setting_goes_to_the_loaders_that_have_it():
         "annbatch chunk_size=256",
         "anndata_backed",
     ]
+
+
+def test_a_stores_setting_goes_to_the_stores_that_have_it():
+    cases = planned("loader=annbatch,anndata_backed", "store.shard_size=128")
+    assert [case.config["store"].get("shard_size") for case in cases] == [128, None]
+
+
+@pytest.mark.parametrize(
+    ("file", "choice", "words"), [("config", "seed=1", "--config-name"), ("sweep/own", "sweep=own", "no grids")]
+)
+def test_a_file_that_would_have_no_effect_is_refused(bench, file, choice, words):
+    Path("mine/sweep").mkdir(parents=True)
+    Path(f"mine/{file}.yaml").touch()
+    assert bench("--config-dir", "mine", choice).refused(words)
 
 
 def test_overrides_narrow_a_sweep():

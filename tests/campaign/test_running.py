@@ -45,14 +45,14 @@ def test_the_window_ends_at_the_first_limit(mine):
 
 def test_each_failure_is_a_row_with_its_cause_and_the_rest_run(mine):
     faults = "loader.fault=raise,segfault,exit,hang,refuse,null"
-    outcome = mine("loader=faulty", *QUICK, faults, "loader.worker_mb=1", "timeout_seconds=2", "-m")
+    outcome = mine("loader=faulty", *QUICK, faults, "loader.worker_mb=1", "timeout_seconds=5", "-m")
     assert outcome.statuses == ["failed", "failed", "failed", "timeout", "skipped", "ok"]
     assert outcome.status == 1
     for cause in (
         "RuntimeError: the library broke",
         "SIGSEGV",
         "status 3",
-        "No progress for 2 s",
+        "No progress for 5 s",
         "It cannot do that.",
     ):
         assert cause in outcome.out
@@ -79,6 +79,12 @@ def test_what_cannot_run_is_skipped_with_the_cure_and_costs_no_conversion(mine, 
     assert (outcome.statuses, outcome.status) == (["skipped"], 1)
     assert words in outcome.out
     assert not Path("data").exists()
+
+
+def test_a_resume_that_adds_a_case_reports_the_earlier_ones_too(mine):
+    mine(*QUICK, "loader=faulty", "hydra.sweep.dir=out").all_ok(1)
+    mine(*QUICK, "loader=anndata_backed", "hydra.sweep.dir=out", "resume=true").all_ok(1)
+    assert len(Path("out/results.csv").read_text().splitlines()) == 3
 
 
 def test_skips_beside_a_measurement_are_no_failure(mine):
@@ -122,7 +128,7 @@ def test_ctrl_c_keeps_what_was_measured_and_a_second_attempt_replaces_the_first_
     assert "resume=true hydra.sweep.dir=out" in outcome.err
     assert "Traceback" not in outcome.err
 
-    assert bench("sync", "out").status == 0
+    assert "Logged 1 new of 2" in bench("sync", "out").out
     Path("go").touch()
     mine(*command, "resume=true").all_ok(1)
     assert [run.data.tags["status"] for run in runs_of(outcome.results[0]["campaign"])] == ["ok", "ok"]

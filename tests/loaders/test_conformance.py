@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from bench.loaders.memory import Arrangement
-from support import LOADERS, QUICK, need_isolation
+from support import LOADERS, QUICK, need_isolation, own_warnings
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 
@@ -16,7 +16,7 @@ def test_it_shuffles_with_labels_and_keeps_order_without(bench, loader):
     assert shuffled["trials"][0]["samples"] == 1100
     assert shuffled["audit"]["labels_checked"]
     assert shuffled["metrics"]["mixing"] > 0.8
-    assert not shuffled["warnings"]
+    assert not own_warnings(shuffled)
 
     store = "store=zarr" if shuffled["conditions"]["store"] == "zarr_shuffled" else "store=auto"
     [ordered] = bench(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiledb
 
-from support import QUICK
+from support import QUICK, own_warnings
 
 ARRAY = ["loader=tiledb_ml", *QUICK, "dataset=array", "dataset.shape=[300,10,6]", "batch_size=64"]
 
@@ -30,7 +30,7 @@ def test_arrays_of_three_dimensions_and_two_attributes_dense_and_sparse(bench):
         *ARRAY, "dataset.sparsity=0,0.95", "store.key_dim=0,1", "store.tiles=[50,4,4]", "store=tiledb", "-m"
     ).all_ok(4):
         assert result["audit"]["rows_checked_for_values"] >= 2 * 2 * 44  # Both attributes, in two batches at least.
-        assert not result["warnings"]
+        assert not own_warnings(result)
 
 
 def test_workers_and_ranks(bench):

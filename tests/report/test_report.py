@@ -146,6 +146,17 @@ def test_the_answer_passes_over_poor_shufflers_and_says_how_sure_it_is():
     assert answer.text.endswith("within the noise of close.")
 
 
+def test_a_searchs_report_goes_by_its_finals_and_not_by_a_lucky_first_trial():
+    lucky, steady, unproven = (
+        made_up([900], loader="lucky"),
+        made_up([500], loader="steady"),
+        made_up([450], loader="rest"),
+    )
+    finals = [made_up([rate], loader=own.loader, repeat_of=own.key) for own, rate in [(lucky, 300), (steady, 400)] * 2]
+    found = findings(lucky, steady, unproven, *finals)
+    assert (len(found.cases), found.answers[0].best.loader, found.answers[0].best.rates) == (3, "steady", [400, 400])
+
+
 def test_unlike_conditions_are_answered_and_labelled_apart():
     cold, warm = made_up([10, 11]), made_up([100, 110])
     cold.conditions.page_cache = "cold"

@@ -80,7 +80,7 @@ def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_
     Path("go").touch()
     stopped = time.monotonic()
     outcome = sweep.finish()
-    assert time.monotonic() - stopped < 60  # MLflow's own retries would take minutes.
+    assert time.monotonic() - stopped < 200  # MLflow's own retries would take four minutes for each call.
     campaign = outcome.all_ok(3)[0]["campaign"]
     assert outcome.err.count("Cannot log to MLflow") == 1
     assert "bench sync out" in outcome.out

@@ -1,11 +1,14 @@
 """Ends that the test cluster cannot bring about, from what SLURM says of them."""
 
+import os
 from pathlib import Path
 
 import pytest
 
+from bench.results.folder import CaseFolder
 from bench.slurm import commands
 from bench.slurm.fate import fate, is_alive
+from support.results import made_up
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,17 @@ def test_a_dead_job_gets_its_reason_with_or_without_a_record_of_it(state, log, w
     queue = {"7": (state, "None")} if state else {}
     assert not is_alive("7", queue)
     assert words in fate("7", queue, Path()).reason
+
+
+def test_a_colleagues_job_is_not_given_up_for_being_absent_from_ones_own_queue(bench, monkeypatch):
+    folder = CaseFolder(Path("0").absolute())
+    folder.begin(made_up([], status="failed"))
+    folder.record_job("7")
+    monkeypatch.setattr(commands, "queue", dict)
+    with monkeypatch.context() as colleague:
+        colleague.setattr(os, "getuid", lambda: 12345)
+        assert bench("sync", ".").statuses == []
+    assert bench("sync", ".").statuses == ["failed"]
 
 
 def test_accounting_is_asked_once_the_queue_has_forgotten(monkeypatch):

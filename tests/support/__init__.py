@@ -48,6 +48,11 @@ class Outcome:
         return True
 
 
+def own_warnings(result):
+    """Without the one that other tests cause, by running beside this one."""
+    return [warning for warning in result["warnings"] if not warning.startswith("Something else")]
+
+
 def results_in(folder):
     files = sorted(Path(folder).rglob("result.json"), key=lambda file: (file.parent.parent, file.parent.name.zfill(4)))
     return [json.loads(file.read_text()) for file in files if not {"mlruns", "mlartifacts"} & {*file.parts}]
@@ -71,7 +76,7 @@ def need_isolation():
     need(ISOLATED, "root, for a network namespace")
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"

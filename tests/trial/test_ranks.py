@@ -10,7 +10,8 @@ def test_two_ranks_cover_an_epoch_exactly_once(bench):
     for result in bench(*TWO_RANKS, "loader=annbatch,scdataset,mapped_collection,anndata_backed", "-m").all_ok(4):
         assert result["trials"][0]["samples"] == 2001
         assert result["audit"]["epochs_checked_for_gaps"] == 1
-        assert result["metrics"]["slowest_rank_samples_per_sec"] <= result["metrics"]["samples_per_sec"] / 2
+        assert result["metrics"]["samples_per_sec"] == pytest.approx(2001 / result["trials"][0]["seconds"])
+        assert 0 < result["metrics"]["slowest_rank_samples_per_sec"] < result["metrics"]["samples_per_sec"]
 
 
 @pytest.mark.parametrize(

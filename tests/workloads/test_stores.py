@@ -14,7 +14,7 @@ from bench.datasets.generated import Generated
 from bench.stores.h5ad import H5ad
 from bench.stores.prepare import Data
 from bench.workloads.write import Write
-from support import need_isolation
+from support import need_isolation, own_warnings
 
 BRIEF = ["repeats=1", "n_samples=-1", "batch_size=100", "hydra.sweep.dir=out", "-m"]
 STORES = "store=h5ad,zarr,zarr_shuffled,tiledb,deeplake"
@@ -30,7 +30,7 @@ def test_each_store_is_read_and_written_and_reported_in_its_own_units(bench):
         assert metrics["mb_per_sec"] / metrics["samples_per_sec"] == pytest.approx(800 / 1e6, rel=0.1)
         assert metrics["store_size_mb"] > 0.01
         assert "mixing" not in metrics
-        assert not result["warnings"]
+        assert not own_warnings(result)
     assert not list(Path("data").glob("write-*"))
     assert all("MB/s" in text and "workload write" in text for text in [Path("out/report.html").read_text()])
     assert set(pd.read_csv("out/results.csv")["workload"]) == {"read", "write"}

@@ -1,5 +1,6 @@
 """Decide, before any work, which cases can run, and what must be prepared for them."""
 
+import dataclasses
 import math
 import shlex
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ _TRIAL_OVERHEAD_SECONDS = 1.5
 
 def admit_local(planned: Planned) -> None:
     case = planned.case
-    if case.hardware.nodes > 1:
-        raise InputError(f"hardware.nodes={case.hardware.nodes} needs hardware=slurm_gpu or slurm_cpu.")
+    for field in dataclasses.fields(case.hardware):
+        if field.default not in (dataclasses.MISSING, getattr(case.hardware, field.name)):
+            raise InputError(f"hardware.{field.name} is a setting for SLURM. Add hardware=slurm_gpu or slurm_cpu.")
     if case.hardware.device == "cuda":
         usable_gpus(case, case.hardware.ranks)
     try:

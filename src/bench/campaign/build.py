@@ -14,6 +14,7 @@ from bench.case import Case
 from bench.config import Hardware, LaminTracking, Settings, Tracking
 from bench.console import one_line
 from bench.contracts import InputError, Unsupported
+from bench.datasets.source import Outline
 from bench.results.schema import flatten
 from bench.schema import checked, suggest
 from bench.stores.prepare import Data
@@ -40,7 +41,10 @@ def resolve(composed: DictConfig) -> Config:
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no default. Add {error.full_key}=...") from None
     except OmegaConfBaseException as error:
-        raise InputError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"Cannot resolve {error.full_key}: {cause}. Write a shell variable as $NAME, without braces."
+        ) from None
 
     groups = (*_TARGETED, *_SECTIONS)
     top = {key: value for key, value in config.items() if key not in groups}
@@ -69,7 +73,7 @@ def choose_store(composer: Composer, config: Config, formats_in_place: tuple[str
     if name not in composer.options("store"):
         raise InputError(f"The loader's first format, {name}, is no store. {suggest(name, composer.options('store'))}")
     defaults: Config = OmegaConf.to_container(composer.group_config("store", name), resolve=True)  # type: ignore[assignment]
-    given = {key: value for key, value in config["store"].items() if value is not None}
+    given = {key: value for key, value in config["store"].items() if value is not None and key in defaults}
     return name, _checked_section("store", defaults | given)
 
 
@@ -77,14 +81,18 @@ def build_dataset(config: Config) -> Any:
     return _instance("dataset", config["dataset"])
 
 
-def build_case(config: Config) -> Case:
+def build_case(config: Config, outline: Outline | None = None) -> Case:
     settings = Settings(**checked(Settings, {field.name: config[field.name] for field in dataclasses.fields(Settings)}))
     workload, hardware = (
         _instance("workload", config["workload"]),
         Hardware(**checked(Hardware, config["hardware"], "hardware")),
     )
     data = Data(
-        build_dataset(config), _instance("store", config["store"]), Cache.at(settings.data_dir), workload.reads_store
+        build_dataset(config),
+        _instance("store", config["store"]),
+        Cache.at(settings.data_dir),
+        workload.reads_store,
+        outline,
     )
     return Case(
         data=data,

@@ -82,8 +82,11 @@ def _check_and_mend(config_dir: Path, mended: Path) -> None:
         raise InputError(f"--config-dir {config_dir} is not a folder.")
     for file in (file for pattern in ("*.y*ml", "*/*.y*ml") for file in config_dir.glob(pattern)):
         name = file.relative_to(config_dir).with_suffix(".yaml")
-        if (CONF / name).exists() and len(name.parts) > 1 and not CONF.samefile(config_dir):
-            raise InputError(f"{file} has the name of a built-in config, which Hydra would use instead. Rename it.")
+        if (CONF / name).exists() and not CONF.samefile(config_dir):
+            hint = ", and give --config-name" * (len(name.parts) == 1)
+            raise InputError(
+                f"{file} has the name of a built-in config, which Hydra would use instead. Rename it{hint}."
+            )
         raw = file.read_bytes()
         encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         # A byte-order mark hides a `# @package` line.

@@ -86,7 +86,7 @@ def _grids_of(composer: Composer, sweep: str | None, typed: Grid) -> list[Grid]:
     fixed = [a.override(a.values[0]) for a in typed.values() if len(a.values) == 1 and _is_composed(composer, a)]
     config = composer.compose([*fixed, *([f"sweep={sweep}"] if sweep else [])])
     spec = _Sweep(**checked(_Sweep, _plain(config.get("sweep")), "sweep"))
-    if not spec.grids:
+    if not spec.grids or (sweep and spec == _Sweep() and not config.hydra.sweeper.params):
         raise InputError(f"sweep={sweep} has no grids. List at least one under `grids`.")
     shared = (spec.common or {}) | _plain(config.hydra.sweeper.params)
     return [_grid(composer, [_as_argument(*item) for item in (shared | grid).items()]) for grid in spec.grids]

@@ -22,6 +22,8 @@ class Folders:
         typed = {override.partition("=")[0].lstrip("+") for override in hydra.overrides.hydra}
         if "hydra.sweep.subdir" in typed:
             raise InputError("Cases are numbered, so hydra.sweep.subdir cannot be set. Each result names what varied.")
+        if hydra.job.chdir:
+            raise InputError("hydra.job.chdir would change what relative paths mean. Leave it off.")
         as_run = "hydra.run.dir" in typed and "hydra.sweep.dir" not in typed
         self.root = Path(str(hydra.run.dir if as_run else hydra.sweep.dir)).expanduser().absolute()
         self._chosen = as_run or "hydra.sweep.dir" in typed or (resume and self.root.is_dir())

@@ -85,21 +85,21 @@ class Measure:
         run_case(lambda: build_case(config), folder, team)
 
 
-def prepare(configs: Sequence[Config], waiting: Sequence[CaseFolder], config_dir: Path | None) -> str | None:
-    """Prepare data in a job of its own. Returns what went wrong, which also ends the cases that wait for it."""
+def prepare(stores: Sequence[tuple[Config, Sequence[CaseFolder]]], config_dir: Path | None) -> str | None:
+    """The job that prepares data. A store that fails ends the cases that wait for it, and its problem is returned."""
     _die_when_told()
     if config_dir:
         make_importable(config_dir)
-    try:
-        for config in configs:
+    problem = None
+    for config, waiting in stores:
+        try:
             build_case(config).data.prepare()
-    except Exception as error:
-        traceback.print_exc()
-        reason = str(error) if isinstance(error, InputError) else one_line(error)
-        for folder in waiting:
-            folder.end_without_result("failed", f"Its data could not be prepared: {reason}")
-        return reason
-    return None
+        except Exception as error:
+            traceback.print_exc()
+            problem = str(error) if isinstance(error, InputError) else one_line(error)
+            for folder in waiting:
+                folder.end_without_result("failed", f"Its data could not be prepared: {problem}")
+    return problem
 
 
 def _die_when_told() -> None:

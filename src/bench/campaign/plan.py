@@ -51,6 +51,7 @@ class Planned:
         result = self.result.model_copy(
             deep=True, update={"id": uuid.uuid4().hex, "key": f"{self.result.key}-seed{seed}"}
         )
+        result.repeat_of = self.result.key
         result.varied["seed"] = result.config["seed"] = seed
         result.arguments.append(f"seed={seed}")
         case = replace(self.case, settings=replace(self.case.settings, seed=seed))
@@ -65,6 +66,7 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
     outlines: dict[str, Outline] = {}
     cases: dict[str, Planned] = {}
     chosen: dict[str, Settings] = {}
+    for_any_store: set[str] = set()
     for point in points:
         config, names = resolve(point.config), point.config.hydra.runtime.choices
         config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
@@ -75,40 +77,51 @@ def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:
         settings = flatten(config) | {group: names.get(group) for group in ("loader", *_GROUPS)}
         settings["loader"] = settings["loader"] if config["loader"] else settings.pop("workload")
         if "_target_" not in config["store"]:
+            for_any_store |= {key for key, value in config["store"].items() if value is not None}
             store, config["store"] = choose_store(composer, config, outline.formats)
-        case = build_case(config)
-        vars(case.data)["outline"] = outline  # Fills its cache: inspecting the files for each case would take minutes.
-        flags = ["--config-dir", str(composer.config_dir)] if composer.config_dir else []
-        flags += ["--config-name", composer.config_name] if composer.config_name != "config" else []
-        result = Result(
-            id=uuid.uuid4().hex,
-            key="",
-            campaign=campaign,
-            status="failed",
-            reason="It has not run to its end.",
-            loader=names.get("loader" if case.uses_loader else "workload") or type(case.loader).__name__,
-            workload=names.get("workload") or "epoch",
-            arguments=flags
-            + [o for o in point.overrides if not o.startswith((*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))],
-            conditions=Conditions(store=store),
-            dataset=DatasetFacts(
-                name=names.get("dataset") or "",
-                description=outline.description,
-                fingerprint=outline.fingerprint,
-                n_obs=outline.shape[0],
-                n_vars=outline.shape[1],
-                n_files=outline.n_files,
-            ),
-            config=json.loads(json.dumps(config)),
-        )
+        case = build_case(config, outline)
+        result = _pending(composer, point, case, config, store, campaign)
         identity = digest(config, result.loader, str(point.config.hydra.launcher))
         if identity not in cases:  # Two sweeps may share a point.
             cases[identity], chosen[identity] = Planned(case, config, copy.copy(point.config.hydra), result), settings
 
     planned = list(cases.values())
+    for key in for_any_store.difference(*(own.config["store"] for own in planned)):
+        raise InputError(
+            f"No store that these loaders use, such as {planned[0].result.conditions.store}, has store.{key}."
+        )
     _name(planned, list(chosen.values()))
     _key(planned)
     return planned
+
+
+def _pending(composer: Composer, point: Point, case: Case, config: Config, store: str, campaign: str) -> Result:
+    names, outline = point.config.hydra.runtime.choices, case.data.outline
+    arguments = ["--config-dir", str(composer.config_dir)] if composer.config_dir else []
+    arguments += ["--config-name", composer.config_name] if composer.config_name != "config" else []
+    arguments += [
+        own for own in point.overrides if not own.startswith((*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run."))
+    ]
+    return Result(
+        id=uuid.uuid4().hex,
+        key="",
+        campaign=campaign,
+        status="failed",
+        reason="It has not run to its end.",
+        loader=names.get("loader" if case.uses_loader else "workload") or type(case.loader).__name__,
+        workload=names.get("workload") or "epoch",
+        arguments=arguments,
+        conditions=Conditions(store=store),
+        dataset=DatasetFacts(
+            name=names.get("dataset") or "",
+            description=outline.description,
+            fingerprint=outline.fingerprint,
+            n_obs=outline.shape[0],
+            n_vars=outline.shape[1],
+            n_files=outline.n_files,
+        ),
+        config=json.loads(json.dumps(config)),
+    )
 
 
 def _name(cases: Sequence[Planned], settings: Sequence[Settings]) -> None:
@@ -124,6 +137,6 @@ def _key(cases: Sequence[Planned]) -> None:
     seen: Counter[str] = Counter()
     for case in cases:
         settings = measured(case.result) | {"dataset.path": case.result.dataset.fingerprint}  # However it is spelled.
-        key = digest(settings)
+        key = digest(settings | {"hardware.partition": None})  # Leaving a partition is a common reason to resume.
         seen[key] += 1
         case.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"

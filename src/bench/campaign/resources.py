@@ -76,7 +76,8 @@ def for_preparing(cases: Sequence[Planned]) -> Resources:
     hardware, settings = cases[0].case.hardware, cases[0].case.settings
     site = _partition(hardware.prepare_partition or hardware.partition, dry_run=settings.dry_run)
     seconds = 900 + 2 * bytes_to_write(cases) / _SLOW_BYTES_PER_SEC
-    return Resources(min(4, site.cpus), max(1, min(8, site.memory_mb // 1024)), _within(site, seconds))
+    mem_gb = max(1, min(max(8, hardware.mem_gb or 0), site.memory_mb // 1024))
+    return Resources(min(4, site.cpus), mem_gb, _within(site, max(seconds, 60 * (hardware.timeout_min or 0))))
 
 
 def _within(site: commands.Partition, seconds: float) -> int:

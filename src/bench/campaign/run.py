@@ -137,7 +137,7 @@ class Campaign:
 
     def _submit(self, submitter: Submitter, folder_of: dict[str, CaseFolder], submitted: list[str]) -> None:
         if remote := [planned for planned in self.unprepared if planned.on_slurm]:
-            waiting = [folder_of[p.result.key] for array in self._arrays for p in array.cases if p.case.data.missing()]
+            waiting = [(planned, folder_of[planned.result.key]) for array in self._arrays for planned in array.cases]
             submitted.append(submitter.prepare(remote, waiting).job_id)
             say(f"Submitted job {submitted[-1]}, which prepares the data.")
         for array in self._arrays:

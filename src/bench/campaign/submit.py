@@ -58,9 +58,19 @@ class Submitter:
     config_dir: Path | None
     after: tuple[str, ...] = ()
 
-    def prepare(self, cases: Sequence[Planned], waiting: Sequence[CaseFolder]) -> submitit.Job[str | None]:
-        configs = [job.job_config(planned) for planned in cases]
-        [submitted] = self._submit(self._preparing(cases), job.prepare, [(configs, waiting, self.config_dir)])
+    def prepare(
+        self, cases: Sequence[Planned], waiting: Sequence[tuple[Planned, CaseFolder]]
+    ) -> submitit.Job[str | None]:
+        by_store: dict[str, list[CaseFolder]] = {}
+        for planned, folder in waiting:
+            for recipe in planned.case.data.missing()[-1:]:
+                by_store.setdefault(recipe.name, []).append(folder)
+        stores = [
+            (job.job_config(planned), by_store.get(recipe.name, []))
+            for planned in cases
+            for recipe in planned.case.data.missing()[-1:]
+        ]
+        [submitted] = self._submit(self._preparing(cases), job.prepare, [(stores, self.config_dir)])
         return submitted
 
     def measure(self, array: Array, folders: Sequence[CaseFolder]) -> None:
@@ -96,7 +106,7 @@ class Submitter:
             "cpus_per_task": resources.cpus,
             "mem": f"{resources.mem_gb}G",
             "time": resources.minutes,
-            "additional_parameters": {"signal": site["additional_parameters"]["signal"]},
+            "additional_parameters": site["additional_parameters"],
         }
 
     def _submit(
@@ -129,7 +139,7 @@ def _parameters(planned: Planned, resources: Resources) -> dict[str, Any]:
             f"hydra.launcher.{key} is set by the campaign. For several tasks, use hardware.ranks and hardware.nodes."
         )
     gpus = ["gpu", hardware.gpu_type, str(hardware.gpus or hardware.ranks_per_node)]
-    asks_gpus = hardware.device == "cuda" and not own.keys() & {"gpus_per_node", "gpus_per_task"}
+    asks_gpus = (hardware.device == "cuda" or hardware.gpus) and not own.keys() & {"gpus_per_node", "gpus_per_task"}
     parameters = {
         "name": "bench",
         "partition": hardware.partition,

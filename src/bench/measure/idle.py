@@ -8,7 +8,7 @@ import psutil
 
 from bench.measure.tree import process_tree
 
-_LOOK_SECONDS = 0.06
+_LOOK_SECONDS = 0.1
 _IDLE_CPU_SECONDS = 0.015  # One tick of the kernel's clock, but not two.
 
 

@@ -71,9 +71,11 @@ class Monitor:
         self._window.append(self.sample(exact=bool(self._window)) | {"idle": idle, "monitor": time.process_time()})
 
     def metrics(self) -> dict[str, float]:
-        """Counters cover the timed window, and peaks the whole trial."""
+        """CPU and disk cover the window. Peaks, and the network that may fill a cache, cover the whole trial."""
         start, stop = self._window
         spent = {name: max(0, stop[name] - start[name]) for name in start.keys() & stop.keys()}
+        if "host_network_mb" in spent:
+            spent["host_network_mb"] = max(0, stop["host_network_mb"] - self.series[0]["host_network_mb"])
         metrics = {name: spent[name] for name in _COUNTERS if name in spent}
         busy = len(self._cpus) * spent["seconds"] - spent["idle"]
         if spent["seconds"] >= 1:  # The kernel counts in hundredths of a second.

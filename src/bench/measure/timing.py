@@ -21,11 +21,16 @@ class Timing:
     too_short: bool
 
 
-def time_trial(records: Sequence[Record], *, has_step: bool) -> Timing:
+def time_trial(records: Sequence[Record], *, has_step: bool, fixed_work: bool = False) -> Timing:
+    """With `fixed_work`, a window of so many rows, a rank that is done early stands idle until the last one is."""
     stretches = [_steady(record) for record in records]
     parts = [(record, slice(steady.start, steady.stop)) for record, steady in zip(records, stretches, strict=True)]
     latencies = [np.diff(record.ends, prepend=0)[part] for record, part in parts]
     rates = [r.sizes[r.window][part].sum() / own.sum() for (r, part), own in zip(parts, latencies, strict=True)]
+    seconds = max(record.ends[-1] for record in records)
+    total = sum(
+        rate * (record.ends[-1] / seconds if fixed_work else 1) for rate, record in zip(rates, records, strict=True)
+    )
     pooled = np.concatenate(latencies)
     spent = {
         name: sum(getattr(r, name)[part].sum() for r, part in parts)
@@ -33,8 +38,8 @@ def time_trial(records: Sequence[Record], *, has_step: bool) -> Timing:
     }
 
     metrics = {
-        "samples_per_sec": sum(rates),
-        "us_per_sample": 1e6 / sum(rates),
+        "samples_per_sec": total,
+        "us_per_sample": 1e6 / total,
         "open_seconds": max(record.open_seconds for record in records),
         "first_batch_seconds": max(record.first_batch_seconds for record in records),
         **{f"latency_p{percent}_ms": 1000 * np.percentile(pooled, percent) for percent in (50, 95, 99)},
@@ -48,7 +53,7 @@ def time_trial(records: Sequence[Record], *, has_step: bool) -> Timing:
     weakest = min(stretches, key=lambda steady: (steady.basis == "epochs", steady.cycles))
     return Timing(
         samples=int(sum(record.sizes[record.window].sum() for record in records)),
-        seconds=float(max(record.ends[-1] for record in records)),
+        seconds=float(seconds),
         basis=weakest.basis,
         cycles=weakest.cycles,
         metrics={name: float(value) for name, value in metrics.items()},

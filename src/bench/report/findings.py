@@ -1,12 +1,13 @@
 """What a set of results says: which case to choose, how sure that is, and whether converting pays."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from bench.report.ranking import by_rate
 from bench.report.words import CONDITIONS, FIGURES, listed, rate, unshared_conditions
+from bench.results.finals import fold_finals
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.settings import renamed
@@ -19,23 +20,30 @@ _MOST_EPOCH_REPEAT = 0.5
 @dataclass(frozen=True)
 class Answer:
     text: str
-    command: str = ""
+    best: Result | None = None
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["bench", *self.best.arguments]) if self.best else ""
 
 
 class Findings:
-    """`contenders` narrows the choice to some of the cases, such as those that a search measured again."""
+    """`allows` narrows the choice of an answer, as a search's cap on memory does."""
 
     def __init__(
         self,
         cases: Mapping[CaseFolder, Result],
         min_mixing: float = MIN_MIXING,
-        contenders: Sequence[CaseFolder] | None = None,
+        allows: Callable[[Result], bool] = lambda _: True,
     ) -> None:
+        cases = fold_finals(cases)
         self.cases = dict(zip(cases, renamed(list(cases.values())), strict=True))
         self.min_mixing = min_mixing
         self.measured = by_rate([result for result in self.cases.values() if result.status == "ok"])
         self._unshared = unshared_conditions(self.measured)
-        self._contenders = None if contenders is None else {self.cases[folder].id for folder in contenders}
+        # Of a search that had finals, only a finalist can win.
+        searches = {result.campaign for result in self.cases.values() if result.repeat_of}
+        self._contenders = {r.id for r in self.measured if allows(r) and (r.repeat_of or r.campaign not in searches)}
 
     @cached_property
     def groups(self) -> dict[str, list[Result]]:
@@ -88,7 +96,7 @@ class Findings:
         return best
 
     def _answer(self, group: list[Result]) -> Answer:
-        allowed = [result for result in group if self._contenders is None or result.id in self._contenders]
+        allowed = [result for result in group if result.id in self._contenders]
         if not allowed:
             return Answer("No case kept to the limits that it was given.")
         good = [result for result in allowed if shuffles_well(result, self.min_mixing)]
@@ -96,6 +104,7 @@ class Findings:
         figures = {name: form(best.metrics) for name, (metric, form) in FIGURES.items() if metric in best.metrics}
         details = listed({name: figures[name] for name in ("95% interval", "MB/s", "mixing") if name in figures})
         where = listed({name: describe(best) for name, describe in CONDITIONS.items()})
+        where += f", store {best.conditions.store}, layout {best.conditions.layout}"
         speed = f"{figures['samples/s']} samples/s{f' ({details})' if details else ''}, with {where}"
         if not good:
             lead = (
@@ -106,7 +115,7 @@ class Findings:
             lead = f"{best.name} is the only case"
         else:
             lead = f"{best.name} is the fastest" + (" that still shuffles well" if "mixing" in best.metrics else "")
-        return Answer(f"{lead}: {speed}. {_certainty(best, others)}".strip(), shlex.join(["bench", *best.arguments]))
+        return Answer(f"{lead}: {speed}. {_certainty(best, others)}".strip(), best)
 
 
 def shuffles_well(result: Result, min_mixing: float) -> bool:
@@ -128,4 +137,7 @@ def _certainty(best: Result, others: Sequence[Result]) -> str:
             + caveat
         )
     ratio = best.metrics["samples_per_sec"] / others[0].metrics["samples_per_sec"]
-    return f"That is {ratio:.{2 if ratio < 2 else 1}f} times the next, {others[0].name}, and beyond the noise." + caveat
+    return (
+        f"That is {ratio:.{2 if ratio < 2 else 1}f} times the next, {others[0].name} ({others[0].conditions.store}, "
+        f"{others[0].conditions.layout}), and beyond the noise." + caveat
+    )

@@ -33,7 +33,13 @@ class CaseFolder:
 
     @property
     def ended(self) -> bool:
-        return (self.path / RESULT).exists()
+        """By listing the folder, since NFS remembers for a minute that it found a file absent."""
+        return self.path.is_dir() and self.path / RESULT in self.path.iterdir()
+
+    @property
+    def is_mine(self) -> bool:
+        """Whether this user submitted its job."""
+        return (self.path / "job_id").stat().st_uid == os.getuid()
 
     @property
     def job_id(self) -> str | None:
@@ -67,7 +73,7 @@ class CaseFolder:
 
     def read(self) -> Result:
         """The result, or else the case as far as it has come."""
-        for name in (RESULT, PENDING, RESULT):  # The job may end between the first two.
+        for name in (RESULT if self.ended else PENDING, RESULT):  # The job may end in between.
             try:
                 return read_result(self.path / name)
             except FileNotFoundError:

@@ -1,5 +1,6 @@
 """The layout of `result.json`. Add only fields with defaults: every released version must keep opening."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
@@ -49,6 +50,7 @@ class Result(BaseModel):
     id: str
     key: str
     campaign: str
+    repeat_of: str | None = None  # The key of the case that a search measured again with this one.
     status: Status
     reason: str | None = None
     loader: str
@@ -95,6 +97,12 @@ class Result(BaseModel):
     @property
     def rates(self) -> list[float]:
         return [trial.metrics["samples_per_sec"] for trial in self.trials]
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    """0 if something was measured and nothing failed."""
+    statuses = {result.status for result in results}
+    return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
 
 
 def as_typed(value: object) -> str:

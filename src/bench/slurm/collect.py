@@ -41,7 +41,7 @@ def follow(folders: Sequence[CaseFolder], on_end: Callable[[CaseFolder], None]) 
         for folder in close_ended(waiting, queue):
             waiting.remove(folder)
             on_end(folder)
-        for state, reason in (queue[folder.job_id or ""] for folder in waiting):
+        for state, reason in (queue.get(folder.job_id or "", ("", "")) for folder in waiting):
             if state == "PENDING" and reason not in told:
                 told.add(reason)
                 say(f"Waiting in the queue ({reason})")

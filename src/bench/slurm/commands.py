@@ -1,6 +1,5 @@
 """SLURM's command line. Nothing here needs accounting."""
 
-import getpass
 import os
 import re
 import subprocess
@@ -40,7 +39,7 @@ def queue() -> dict[str, tuple[str, str]]:
     """The state and reason of each of this user's jobs. SLURM keeps those that ended for about five minutes."""
     rows = (
         line.split("|", 2)
-        for line in _run("squeue", "-h", "-a", "-r", "-t", "all", "-u", getpass.getuser(), "-o", "%i|%T|%r")
+        for line in _run("squeue", "-h", "-a", "-r", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r")
     )
     return {job: (state, reason) for job, state, reason in rows}
 

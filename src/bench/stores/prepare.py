@@ -33,10 +33,11 @@ class Data:
     store: Store
     cache: Cache
     converts: bool = True
+    known_outline: Outline | None = None  # Inspecting the files again for each of many cases would take minutes.
 
     @cached_property
     def outline(self) -> Outline:
-        return self.dataset.outline()
+        return self.known_outline or self.dataset.outline()
 
     @property
     def in_place(self) -> bool:

@@ -1,5 +1,6 @@
 """The warnings that go with a result, each with its cure."""
 
+import math
 from collections.abc import Sequence
 
 from bench.datasets.source import Source
@@ -35,6 +36,11 @@ def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> li
     return found
 
 
+def of_streaming(result: Result, row_mb: float) -> list[str]:
+    cached = any(trial.metrics.get("host_network_mb", math.inf) < trial.samples * row_mb / 2 for trial in result.trials)
+    return ["Most rows came from the loader's own cache, and not over the network. Use more rows."] * cached
+
+
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:
     found = []
     if (spread := result.metrics.get("samples_per_sec_spread", 0)) > _MOST_SPREAD:
@@ -57,12 +63,13 @@ def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]
                 f"page_cache={wanted} could not be confirmed, since disk reads are not counted here. "
                 "Use a local disk on Linux."
             )
-    elif state != wanted and (state != "remote" or cache_asked not in ("auto", "asis")):
+    elif state == "remote":
+        if cache_asked in ("warm", "cold"):
+            found.append(f"page_cache={cache_asked} does nothing for a store that is streamed. Leave it out.")
+    elif state != wanted:
         cure = {
             "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
             "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
         }
-        found.append(
-            f"page_cache={wanted} was not reached: it was {state}. {cure[wanted] * (state != 'remote')}".strip()
-        )
+        found.append(f"page_cache={wanted} was not reached: it was {state}. {cure[wanted]}")
     return found

@@ -39,7 +39,11 @@ def add_trial(result: Result, setup: Setup, records: Sequence[Record], usages: S
     may_drop = case.settings.drop_last * (batch_size - 1) * max(1, setup.fit.workers) * len(records)
     for name, count in audit(records, source, may_drop).items():
         result.audit[name] = result.audit.get(name, 0) + count
-    timing = time_trial(records, has_step=bool(case.settings.step_ms or case.workload.model))
+    timing = time_trial(
+        records,
+        has_step=bool(case.settings.step_ms or case.workload.model),
+        fixed_work=case.settings.n_samples is not None,
+    )
     if case.uses_loader:
         codes = None if source.labels is None else source.labels.codes
         own = shuffle_metrics(records, source.shape[0], codes)
@@ -76,6 +80,8 @@ def conclude(result: Result, setup: Setup) -> None:
     read_share = float(np.median(shares)) if shares else None
     reached = page_cache.reached(setup.cache, read_share, prepared.stored.paths[0])
     result.conditions.page_cache = "remote" if setup.case.streams else reached
+    if setup.case.streams:
+        result.warnings += doubts.of_streaming(result, row_mb)
     result.warnings += doubts.of_case(result, setup.case.settings.page_cache, setup.cache)
 
 

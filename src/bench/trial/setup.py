@@ -66,12 +66,13 @@ def set_up(case: Case, node: host.Limits, team: Team) -> Setup:
     if missing := case.data.missing():
         raise InputError(
             f"{missing[0].description} is not in {case.data.cache.root}. "
-            "Either the job that prepares it was ended, or this node does not share that folder."
+            "Either the job that prepares it was ended (see its log in .submitit), or this node does not share that "
+            "folder."
         )
     prepared = case.data.prepare()
     if hardware.stage_dir:
         prepared = staged(prepared, hardware.stage_dir)
-    elif case.settings.store_url and case.workload.reads_store:
+    elif case.settings.store_url and case.streams:
         prepared = uploaded(prepared, case.settings.store_url)
     prepared = replace(prepared, stored=replace(prepared.stored, remote=case.streams))
     cache = page_cache.choose(case.settings.page_cache, prepared.epoch_bytes, node.memory_bytes)

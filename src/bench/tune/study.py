@@ -2,29 +2,18 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 from bench.campaign.admit import expected_seconds
 from bench.campaign.plan import Planned
 from bench.campaign.run import Campaign
 from bench.console import say
-from bench.report.ranking import by_rate
 from bench.report.tracking import Tracker
 from bench.results.folder import CaseFolder, read_all
 from bench.results.schema import Result
-from bench.results.stats import pooled
 from bench.tune.goal import Goal
 from bench.tune.search import Search
 
 _GUESSED_RATE = 20_000
-
-
-@dataclass(frozen=True)
-class Finalist:
-    planned: Planned
-    folder: CaseFolder
-    result: Result
 
 
 class Study:
@@ -35,52 +24,36 @@ class Study:
         self._points = [planned for planned in campaign.cases if not planned.skipped]
         self._deadline = started + goal.budget_seconds
         self._seconds_each: list[float] = []
-        self.searched: dict[int, tuple[CaseFolder, Result]] = {}
-
-    @property
-    def root(self) -> Path:
-        return self._campaign.folders.root
+        self._searched: dict[int, tuple[CaseFolder, Result]] = {}
 
     def search(self) -> None:
         search = Search([(p.result.loader, p.result.varied) for p in self._points], self._campaign.settings.seed)
         earlier = self._campaign.folders.earlier()
         for index, planned in enumerate(self._points):
             if planned.result.key in earlier and earlier[planned.result.key][1].status == "ok":
-                self.searched[index] = earlier[planned.result.key]
-                search.tell(index, self._goal.score(self.searched[index][1]))
+                self._searched[index] = earlier[planned.result.key]
+                search.tell(index, self._goal.score(self._searched[index][1]))
         at_once = self._points[0].case.hardware.max_jobs if self._points[0].on_slurm else 1
         while search.untried:
             finals = min(self._goal.finalists * self._rounds * self._cost / at_once, self._goal.budget_seconds / 2)
-            if self.searched and self._left < self._cost + finals:
+            if self._searched and self._left < self._cost + finals:
                 break
             chosen = [search.ask() for _ in range(min(at_once, len(search.untried)))]
             for index, case in zip(chosen, self._run([self._points[index] for index in chosen]).items(), strict=True):
-                self.searched[index] = case
+                self._searched[index] = case
                 search.tell(index, self._goal.score(case[1]))
 
-    def finals(self) -> list[Finalist]:
+    def finals(self) -> None:
         """In turns, so that drift in the machine hits all alike. The trial that chose a finalist does not count."""
-        allowed = [index for index, (_, result) in self.searched.items() if self._goal.allows(result)]
-        allowed.sort(key=lambda index: -self.searched[index][1].metrics["samples_per_sec"])
+        allowed = [index for index, (_, result) in self._searched.items() if self._goal.allows(result)]
+        allowed.sort(key=lambda index: -self._searched[index][1].metrics["samples_per_sec"])
         affordable = int(self._left / self._cost / min(2, self._rounds))
         chosen = allowed[: max(1, min(self._goal.finalists, affordable))]
-        again: dict[int, list[tuple[CaseFolder, Result]]] = {index: [] for index in chosen}
         for turn in range(self._rounds if chosen else 0):
             if self._left < self._cost * (1 if self._points[0].on_slurm else len(chosen)):
                 break
             say(f"Measuring the finalists again, round {turn + 1} of {self._rounds}")
-            cases = [self._points[index].with_seed(self._campaign.settings.seed + turn + 1) for index in chosen]
-            for index, case in zip(chosen, self._run(cases).items(), strict=True):
-                again[index].append(case)
-
-        finalists = []
-        for index, repeats in again.items():
-            folder, found = self.searched[index]
-            result = pooled([result for _, result in repeats]) if repeats else found
-            named = {"varied": found.varied, "arguments": found.arguments, "config": found.config}
-            finalists.append(Finalist(self._points[index], folder, result.model_copy(update=named)))
-        order = [result.id for result in by_rate([finalist.result for finalist in finalists])]
-        return sorted(finalists, key=lambda finalist: order.index(finalist.result.id))
+            self._run([self._points[index].with_seed(self._campaign.settings.seed + turn + 1) for index in chosen])
 
     def _run(self, cases: Sequence[Planned]) -> dict[CaseFolder, Result]:
         started = time.monotonic()

@@ -29,6 +29,8 @@ def main(arguments: Sequence[str]) -> int:
     pairs = [(old, new) for old, new in matched if old and new]
     if not pairs:
         raise InputError(f"No case is in both {options.old} and {options.new}. Run the same command for each.")
+    if not any(old.status == "ok" for old, _ in pairs):
+        raise InputError(f"None of the cases in both was ok in {options.old}, so there is nothing to compare with.")
     both_ok = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
     judged = dict(
         zip((new.name for _, new in both_ok), changes([(old.rates, new.rates) for old, new in both_ok]), strict=True)

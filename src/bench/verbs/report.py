@@ -41,10 +41,7 @@ def main(arguments: Sequence[str]) -> int:
         files = write_report(findings, output, [*DEFAULT_FORMATS, *formats])
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
-    answer = findings.answers[0]
-    print(
-        "\n".join(
-            [answer.text, *([f"  {answer.command}"] if answer.command else []), "", *(shown(file) for file in files)]
-        )
-    )
+    for answer in findings.answers:
+        print(answer.text + (f"\n  {answer.command}\n" if answer.command else "\n"))
+    print("\n".join(map(shown, files)))
     return 0

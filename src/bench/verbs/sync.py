@@ -14,6 +14,7 @@ from bench.report.lamin_run import track_in_lamin
 from bench.report.terminal import print_results
 from bench.report.tracking import Tracker
 from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
+from bench.results.schema import exit_status
 from bench.slurm import collect, commands
 
 
@@ -66,14 +67,15 @@ def main(arguments: Sequence[str]) -> int:
                 print(f"Report: {shown(report)}")
     if len(ended) < len(cases):
         say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
-    return 0 if all_logged else 1
+    return int(not all_logged or bool(ended and exit_status(read_all(ended).values())))
 
 
 def _collect(unsettled: Sequence[CaseFolder]) -> None:
     for folder in unsettled:
         if not folder.job_id and not folder.has_launcher:
             folder.end_without_result("failed", INTERRUPTED)
-    if submitted := [folder for folder in unsettled if folder.job_id]:
+    # The queue shows only this user's jobs, so it says nothing of a colleague's.
+    if submitted := [folder for folder in unsettled if folder.job_id and (folder.ended or folder.is_mine)]:
         try:
             queue = commands.queue()
         except commands.SlurmUnreachable as error:

@@ -16,15 +16,15 @@ from bench.campaign.options import parse_options
 from bench.campaign.overrides import parse, value_of
 from bench.campaign.plan import plan
 from bench.campaign.run import Campaign
+from bench.case import Case
 from bench.console import say, warn
 from bench.contracts import InputError, Request
 from bench.disk import CONF
 from bench.redact import redact
-from bench.report.findings import Findings
-from bench.results.folder import find_cases
+from bench.results.schema import Result, exit_status
 from bench.schema import checked
 from bench.tune.goal import Goal
-from bench.tune.study import Finalist, Study
+from bench.tune.study import Study
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -46,6 +46,8 @@ def main(arguments: Sequence[str]) -> int:
         )
     if len({(planned.result.dataset.fingerprint, planned.case.settings.batch_size) for planned in campaign.cases}) > 1:
         raise InputError("A search compares settings on one dataset and batch size. Give each a single value.")
+    if not all(planned.case.uses_loader for planned in campaign.cases):
+        raise InputError("A search is over loaders' settings, and so needs workload=epoch.")
     skipped = [planned for planned in campaign.cases if planned.skipped]
     say(f"Searching {len(campaign.cases) - len(skipped)} points for at most {goal.budget_seconds:g} s.")
     for planned in {planned.result.loader: planned for planned in skipped}.values():
@@ -57,31 +59,29 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     admit.refuse_large(campaign.unprepared, [*(own for own in arguments if not own.startswith("tune."))])
 
+    searched = {planned.result.key: planned for planned in campaign.cases}
     tracker = app.tracker_of(campaign)
     study = Study(campaign, goal, rounds, tracker, started)
     with app.resumable(campaign):
         study.search()
-        finalists = study.finals()
+        study.finals()
 
-    added = {f"{key}={value}" for key, value in brief.items()}
-    cases = dict(study.searched.values())
-    for finalist in finalists:
-        finalist.result.arguments = [own for own in finalist.result.arguments if own not in added]
-        cases[finalist.folder] = finalist.result
-    winners = [finalist for finalist in finalists if goal.allows(finalist.result)]
-    findings = Findings(cases, goal.min_mixing, contenders=[winner.folder for winner in winners])
-    app.conclude(campaign, findings, tracker, find_cases([study.root]))
-    if not winners:
+    findings = app.conclude(
+        campaign, tracker, goal.min_mixing, lambda result: result.key in searched and goal.allows(result)
+    )
+    answers = [(answer.best, answer.text) for answer in findings.answers if answer.best]
+    if not answers:
         print(
             "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
         )
         return 1
-    if len(winners[0].result.trials) < 2:
+    winner, text = max(answers, key=lambda answer: answer[0].metrics["samples_per_sec"])
+    if len(winner.trials) < 2:
         warn("The winner was not measured twice again, and may be a lucky draw. Raise tune.budget_seconds.")
-    answer = next(answer for answer in findings.answers if answer.command)
-    print(f"\n{answer.text}\n\nOverrides:\n  {shlex.join(winners[0].result.arguments)}")
-    print(f"\nIn a training script:\n\n{redact(_snippet(winners[0]))}")
-    return app.exit_status(cases.values())
+    overrides = [own for own in winner.arguments if own not in {f"{key}={value}" for key, value in brief.items()}]
+    print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
+    print(f"\nIn a training script:\n\n{redact(_snippet(searched[winner.key].case, winner))}")
+    return exit_status(findings.cases.values())
 
 
 def _goal(overrides: Sequence[str]) -> Goal:
@@ -101,10 +101,10 @@ def _brief(point: Point) -> dict[str, object]:
     return {"repeats": 1}
 
 
-def _snippet(winner: Finalist) -> str:
-    case, loader = winner.planned.case, winner.planned.case.loader
+def _snippet(case: Case, winner: Result) -> str:
+    loader = case.loader
     if dataclasses.is_dataclass(loader):
-        loader = replace(loader, **winner.result.conditions.loader_settings)
+        loader = replace(loader, **winner.conditions.loader_settings)
     stored = case.data.prepare().stored
     request = Request(
         batch_size=case.settings.batch_size, shuffle=case.settings.shuffle, drop_last=case.settings.drop_last
