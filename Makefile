@@ -10,7 +10,8 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 # The pinned torch is not built for every CUDA version, so a chosen build takes the newest that it has.
 PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--constraints constraints.txt)
 comma := ,
-TESTED := tiledb,deeplake,tensorflow,s3
+# Deep Lake calls home, so outside CI it is tested only if you have installed it.
+TESTED := tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
 .PHONY: help run test lint install constraints
 
@@ -20,7 +21,7 @@ help:  ## List these targets
 run: $(VENV)/.installed  ## Compare the three main loaders. ARGS="key=value ..." passes overrides
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection) $(ARGS)
 
-test: $(VENV)/.tested  ## Run the tests, with every extra. ARGS goes to pytest
+test: $(VENV)/.tested  ## Install the other loaders, and run the tests. ARGS goes to pytest
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
@@ -38,7 +39,7 @@ install: | $(UV)  ## Set up VENV. EXTRAS=cuda13 adds an extra, and TORCH=cpu or 
 
 constraints: | $(UV)  ## Pin the newest versions that resolve
 	$(UV) pip compile --quiet --universal --python-version 3.12 --python "$(PYTHON)" --upgrade --no-header --no-annotate \
-		$(addprefix --extra ,$(subst $(comma), ,lamin,$(TESTED))) --group dev pyproject.toml --output-file constraints.txt
+		$(addprefix --extra ,$(subst $(comma), ,lamin,deeplake,$(TESTED))) --group dev pyproject.toml --output-file constraints.txt
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(MAKE) --no-print-directory install

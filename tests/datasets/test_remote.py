@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from support import QUICK, counts, free_port, need_isolation, until, write
+from support import QUICK, counts, free_port, need_deeplake, until, write
 from support.s3 import SECRET, running_s3
 
 BRIEF = ["repeats=1", "n_samples=-1", "workload.warmup_seconds=0", "batch_size=64"]
@@ -45,7 +45,7 @@ def test_remote_zarr_is_read_where_it_lies(s3, launch):
 
 
 def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
-    need_isolation()
+    need_deeplake()
     loaders = "loader=annbatch,scdataset,mapped_collection,tiledb_ml,deeplake"
     outcome = launch(
         *QUICK, "dataset.n_obs=300", "batch_size=64", loaders, "store_url=s3://atlas/stores", "-m", **s3[1]

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from bench.loaders.memory import Arrangement
-from support import LOADERS, QUICK, need_isolation, own_warnings
+from support import LOADERS, QUICK, need_deeplake, own_warnings
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 
@@ -42,7 +42,7 @@ def test_it_shuffles_with_labels_and_keeps_order_without(bench, loader):
 )
 def test_its_other_routes_pass_the_audit(bench, settings):
     if "deeplake" in settings:
-        need_isolation()
+        need_deeplake()
     [result] = bench(*SMALL, *settings.split()).all_ok(1)
     assert result["audit"]["epochs_checked_for_gaps"]
 

@@ -10,6 +10,7 @@ from urllib.request import urlopen
 
 import mlflow
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from support import CONF, QUICK, free_port, is_gone, runs_of, until
@@ -40,13 +41,17 @@ def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, m
             page.goto(links[0])
             expect(page.get_by_text("annbatch chunk_size=64").first).to_be_visible(timeout=60_000)
             page.goto(links[1])
-            row = page.locator("tr", has=page.get_by_text("samples_per_sec", exact=True)).first
-            expect(row).to_be_attached(timeout=60_000)
-            shown = sorted(float(cell.replace(",", "")) for cell in row.locator("td").all_inner_texts())
+            expect(page.locator("svg").get_by_text("samples_per_sec").first).to_be_attached(timeout=60_000)
+            cells, shown = page.get_by_role("grid").last, []
+
+            def shows_both_rates():  # The table of metrics draws only the rows in view.
+                shown.extend(map(float, re.findall(r"\d+(?:\.\d+)?", cells.inner_text())))
+                cells.evaluate("grid => grid.scrollBy(0, 50)")
+                return all(pytest.approx(result["metrics"]["samples_per_sec"], abs=0.1) in shown for result in results)
+
+            until(shows_both_rates, 60)
     finally:
         ui.terminate()
-    for cell, rate in zip(shown, sorted(result["metrics"]["samples_per_sec"] for result in results), strict=True):
-        assert abs(cell / rate - 1) < 1e-3
     assert ui.finish().status == 0
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 

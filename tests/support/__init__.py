@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -18,7 +19,8 @@ from network import ISOLATED
 ROOT = Path(__file__).parents[2]
 CONF = str(ROOT / "tests" / "conf")
 EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
-LOADERS = [name for name in EVERY_LOADER if ISOLATED or name != "deeplake"]
+HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
+LOADERS = [name for name in EVERY_LOADER if HAS_DEEPLAKE or name != "deeplake"]
 ALL_LOADERS = "loader=" + ",".join(LOADERS)
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
 
@@ -74,6 +76,10 @@ def need(present, what):
 
 def need_isolation():
     need(ISOLATED, "root, for a network namespace")
+
+
+def need_deeplake():
+    need(HAS_DEEPLAKE, "the extra `deeplake`, and root for a network namespace")
 
 
 def until(condition, seconds=300):

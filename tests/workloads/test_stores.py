@@ -14,14 +14,14 @@ from bench.datasets.generated import Generated
 from bench.stores.h5ad import H5ad
 from bench.stores.prepare import Data
 from bench.workloads.write import Write
-from support import need_isolation, own_warnings
+from support import need_deeplake, own_warnings
 
 BRIEF = ["repeats=1", "n_samples=-1", "batch_size=100", "hydra.sweep.dir=out", "-m"]
 STORES = "store=h5ad,zarr,zarr_shuffled,tiledb,deeplake"
 
 
 def test_each_store_is_read_and_written_and_reported_in_its_own_units(bench):
-    need_isolation()
+    need_deeplake()
     command = ["dataset=tiny", "dataset.n_obs=450", "workload=read,write", "workload.pattern=full,sequential,random"]
     outcome = bench(*command, STORES, "workload.warmup_seconds=0", "data_dir=data", *BRIEF)
     for result in outcome.all_ok(20):
@@ -51,7 +51,7 @@ def test_a_store_that_does_not_read_back_is_invalid(cache):
 
 
 def test_images_are_compressed_read_and_iterated(bench):
-    need_isolation()
+    need_deeplake()
     images = ["dataset=images", "dataset.n_obs=120", "dataset.size=32", *BRIEF]
     results = bench(*images, "workload=write,read", "store=png,deeplake").all_ok(4)
     assert results[0]["metrics"]["store_size_mb"] < 0.95 * 120 * 32 * 32 * 3 / 1e6

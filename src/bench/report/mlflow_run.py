@@ -40,7 +40,9 @@ def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, resul
     }
     tags = {_key(key): str(value)[:5000] for key, value in tags.items() if value is not None}
     run_id = client.create_run(experiment_id, started, tags, result.name[:250]).info.run_id
-    metrics = [Metric(name, value, ended, 0) for name, value in result.metrics.items()]
+    # The comparison page draws the metric that was logged first.
+    names = sorted(result.metrics, key="samples_per_sec".__ne__)
+    metrics = [Metric(name, result.metrics[name], ended, 0) for name in names]
     params = [Param(_key(key), as_typed(value)[:6000]) for key, value in result.parameters.items() if value is not None]
     client.log_batch(run_id, metrics=[*metrics, *_series(folder, result, started)], params=params)
     facts = result.dataset
