@@ -11,15 +11,15 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--constraints constraints.txt)
 comma := ,
 # Deep Lake calls home, so outside CI it is tested only if you have installed it.
-TESTED := tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
+TESTED := cellstream,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
 .PHONY: help run test lint install constraints
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
-run: $(VENV)/.installed  ## Compare the three main loaders. ARGS="key=value ..." passes overrides
-	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection) $(ARGS)
+run: $(VENV)/.installed  ## Compare the main loaders. ARGS="key=value ..." passes overrides
+	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
 
 test: $(VENV)/.tested  ## Install the other loaders, and run the tests. ARGS goes to pytest
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

@@ -79,6 +79,9 @@ def _root(campaign: Campaign) -> str:
 
 
 def prepare(arguments: Sequence[str]) -> int:
+    keys = {argument.partition("=")[0] for argument in arguments}
+    if "store" in keys and not any(key.startswith(("loader", "sweep", "workload")) for key in keys):
+        arguments = ["workload=read", *arguments]  # The store itself is meant, whatever the default loader reads.
     if not (campaign := _campaign(arguments, multirun=True)):
         return 0
     if campaign.settings.dry_run:

@@ -102,6 +102,7 @@ class Request:
         The ranks must split each epoch between them.
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
+        A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
     """
 
     batch_size: int

@@ -49,6 +49,23 @@ class Matrix:
         if self._indptr.shape != (major + 1,) or self._indptr[major] > min(self.n_values, self._indices.shape[0]):
             raise ValueError("its indptr does not match its shape and its data")
 
+    def row_edges(self) -> NDArray[np.int64]:
+        """The checked indptr that a sparse matrix has, or would have, as CSR."""
+        edges = np.asarray(self._indptr[...], np.int64)
+        if edges[0] != 0 or (np.diff(edges) < 0).any():
+            raise ValueError("its indptr is damaged")
+        if self._indices.dtype.kind not in "iu":
+            raise ValueError(f"its indices are {self._indices.dtype}, not integers")
+        if self.layout == "csr":
+            return edges
+        lengths = np.zeros(self.shape[0] + 1, np.int64)
+        for start in range(0, edges[-1], _SCAN_VALUES):
+            rows = self._indices[start : min(start + _SCAN_VALUES, edges[-1])].astype(np.int64)
+            if rows.min() < 0 or rows.max() >= self.shape[0]:
+                raise ValueError("a row index is out of range")
+            lengths[1:] += np.bincount(rows, minlength=self.shape[0])
+        return np.cumsum(lengths)
+
     def take(self, rows: Rows) -> Block:
         """The given rows, which are sorted and distinct. Consecutive ones are read together."""
         if self.layout == "csc":

@@ -18,7 +18,7 @@ from bench.anndata_io.matrix import Block, Rows
 
 type H5adCompressor = Literal["none", "gzip", "lzf", "lz4", "zstd"]
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
-# From a name, a row's shape, a dtype and how many of its rows one row of the matrix takes: an empty, growable array.
+# From a name, a row's shape, a dtype and how many of its rows one row of the matrix takes: an array to fill.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
 
 
@@ -52,6 +52,16 @@ def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H
             )
 
         _write(root, content, create, np.dtype(np.int32))
+
+
+def write_contiguous_h5ad(path: Path, content: Content, n_values: int) -> None:
+    """Without chunks, which needs the number of stored values beforehand, and with the narrowest type of index."""
+    with h5py.File(path, "w", alignment_threshold=2**16, alignment_interval=2**12) as root:
+
+        def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
+            return root.create_dataset(name, (len(content.rows), *tail) if tail else (n_values,), dtype)
+
+        _write(root, content, create, np.min_scalar_type(len(content.genes) - 1))
 
 
 def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, compressor: ZarrCompressor) -> None:
@@ -106,13 +116,13 @@ def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[
 
 
 class _Appender:
-    """Grows an array by whole shards or chunks, since writing part of one means reading it back."""
+    """Fills or grows an array by whole shards or chunks, since writing part of one means reading it back."""
 
     def __init__(self, array: Node) -> None:
         self._array = array
-        self._unit = (getattr(array, "shards", None) or array.chunks)[0]
+        self._unit = (getattr(array, "shards", None) or array.chunks or (1,))[0]
         self._held: list[NDArray[Any]] = []
-        self._length = 0
+        self._length = self._written = 0
 
     def append(self, values: NDArray[Any]) -> None:
         self._held.append(values.astype(self._array.dtype, copy=False))
@@ -124,7 +134,9 @@ class _Appender:
         if not self._length:
             return
         values = np.concatenate(self._held) if len(self._held) > 1 else self._held[0]
-        start, count = self._array.shape[0], self._length - keep
-        self._array.resize((start + count, *values.shape[1:]))
-        self._array[start:] = values[:count]
+        start, count = self._written, self._length - keep
+        self._written += count
+        if self._written > self._array.shape[0]:
+            self._array.resize((self._written, *values.shape[1:]))
+        self._array[start : self._written] = values[:count]
         self._held, self._length = [values[count:].copy()], keep

@@ -96,5 +96,5 @@ def begin(planned: Planned, folder: CaseFolder) -> None:
     for name, content in {"config": planned.result.config, "overrides": planned.result.arguments}.items():
         text = yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
         (folder.path / ".hydra" / f"{name}.yaml").write_text(text, encoding="utf-8")
-    if planned.skipped:
+    if planned.ruled_out:
         folder.save(planned.result)

@@ -19,13 +19,13 @@ from bench.contracts import InputError
 from bench.datasets.source import Outline
 from bench.disk import digest
 from bench.report.tracking import tracking_uri
-from bench.results.schema import Conditions, DatasetFacts, Result, flatten
+from bench.results.schema import Conditions, DatasetFacts, Result, Status, flatten
 from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
 
 _GROUPS = ("dataset", "store", "hardware", "workload")
 
 
-@dataclass
+@dataclass(eq=False)
 class Planned:
     """`config` is what the job gets. `result` stands for the case until it has run."""
 
@@ -33,6 +33,7 @@ class Planned:
     config: Config
     hydra: DictConfig
     result: Result
+    ruled_out: bool = False
 
     @property
     def launcher(self) -> str:
@@ -58,7 +59,11 @@ class Planned:
         return Planned(case, self.config | {"seed": seed}, self.hydra, result)
 
     def skip(self, reason: str) -> None:
-        self.result.status, self.result.reason = "skipped", reason
+        self.rule_out("skipped", reason)
+
+    def rule_out(self, status: Status, reason: str) -> None:
+        """It has ended without running."""
+        self.result.status, self.result.reason, self.ruled_out = status, reason, True
 
 
 def plan(composer: Composer, points: Sequence[Point]) -> list[Planned]:

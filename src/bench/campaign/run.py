@@ -73,9 +73,7 @@ class Campaign:
             note = (
                 f"skipped: {planned.result.reason}" if planned.skipped else f"store {planned.result.conditions.store}"
             )
-            lines.append(
-                f"{planned.result.name}  ({note if any(planned is p for p in self._open) else 'done or queued'})"
-            )
+            lines.append(f"{planned.result.name}  ({note if planned in self._open else 'done or queued'})")
         recipes = {recipe.name: recipe for planned in self.unprepared for recipe in planned.case.data.missing()}
         lines += [
             f"To write: {recipe.description}, about {human_size(recipe.estimated_bytes)}" for recipe in recipes.values()
@@ -86,7 +84,9 @@ class Campaign:
 
     def prepare(self) -> str | None:
         """Only the data. Returns what went wrong in a job, if anything did."""
-        self.prepare_here()
+        for planned in self.unprepared:
+            if not planned.on_slurm:
+                planned.case.data.prepare()
         if not (remote := [planned for planned in self.unprepared if planned.on_slurm]):
             return None
         with self.folders.claim():
@@ -105,7 +105,7 @@ class Campaign:
 
     def run(self, on_start: Callable[[], None], on_end: Callable[[CaseFolder], None]) -> list[CaseFolder]:
         """`on_start` and `on_end` are called between measurements. Ctrl-C fails the cases that are left."""
-        self.prepare_here()
+        self.prepare_for_measuring()
         with self.folders.claim():
             folders = self.folders.assign(self.cases)
             folder_of = {planned.result.key: folder for planned, folder in zip(self.cases, folders, strict=True)}
@@ -130,10 +130,20 @@ class Campaign:
                 raise
         return folders
 
-    def prepare_here(self) -> None:
-        for planned in self.unprepared:
-            if not planned.on_slurm:
+    def prepare_for_measuring(self) -> None:
+        """A store that cannot be written fails its own cases, if that leaves any others."""
+        for planned in [planned for planned in self.unprepared if not planned.on_slurm]:
+            self.unprepared.remove(planned)
+            try:
                 planned.case.data.prepare()
+            except InputError as error:
+                names = {recipe.name for recipe in planned.case.data.missing()[:1]}
+                lost = [own for own in self._local if names & {recipe.name for recipe in own.case.data.missing()}]
+                if not lost or len(lost) == len(self._local):
+                    raise
+                for own in lost:
+                    own.rule_out("failed", str(error))
+                    self._local.remove(own)
 
     def _submit(self, submitter: Submitter, folder_of: dict[str, CaseFolder], submitted: list[str]) -> None:
         if remote := [planned for planned in self.unprepared if planned.on_slurm]:

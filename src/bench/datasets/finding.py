@@ -11,26 +11,26 @@ from bench.datasets.part import reading
 from bench.remote import is_remote, listing, locate, reaching
 
 
-def find(pattern: str) -> list[Path]:
+def find(pattern: str, key: str = "dataset.path") -> list[Path]:
     literal = locate(pattern)
     if is_remote(literal):
         with reaching(pattern):
-            return [path for match in _remote_matches(literal) for path in _parts_of(match)]
+            return [path for match in _remote_matches(literal, key) for path in _parts_of(match)]
     if pattern and literal.exists():
         matches = [literal]
     else:
         matches = in_order([Path(match) for match in glob.glob(str(literal), recursive=True) if pattern])  # noqa: PTH207
     if not matches:
-        raise InputError(f"dataset.path={pattern} matches nothing. Relative paths start at {Path.cwd()}.")
+        raise InputError(f"{key}={pattern} matches nothing. Relative paths start at {Path.cwd()}.")
     return [path.resolve() for match in matches for path in _parts_of(match)]
 
 
-def _remote_matches(url: Any) -> list[Path]:
+def _remote_matches(url: Any, key: str) -> list[Path]:
     if not glob.has_magic(url.path):
         listing(url)  # Raises the true cause, where `exists` would only say no.
         return [url]
     if not (matches := url.fs.glob(url.path)):
-        raise InputError(f"dataset.path={url} matches nothing.")
+        raise InputError(f"{key}={url} matches nothing.")
     return in_order([locate(url.fs.unstrip_protocol(match)) for match in matches])
 
 

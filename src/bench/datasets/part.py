@@ -52,7 +52,8 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def inspect(path: Path, layer: str | None, label: str | None) -> Part:
+def inspect(path: Path, layer: str | None, label: str | None, section: str = "dataset.") -> Part:
+    """`section` is what stands before `layer` and `label` where the user sets them."""
     with reading(path):
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path} is empty. Copy or download it again.")
@@ -62,7 +63,7 @@ def inspect(path: Path, layer: str | None, label: str | None) -> Part:
                 f"{path} is not AnnData: it holds {', '.join(sorted(root.keys())) or 'nothing'}, but no obs and var. "
                 "Convert it to .h5ad first, for example with scanpy."
             )
-        key, var = _locate(root, path, layer)
+        key, var = _locate(root, path, layer, section)
         matrix, obs = Matrix(root[key]), root["obs"]
         matrix.check()
         genes = tuple(frames.read_index(root[var]))
@@ -73,7 +74,7 @@ def inspect(path: Path, layer: str | None, label: str | None) -> Part:
             hint = suggest(label, columns)
             raise InputError(
                 f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. "
-                f"{hint if hint.startswith('Did') else 'Set dataset.label to one of them, or to null.'}"
+                f"{hint if hint.startswith('Did') else f'Set {section}label to one of them, or to null.'}"
             )
         readable_as_is = (
             key == "X"
@@ -100,7 +101,7 @@ def inspect(path: Path, layer: str | None, label: str | None) -> Part:
         )
 
 
-def _locate(root: Node, path: Path, layer: str | None) -> tuple[str, str]:
+def _locate(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
     """The keys of the chosen matrix and of its genes."""
     held = {name: (f"layers/{name}", "var") for name in (root["layers"].keys() if "layers" in root else ())}
     if "raw.X" in root:
@@ -113,7 +114,7 @@ def _locate(root: Node, path: Path, layer: str | None) -> tuple[str, str]:
         return held[layer or "X"]
     missing = f"{path} has no {f'layer {layer}' if layer else 'X'}"
     if held:
-        raise InputError(f"{missing}. Set dataset.layer to one of: {', '.join(sorted(held))}.")
+        raise InputError(f"{missing}. Set {section}layer to one of: {', '.join(sorted(held))}.")
     raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
 
 

@@ -8,17 +8,15 @@ from typing import ClassVar
 import anndata
 import numpy as np
 
-from bench.anndata_io.frames import read_codes
-from bench.anndata_io.groups import open_group
 from bench.anndata_io.matrix import by_part, stack
 from bench.contracts import Batch, Epochs, Request, Stored
 from bench.loaders import snippets
-from bench.loaders.rows import random_batches
+from bench.loaders.rows import numbering, random_batches
 
 
 @dataclass(frozen=True)
 class AnndataBacked:
-    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")
     requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
 
     def snippet(self, stored: Stored, request: Request) -> str:
@@ -26,9 +24,7 @@ class AnndataBacked:
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        labels = None
-        if stored.label:
-            labels = np.concatenate([read_codes(open_group(p), stored.label, stored.categories) for p in stored.paths])
+        number = numbering(stored)
         with ExitStack() as files:
             matrices = []
             for path in stored.paths:
@@ -41,6 +37,6 @@ class AnndataBacked:
                 for drawn in random_batches(stored.shape[0], request, epoch):
                     rows = np.sort(drawn)  # h5py reads dense rows only in ascending order.
                     x = stack([matrices[part][own] for part, own in by_part(rows, lengths)])
-                    yield Batch(x, rows, None if labels is None else labels[rows].astype(np.int64))
+                    yield Batch(x, *number(rows))
 
             yield batches

@@ -16,7 +16,7 @@ from bench.schema import Count
 class MappedCollection:
     num_workers: Count | None = None
 
-    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")
     requires: ClassVar[tuple[str, ...]] = ("lamindb", "h5py")
     extra: ClassVar[str] = "lamin"
     streams: ClassVar[bool] = True

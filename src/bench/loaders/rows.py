@@ -1,13 +1,14 @@
 """Row numbers and labels, for the libraries that leave them to their caller."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from bench.anndata_io.frames import read_codes
-from bench.anndata_io.groups import Node
+from bench.anndata_io.groups import Node, open_group
 from bench.anndata_io.matrix import Rows
 from bench.contracts import Request, Stored
 
@@ -20,6 +21,22 @@ def read_obs(root: Node, stored: Stored) -> pd.DataFrame:
     if stored.row_column:
         columns["row"] = root["obs"][stored.row_column][...]
     return pd.DataFrame(columns)
+
+
+def numbering(stored: Stored) -> Callable[[Rows], tuple[Rows, Rows | None]]:
+    """For an AnnData store: from positions in it to their row numbers in the source, and their labels."""
+    obs = pd.concat([read_obs(open_group(path), stored) for path in stored.paths], ignore_index=True)
+    rows, labels = (obs[name].to_numpy() if name in obs else None for name in ("row", "label"))
+    return lambda positions: (positions if rows is None else rows[positions], pick(labels, positions))
+
+
+def pick(labels: NDArray[np.integer] | None, rows: Rows) -> Rows | None:
+    return None if labels is None else labels[rows].astype(np.int64)
+
+
+def epoch_seed(request: Request, epoch: int) -> int:
+    """For the libraries that take one seed, and would give the same order with it in every epoch."""
+    return int(np.random.SeedSequence([request.seed, epoch]).generate_state(1)[0])
 
 
 def random_batches(n_obs: int, request: Request, epoch: int) -> Iterator[Rows]:

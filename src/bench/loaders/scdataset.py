@@ -1,20 +1,18 @@
 """scDataset: fetches several batches' worth of random blocks at once, from whatever collection it is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import anndata
-import numpy as np
-import pandas as pd
 
 from bench.anndata_io.groups import open_group
 from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders import snippets
-from bench.loaders.rows import read_obs
+from bench.loaders.rows import numbering
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
 
@@ -29,13 +27,13 @@ class ScDataset:
     prefetch_factor: Positive | None = None
     fetch: Literal["runs", "anncollection"] = "runs"
 
-    formats: ClassVar[tuple[str, ...]] = ("h5ad", "zarr", "zarr_shuffled")
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled")
     requires: ClassVar[tuple[str, ...]] = ("scdataset", "anndata", "h5py")
     streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("scdataset",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.fetch == "anncollection" and (stored.format != "h5ad" or stored.remote):
+        if self.fetch == "anncollection" and ("h5ad" not in stored.format or stored.remote):
             raise Unsupported("loader.fetch=anncollection reads local .h5ad files. Use store=h5ad.")
         fitting = max(1, min(_FETCH_FACTOR, stored.shape[0] // request.world_size // request.batch_size))
         fetch_factor = self.fetch_factor or fitting
@@ -94,9 +92,7 @@ class _Runs:
 
     def __getitem__(self, positions: Rows) -> tuple[Block, Rows, Rows | None]:
         """scDataset has sorted the positions, so the labels must be taken here, and not before."""
-        rows = self._obs["row"].to_numpy()[positions] if self.stored.row_column else positions
-        labels = self._obs["label"].to_numpy()[positions].astype(np.int64) if self.stored.label else None
-        return self._read(positions), rows, labels
+        return self._read(positions), *self._number(positions)
 
     def _read(self, positions: Rows) -> Block:
         lengths = [matrix.shape[0] for matrix in self._matrices]
@@ -107,8 +103,8 @@ class _Runs:
         return [Matrix(open_group(path)["X"], cache_indptr=True) for path in self.stored.paths]
 
     @cached_property
-    def _obs(self) -> pd.DataFrame:
-        return pd.concat([read_obs(open_group(path), self.stored) for path in self.stored.paths], ignore_index=True)
+    def _number(self) -> Callable[[Rows], tuple[Rows, Rows | None]]:
+        return numbering(self.stored)
 
 
 class _Tutorial(_Runs):

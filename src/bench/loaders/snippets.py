@@ -1,4 +1,4 @@
-"""Code that builds each library's loader as its adapter does, in a script that needs nothing from this project."""
+"""Code that builds each library's loader as its adapter does, in a script that needs nothing of the harness."""
 
 import os
 from pathlib import Path
@@ -36,8 +36,8 @@ if __name__ == "__main__":
 
 
 def scdataset(settings: Any, stored: Stored, request: Request) -> str:
-    opener = "h5py.File(path)" if stored.format == "h5ad" else 'zarr.open_group(path, mode="r")'
-    pipeline = 'zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})\n' * (stored.format != "h5ad")
+    opener = "h5py.File(path)" if "h5ad" in stored.format else 'zarr.open_group(path, mode="r")'
+    pipeline = 'zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})\n' * ("h5ad" not in stored.format)
     matrix = f'anndata.io.sparse_dataset({opener}["X"])' if stored.sparse else f'{opener}["X"]'
     tensor = "torch.sparse_csr_tensor(x.indptr, x.indices, x.data, x.shape)" if stored.sparse else "torch.from_numpy(x)"
     index = "own" if stored.sparse else "np.flatnonzero(own)"
@@ -112,6 +112,19 @@ for start in range(0, {stop}, {request.batch_size}):
     rows = np.sort(order[start : start + {request.batch_size}])
     parts = zip(matrices, offsets, np.split(rows, np.searchsorted(rows, offsets[1:-1])))
     x = {_stack(stored)}([own[index - first] for own, first, index in parts if len(index)])"""
+
+
+def direct(settings: Any, stored: Stored, request: Request) -> str:
+    return f"""\
+from bench.direct import DirectLoader
+
+{_paths(stored)}
+loader = DirectLoader(
+    paths, batch_size={request.batch_size}, shuffle={request.shuffle}, drop_last={request.drop_last},
+    block_size={settings.block_size}, buffer_size={settings.buffer_size}, label={stored.label!r}, device="cpu",
+)
+for batch in loader:
+    x, labels = batch.x, batch.labels"""
 
 
 def _stack(stored: Stored) -> str:

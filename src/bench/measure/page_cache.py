@@ -1,5 +1,7 @@
 """Put a store into the page cache or out of it, without root, and judge by the bytes read whether that worked."""
 
+import ctypes
+import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -28,14 +30,28 @@ def warm(paths: Iterable[Path]) -> None:
 
 
 def evict(paths: Iterable[Path]) -> None:
-    """Mapped pages and tmpfs stay, and so does everything on a system without posix_fadvise."""
+    """tmpfs and what other processes have mapped stay, and so does everything on a system without posix_fadvise."""
     if not hasattr(os, "posix_fadvise"):
         return
-    for path in files_under(paths):
+    files = list(files_under(paths))
+    _release_mapped({str(path.resolve()) for path in files})
+    for path in files:
         with path.open("rb") as file:
             with suppress(OSError):
                 os.fdatasync(file.fileno())  # Dirty pages cannot be dropped.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _release_mapped(names: set[str]) -> None:
+    """The kernel evicts no page that is mapped. This process's shared maps stay valid, and fault them in anew."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    with suppress(FileNotFoundError):
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+            extent, rights, *_, name = line.split(maxsplit=5)
+            if name in names and rights.endswith("s"):
+                start, stop = (int(address, 16) for address in extent.split("-"))
+                madvise(start, stop - start, mmap.MADV_DONTNEED)
 
 
 def reached(attempted: str, read_share: float | None, path: Path) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.report.findings import Findings
 from bench.report.plotting import Figure, Json, Palette, axis, layout, rows_axis, scale, text
-from bench.report.words import rate
+from bench.report.words import host_limits, rate
 from bench.results.metrics import METRICS
 from bench.results.schema import Result
 
@@ -55,15 +55,17 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
         rows = [row for row, result in enumerate(shown) if result.loader == loader]
         own = [shown[row] for row in rows]
         bars = error_bars(own) | {"color": palette.colour(loader)}
-        data.append(_points(findings, own, [rates[row] for row in rows], rows, palette) | {"error_x": bars})
+        data.append(
+            _points(findings, own, [rates[row] for row in rows], rows, palette) | {"error_x": bars, "showlegend": False}
+        )
+    limits = list(_limits(shown))
     y, height = rows_axis([findings.label(result) for result in shown])
     beside = [
         {"x": 1, "xref": "paper", "xanchor": "left", "y": row, "text": _beside(shown[row]), "showarrow": False}
         for row in range(len(shown))
     ]
-    figure = layout(
-        axis("samples_per_sec", **scale(rates)), y | {"showgrid": True}, height, annotations=beside, showlegend=False
-    )
+    x = axis("samples_per_sec", **scale([*rates, *(value for limit in limits for value in limit["x"])]))
+    figure = layout(x, y | {"showgrid": True}, height, annotations=beside, showlegend=bool(limits))
     figure["margin"]["r"] = 80
     figure["shapes"] = [
         {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": row - 0.5, "y1": row - 0.5, "line": {"width": 1}}
@@ -71,7 +73,28 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
         if findings.apart(shown[row]) != findings.apart(shown[row - 1])
     ]
     note += " Cases under different conditions are ranked apart." * (len(order) > 1)
-    return Figure("ranking", "Throughput", "The median of the trials, with the 95% interval." + note, data, figure)
+    note = f"The median of the trials, with the 95% interval.{note} {host_limits(findings.measured)}"
+    return Figure("ranking", "Throughput", note.strip(), data + limits, figure)
+
+
+def _limits(shown: Sequence[Result]) -> Iterator[Json]:
+    """A mark on each case's row. The disk does not limit a case that reads from the page cache."""
+    for metric, symbol in ("copy_limit_samples_per_sec", "line-ns-open"), ("disk_limit_samples_per_sec", "x-thin-open"):
+        points = {
+            row: result.metrics[metric]
+            for row, result in enumerate(shown)
+            if metric in result.metrics and not (metric.startswith("disk") and result.conditions.page_cache == "warm")
+        }
+        if points:
+            yield {
+                "name": METRICS[metric].label,
+                "x": list(points.values()),
+                "y": list(points),
+                "mode": "markers",
+                "marker": {"color": "#555", "symbol": symbol, "size": 11, "line": {"width": 1.5}},
+                "hovertext": [f"{METRICS[metric].label}: {rate(value)} samples/s" for value in points.values()],
+                "hoverinfo": "text",
+            }
 
 
 def _beside(result: Result) -> str:

@@ -22,10 +22,18 @@ _COLOURS = (
     "#999933",
     "#882255",
     "#555555",
+    "#44AA99",
+    "#AA4499",
+    "#000000",
+    "#CC6677",
+    "#117733",
 )
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star")
 # So that these look the same in every report.
-_RESERVED = ("annbatch", "scdataset", "mapped_collection", "anndata_backed", "tiledb_ml", "deeplake", "memory")
+_RESERVED = (
+    *("annbatch", "scdataset", "mapped_collection", "anndata_backed", "tiledb_ml", "deeplake", "memory"),
+    *("cellstream", "scdl", "scvi", "slaf", "soma", "direct"),
+)
 
 
 @dataclass(frozen=True)

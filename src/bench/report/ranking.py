@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.console import shown
-from bench.report.words import FIGURES, listed, shared_conditions, unshared_conditions
+from bench.report.words import FIGURES, host_limits, listed, shared_conditions, unshared_conditions
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.stats import tied
@@ -33,6 +33,7 @@ def ranking(results: Sequence[Result]) -> Ranking:
         "loader": lambda result: result.loader,
         "varied": lambda result: result.variation(besides="store"),
         "store": lambda result: result.conditions.store,
+        "route": lambda result: result.conditions.route or "",
         "layout": lambda result: result.conditions.layout or "",
         **unshared_conditions(measured),
     }
@@ -47,6 +48,7 @@ def ranking(results: Sequence[Result]) -> Ranking:
         rows.append([rank, *(cell(result) for cell in described.values()), *cells])
 
     remarks = ["= marks a tie: the difference is within the noise."] * any("=" in rank for rank in ranks)
+    remarks += filter(None, [host_limits(measured)])
     if any(result.config["hardware"]["device"] == "auto" and result.conditions.device == "cpu" for result in measured):
         remarks.append("No GPU was found, so these are CPU figures. `bench doctor` says why.")
     heading, columns = listed(shared_conditions(measured)), ["#", *described, *figures]

@@ -45,6 +45,15 @@ def unshared_conditions(measured: Sequence[Result]) -> dict[str, Callable[[Resul
     return unshared
 
 
+def host_limits(measured: Sequence[Result]) -> str:
+    """What was measured of the hosts, as a sentence, or nothing."""
+    clauses = []
+    for metric, act in ("host_copy_mb_per_sec", "copies memory"), ("host_disk_mb_per_sec", "reads its disk"):
+        if values := sorted(result.metrics[metric] / 1000 for result in measured if metric in result.metrics):
+            clauses.append(f"{act} at {' to '.join(dict.fromkeys(map(rate, (values[0], values[-1]))))} GB/s")
+    return f"The host {', and '.join(clauses)}." if clauses else ""
+
+
 def listed(conditions: dict[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) != ("workload", "epoch"))
 

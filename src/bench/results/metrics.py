@@ -41,6 +41,10 @@ METRICS = {
     "host_network_mb": Metric("network, host-wide", "MB"),
     "gpu_utilization_percent": Metric("GPU utilisation", "%"),
     "peak_gpu_memory_mb": Metric("peak GPU memory", "MB", "lower"),
+    "host_copy_mb_per_sec": Metric("the host's memory-copy limit", "MB/s"),
+    "host_disk_mb_per_sec": Metric("the host's disk limit", "MB/s"),
+    "copy_limit_samples_per_sec": Metric("memory-copy limit", "samples/s"),
+    "disk_limit_samples_per_sec": Metric("disk limit", "samples/s"),
     "store_size_mb": Metric("store size", "MB", "lower"),
     "conversion_seconds": Metric("conversion time", "s", "lower"),
 }

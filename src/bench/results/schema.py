@@ -40,6 +40,7 @@ class Conditions(BaseModel):
     device: str | None = None
     layout: str | None = None
     page_cache: str | None = None
+    route: str | None = None  # For a loader with several ways to read a file, the one that it took.
     loader_settings: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -92,6 +93,7 @@ class Result(BaseModel):
         }
         names = {"loader": self.loader, "workload": self.workload, "dataset": self.dataset.name, "store": found.store}
         reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
+        reached |= {"route": found.route} if found.route else {}
         return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
 
     @property

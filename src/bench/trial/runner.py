@@ -62,6 +62,8 @@ def _measure(case: Case, result: Result, folder: CaseFolder, team: Team) -> None
                 folder.save_progress(result)
             _run_trial(trial, setup, result, folder, team)
         result.ended = time.time()
+        if team.leads:
+            scoring.add_ceilings(result, setup)
     if team.leads:
         scoring.conclude(result, setup)
 

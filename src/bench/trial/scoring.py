@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.measure import page_cache
+from bench.measure import ceilings, page_cache
 from bench.measure.audit import audit
 from bench.measure.record import Record
 from bench.measure.shuffle import shuffle_metrics
@@ -64,15 +64,34 @@ def add_trial(result: Result, setup: Setup, records: Sequence[Record], usages: S
 
 
 def add_reported(result: Result, artifacts: Path) -> None:
-    """What only the loader can know, such as the size of what it wrote."""
+    """What only the loader can know, such as the size of what it wrote, or settings that follow from the files."""
+    if (file := artifacts / "conditions.json").exists():
+        conditions, found = result.conditions, json.loads(file.read_text())
+        conditions.loader_settings |= {key: found[key] for key in conditions.loader_settings if key in found}
+        conditions.route = str(found["route"]) if "route" in found else None
     if (file := artifacts / "metrics.json").exists():
         reported = {name: float(value) for name, value in json.loads(file.read_text()).items() if math.isfinite(value)}
         result.trials[-1].metrics = reported | result.trials[-1].metrics
 
 
+def add_ceilings(result: Result, setup: Setup) -> None:
+    """The host's limits, and the rates at which this case's rows would meet them."""
+    case, prepared, source = setup.case, setup.prepared, setup.prepared.source
+    if prepared.epoch_bytes < ceilings.LEAST_STORE_BYTES or not case.uses_loader or case.hardware.nodes > 1:
+        return
+    copy = ceilings.copy_bytes_per_sec(setup.fit.request.cpus * len(setup.ranks))
+    result.metrics["host_copy_mb_per_sec"] = copy / 1e6
+    if not setup.gpus and len(setup.ranks) == case.hardware.ranks:  # A GPU widens and densifies in its own memory.
+        row_bytes = 4 * source.shape[1] if result.conditions.layout == "dense" else 8 * source.values_per_row
+        result.metrics["copy_limit_samples_per_sec"] = copy / max(8, row_bytes)
+    if not case.streams and (disk := ceilings.disk_bytes_per_sec(prepared.stored.paths)):
+        result.metrics["host_disk_mb_per_sec"] = disk / 1e6
+        result.metrics["disk_limit_samples_per_sec"] = disk * source.shape[0] / prepared.epoch_bytes
+
+
 def conclude(result: Result, setup: Setup) -> None:
     prepared = setup.prepared
-    result.metrics = {"store_size_mb": prepared.size_bytes / 1e6} | summarise(result.trials)
+    result.metrics |= {"store_size_mb": prepared.size_bytes / 1e6} | summarise(result.trials)
     if prepared.conversion_seconds is not None:
         result.metrics["conversion_seconds"] = prepared.conversion_seconds
     row_mb = max(1, prepared.epoch_bytes) / prepared.source.shape[0] / 1e6

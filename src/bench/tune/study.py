@@ -58,7 +58,7 @@ class Study:
     def _run(self, cases: Sequence[Planned]) -> dict[CaseFolder, Result]:
         started = time.monotonic()
         part = self._campaign.part(cases)
-        part.prepare_here()
+        part.prepare_for_measuring()
         self._deadline += time.monotonic() - started  # Converting is not searching.
         folders = part.run(on_start=self._tracker.connect, on_end=self._tracker.log)
         results = read_all(folders)

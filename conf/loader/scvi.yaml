@@ -1,0 +1,5 @@
+# scvi-tools' AnnDataLoader: a true permutation of one AnnData. Needs the extra `scvi`.
+_target_: bench.loaders.scvi.Scvi
+backed: false  # false reads the whole dataset into memory first. true needs it to be one file.
+load_sparse_tensor: true  # false makes batches dense on the host, as scVI does by default.
+num_workers: 0

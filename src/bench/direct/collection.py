@@ -1,0 +1,68 @@
+"""Several files as one matrix, whose rows any thread can read into a buffer."""
+
+import resource
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.anndata_io.groups import open_group
+from bench.anndata_io.matrix import Rows
+from bench.contracts import InputError
+from bench.datasets.anndata_source import AnnDataSource
+from bench.datasets.finding import find
+from bench.datasets.part import inspect, reading
+from bench.direct.buffers import Buffer
+from bench.direct.gather import Spans
+from bench.direct.readers import Reader, open_reader
+
+
+class Collection:
+    def __init__(self, patterns: Sequence[str], layer: str | None, label: str | None) -> None:
+        parts = [inspect(path, layer, label, section="") for own in patterns for path in find(own, key="paths")]
+        if not (parts := [part for part in parts if part.n_obs and part.genes]):
+            raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
+        for part in parts:
+            if (part.genes, part.sparse) != (parts[0].genes, parts[0].sparse):
+                what = "one is sparse and one dense" if part.genes == parts[0].genes else "their genes differ"
+                raise InputError(
+                    f"{parts[0].path} and {part.path} cannot be read as one: {what}. "
+                    "Convert them first with `bench prepare dataset=files dataset.path=... dataset.join=inner`."
+                )
+        self.source = AnnDataSource(parts, label)
+        self.readers: list[Reader] = []
+        self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
+        self._indptr = np.zeros(self.source.shape[0] + 1, np.int64) if self.source.sparse else None
+        self._origins = [0] * len(parts)  # What `_indptr` adds to each part's own.
+        for index, (part, first) in enumerate(zip(parts, self._first_rows, strict=False)):
+            with reading(part.path):
+                reader, indptr = open_reader(open_group(part.path)[part.key])
+            self.readers.append(reader)
+            if self._indptr is not None and indptr is not None:
+                self._origins[index] = int(self._indptr[first])
+                self._indptr[first : first + len(indptr)] = indptr + self._origins[index]
+        self._cold = True
+
+    def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where these rows start and stop among all the stored values."""
+        if self._indptr is None:
+            return rows * self.source.shape[1], (rows + 1) * self.source.shape[1]
+        return self._indptr[rows], self._indptr[rows + 1]
+
+    def read(self, rows: Rows, targets: NDArray[np.int64], buffer: Buffer) -> None:
+        """Put the values of each of these ascending rows at its target."""
+        starts, stops = self.extents(rows)
+        cuts = np.asarray(np.searchsorted(rows, self._first_rows))
+        for index in np.flatnonzero(np.diff(cuts)).tolist():
+            own, origin = slice(cuts[index], cuts[index + 1]), self._origins[index]
+            spans = Spans(starts[own] - origin, stops[own] - origin, targets[own])
+            before = _disk_reads()
+            with reading(self.source.paths[index]):
+                self.readers[index].read(rows[own] - self._first_rows[index], spans, buffer, self._cold)
+            # Announcing reads costs more than copying cached rows does, so it is done only while the disk is in use.
+            self._cold = _disk_reads() > before
+
+
+def _disk_reads() -> int:
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_inblock + usage.ru_majflt

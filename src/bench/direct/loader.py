@@ -1,0 +1,153 @@
+"""The loader's public face: its arguments, their defaults, and its place in an epoch."""
+
+import math
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from bench.contracts import Batch
+from bench.direct.buffers import Pool
+from bench.direct.collection import Collection
+from bench.direct.pipeline import stage
+from bench.direct.plan import Plan
+from bench.direct.transfer import CudaTransfer, Transfer
+
+type AnyPath = str | os.PathLike[str]
+
+_BUFFER_ROWS, _BUFFER_BYTES = 16_384, 2**28
+_CACHED_BYTES = 2**34  # Larger files are taken to be read from disk. All ranks must agree, so RAM has no say.
+_DISK_READ_BYTES = 2**18
+_LEAST_BLOCKS_IN_BUFFER = 16
+_MOST_THREADS = 16
+
+
+class DirectLoader:
+    """Batches from .h5ad and .zarr files, read where they lie.
+
+    A batch has `x` (float32, CSR for sparse data) and `labels` (int64, -1 where missing) as tensors on the device,
+    and `rows`, its row numbers counted through the files, as a NumPy array. It is valid for as long as it is held.
+
+    Parameters
+    ----------
+    paths
+        A file, folder or glob, or several. The files must have the same genes.
+    block_size
+        Consecutive rows that are read together. 1 is a true permutation. The default follows the files.
+    buffer_size
+        Rows that are read and shuffled together, rounded down to whole batches, and at least one.
+    label
+        A column of `obs`. `categories` names its codes.
+    layer
+        A layer, or "raw", in place of `X`.
+    dense
+        Make sparse batches dense, on the device.
+    rank, world_size
+        This process's share of each epoch. The defaults come from torch.distributed, if that is set up.
+
+    Attributes
+    ----------
+    routes
+        How each file is read: "mmap", "pread", "gzip", "blosc", "zstd", or the slower "general".
+    """
+
+    def __init__(
+        self,
+        paths: AnyPath | Iterable[AnyPath],
+        batch_size: int = 1024,
+        *,
+        shuffle: bool = True,
+        block_size: int | None = None,
+        buffer_size: int | None = None,
+        seed: int = 0,
+        label: str | None = None,
+        layer: str | None = None,
+        device: str | torch.device = "cpu",
+        threads: int | None = None,
+        drop_last: bool = False,
+        dense: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        distributed = dist.is_available() and dist.is_initialized()
+        world_size = _whole("world_size", world_size, dist.get_world_size() if distributed else 1)
+        self._rank = _whole("rank", rank, dist.get_rank() if distributed and world_size > 1 else 0, least=0)
+        if self._rank >= world_size:
+            raise ValueError(f"rank={self._rank} should be below world_size={world_size}.")
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.threads = _whole("threads", threads, min(cpus, _MOST_THREADS))
+        batch_size, device = _whole("batch_size", batch_size, 1024), torch.device(device)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f'device="{device}" needs a GPU, and torch finds none. Pass device="cpu".')
+
+        patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
+        self._collection = Collection([str(pattern) for pattern in patterns], layer, label)
+        source = self._collection.source
+        self.shape, self.routes = source.shape, tuple(reader.route for reader in self._collection.readers)
+        self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
+
+        row_bytes = max(1, math.ceil(source.values_per_row * (8 if source.sparse else 4)))
+        buffer_rows = _whole("buffer_size", buffer_size, max(1, min(_BUFFER_ROWS, _BUFFER_BYTES // row_bytes)))
+        self.block_size = min(self.shape[0], _whole("block_size", block_size, self._block_rows(buffer_rows, row_bytes)))
+        self.buffer_size = max(1, buffer_rows // batch_size) * batch_size
+        seed = _whole("seed", seed, 0, least=0)
+        self._plan = Plan(
+            self.shape[0], batch_size, self.block_size, self.buffer_size, shuffle, drop_last, seed, world_size
+        )
+
+        self._transfer = (CudaTransfer if device.type == "cuda" else Transfer)(device, self.shape[1], dense)
+        narrow = self._transfer.widens
+        values = np.dtype(source.dtype.str if narrow and source.dtype.itemsize < 4 else np.float32)
+        indices = np.dtype(np.uint16 if narrow and self.shape[1] <= 2**16 else np.int32)
+        self._pool = Pool(values, indices if source.sparse else None, self._transfer.pinned)
+        self._epoch = self._delivered = self._resume_at = 0
+
+    def _block_rows(self, buffer_rows: int, row_bytes: int) -> int:
+        rows = max(reader.block_rows for reader in self._collection.readers)
+        if self._collection.source.disk_bytes > _CACHED_BYTES:
+            rows = max(rows, _DISK_READ_BYTES / row_bytes)
+        return int(2 ** round(math.log2(max(1, min(rows, buffer_rows / _LEAST_BLOCKS_IN_BUFFER)))))
+
+    def __len__(self) -> int:
+        """The batches in an epoch, which are equally many on all ranks."""
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """One epoch. When it has run to its end, the next is the following one."""
+        epoch, self._delivered, self._resume_at = self._epoch, self._resume_at, 0
+        fills = self._plan.fills(epoch, self._rank, self._delivered)
+        with closing(stage(self._collection, fills, self._pool, self.threads)) as staged:
+            for batch in self._transfer.deliver(staged):
+                self._delivered += 1
+                yield batch
+        self._epoch, self._delivered = epoch + 1, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. A position loaded for this same epoch is kept."""
+        if (epoch := _whole("epoch", epoch, 0, least=0)) != self._epoch:
+            self._epoch, self._delivered, self._resume_at = epoch, 0, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the latest batch, in plain numbers. It serves every rank."""
+        return {"epoch": self._epoch, "batches": self._delivered, **asdict(self._plan)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position."""
+        for name, own in asdict(self._plan).items():
+            if state[name] != own:
+                raise ValueError(f"The state was saved with {name}={state[name]}, not {own}. Resume with the same.")
+        self._epoch, self._delivered, self._resume_at = state["epoch"], state["batches"], state["batches"]
+
+
+def _whole(name: str, value: int | None, default: int, least: int = 1) -> int:
+    if value is None:
+        return default
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name}={value!r} should be a whole number, {least} or more.")
+    return operator.index(value)

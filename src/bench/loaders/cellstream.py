@@ -1,0 +1,56 @@
+"""cellstream: decodes any rows of its own archive, without the GIL. It has no sampler, so it gets a permutation."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from bench.anndata_io.matrix import Rows
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.loaders.rows import pick, random_batches
+from bench.schema import Count, Positive
+from bench.stores.foreign import read_labels
+
+
+@dataclass(frozen=True)
+class Cellstream:
+    n_threads: Positive = 1
+    prefetch: Count | None = None
+
+    formats: ClassVar[tuple[str, ...]] = ("cellstream",)
+    requires: ClassVar[tuple[str, ...]] = ("cellstream",)
+    extra: ClassVar[str] = "cellstream"
+    preload: ClassVar[tuple[str, ...]] = ("cellstream",)
+
+    def resolve(self, stored: Stored, request: Request) -> Self:
+        return self if self.prefetch is not None else replace(self, prefetch=min(request.cpus, 16))
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        rows = min((self.prefetch or 0) * request.batch_size, stored.shape[0])
+        return Footprint(memory_bytes=rows * stored.row_bytes)
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        import cellstream
+
+        labels, ahead = read_labels(stored), self.prefetch or 0
+
+        def gather(drawn: Rows) -> Batch:
+            rows = np.sort(drawn)
+            return Batch(archive.gather_rows(rows, self.n_threads, np.float32), rows, pick(labels, rows))
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            pending: deque[Future[Batch]] = deque()
+            for rows in random_batches(stored.shape[0], request, epoch):
+                pending.append(pool.submit(gather, rows))
+                if len(pending) > ahead:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+        with closing(cellstream.open(stored.paths[0])) as archive, ThreadPoolExecutor(max(1, ahead)) as pool:
+            yield batches

@@ -1,0 +1,66 @@
+"""scvi-tools' AnnDataLoader: random rows of one AnnData, in memory or backed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import anndata
+import numpy as np
+import pandas as pd
+
+from bench.anndata_io.groups import open_group
+from bench.anndata_io.matrix import stack
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.rows import numbering
+from bench.schema import Count
+
+
+@dataclass(frozen=True)
+class Scvi:
+    backed: bool = False
+    load_sparse_tensor: bool = True
+    num_workers: Count = 0
+
+    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+    requires: ClassVar[tuple[str, ...]] = ("scvi-tools",)
+    extra: ClassVar[str] = "scvi"
+    preload: ClassVar[tuple[str, ...]] = ("scvi",)
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        row_bytes = stored.row_bytes if self.load_sparse_tensor else 4 * stored.shape[1]
+        queued = 2 * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes
+        held = 0 if self.backed else 2 * stored.shape[0] * stored.row_bytes  # Twice, while the files are joined.
+        return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued)
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        from scvi.data import AnnDataManager, fields
+        from scvi.dataloaders import AnnDataLoader
+
+        adata, number = self._read(stored), numbering(stored)
+        adata.obs = pd.DataFrame({"row": np.arange(adata.n_obs)}, index=adata.obs_names)
+        manager = AnnDataManager(
+            [fields.LayerField("X", None, is_count_data=False), fields.NumericalObsField("row", "row")]
+        )
+        manager.register_fields(adata)
+        loader = AnnDataLoader(
+            manager,
+            indices=np.arange(request.rank, adata.n_obs, request.world_size),  # Its own sharding would repeat rows.
+            batch_size=request.batch_size,
+            shuffle=request.shuffle,
+            drop_last=request.drop_last,
+            data_and_attributes={"X": np.float32, "row": np.int64},  # By default both would be float32.
+            load_sparse_tensor=self.load_sparse_tensor,
+            num_workers=self.num_workers,
+            persistent_workers=bool(self.num_workers),
+            pin_memory=request.pin_memory and bool(self.num_workers),
+        )
+        yield lambda epoch: (Batch(batch["X"], *number(batch["row"].numpy().ravel())) for batch in loader)
+
+    def _read(self, stored: Stored) -> Any:
+        if not self.backed:
+            return anndata.AnnData(stack([anndata.io.read_elem(open_group(path)["X"]) for path in stored.paths]))
+        if len(stored.paths) > 1:
+            raise Unsupported("A backed AnnData is one file. Use loader.backed=false, or dataset.n_files=1.")
+        return anndata.read_h5ad(stored.paths[0], backed="r")

@@ -1,0 +1,74 @@
+"""SLAF: scans several fragments of a Lance table at once, and shuffles the cells that it has whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+import scipy.sparse as sp
+
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.rows import epoch_seed, pick
+from bench.schema import Positive
+from bench.stores.foreign import read_labels
+from bench.stores.slaf import COLUMNS, open_slaf
+
+
+@dataclass(frozen=True)
+class Slaf:
+    n_scanners: Positive = 16
+    prefetch_batch_size: Positive = 4_194_304
+
+    formats: ClassVar[tuple[str, ...]] = ("slaf",)
+    requires: ClassVar[tuple[str, ...]] = ("slafdb", "pylance", "polars")
+    extra: ClassVar[str] = "slaf"
+
+    def resolve(self, stored: Stored, request: Request) -> Self:
+        if not request.shuffle or request.drop_last or request.world_size > 1:
+            raise Unsupported(
+                "SLAF always shuffles, ends each read with a short batch, and has no shards. "
+                "Use shuffle=true, drop_last=false and one rank."
+            )
+        if self.n_scanners > 100 or not 1000 <= self.prefetch_batch_size <= 10**7:
+            raise Unsupported("SLAF takes up to 100 n_scanners, and a prefetch_batch_size from 1000 to 10000000.")
+        return self
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        read = min(12 * self.n_scanners * self.prefetch_batch_size, 3 * stored.shape[0] * stored.row_bytes)
+        return Footprint(memory_bytes=4 * read)
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        from slaf.ml.datasets import SLAFIterableDataset
+
+        array, labels = open_slaf(stored), read_labels(stored)
+        n_values = array.expression.count_rows()
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            np.random.seed(epoch_seed(request, epoch))  # It draws its scanners from there.
+            dataset = SLAFIterableDataset(  # What SLAFDataLoader wraps, which would fix the seed.
+                array,
+                tokenizer=None,
+                batch_size=request.batch_size,
+                seed=epoch_seed(request, epoch),
+                raw_mode=True,
+                verbose=False,
+                use_mixture_of_scanners=True,
+                n_scanners=self.n_scanners,
+                prefetch_batch_size=self.prefetch_batch_size,
+            )
+            left = n_values
+            try:
+                for batch in dataset if left else ():
+                    cells, genes, values = (batch["x"][name].to_numpy() for name in COLUMNS)
+                    indptr = np.r_[0, np.flatnonzero(cells[1:] != cells[:-1]) + 1, len(cells)]
+                    rows = cells[indptr[:-1]].astype(np.int64)
+                    x = sp.csr_matrix((values, genes, indptr), shape=(len(rows), stored.shape[1]))
+                    yield Batch(x, rows, pick(labels, rows))
+                    if not (left := left - len(values)):  # In 0.5 its iterator would wait 80 s for more.
+                        return
+            finally:
+                dataset.prefetcher.stop()
+
+        yield batches

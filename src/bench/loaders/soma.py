@@ -1,0 +1,68 @@
+"""TileDB-SOMA-ML: reads many random chunks of rows in one query, and shuffles them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.rows import epoch_seed
+from bench.schema import Positive
+from bench.stores.foreign import code_column
+from bench.stores.soma import LAYER, MEASUREMENT
+
+
+@dataclass(frozen=True)
+class Soma:
+    shuffle_chunk_size: Positive = 64
+    io_batch_size: Positive = 65_536
+    use_eager_fetch: bool = True
+
+    formats: ClassVar[tuple[str, ...]] = ("soma",)
+    requires: ClassVar[tuple[str, ...]] = ("tiledbsoma-ml", "tiledbsoma")
+    extra: ClassVar[str] = "soma"
+
+    def resolve(self, stored: Stored, request: Request) -> Self:
+        if request.shuffle and self.io_batch_size % self.shuffle_chunk_size:
+            nearest = -(-self.io_batch_size // self.shuffle_chunk_size) * self.shuffle_chunk_size
+            raise Unsupported(f"SOMA reads whole chunks of shuffle_chunk_size. Try loader.io_batch_size={nearest}.")
+        if stored.shape[0] % request.world_size and not request.drop_last:
+            raise Unsupported("SOMA leaves out rows to give these ranks equally many. Add drop_last=true.")
+        return self
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        """It reads 20 bytes for each value, and holds them twice more as CSR."""
+        return Footprint(memory_bytes=5 * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
+
+    @contextmanager
+    def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        import tiledbsoma
+        from tiledbsoma_ml import ExperimentDataset
+
+        label = stored.label and code_column(stored.label)
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            dataset = ExperimentDataset(  # Anew, because `set_epoch` leaves the order as it is in 0.1.
+                query,
+                LAYER,
+                obs_column_names=["soma_joinid", label] if label else ["soma_joinid"],
+                batch_size=request.batch_size,
+                io_batch_size=self.io_batch_size,
+                shuffle=request.shuffle,
+                shuffle_chunk_size=self.shuffle_chunk_size,
+                seed=epoch_seed(request, epoch),
+                return_sparse_X=stored.sparse,
+                use_eager_fetch=self.use_eager_fetch,
+            )
+            for x, obs in dataset:
+                if len(obs) == request.batch_size or not request.drop_last:
+                    labels = obs[label].to_numpy(np.int64) if label else None
+                    yield Batch(x if x.ndim == 2 else x[None], obs["soma_joinid"].to_numpy(), labels)
+
+        with (
+            tiledbsoma.Experiment.open(str(stored.paths[0])) as experiment,
+            experiment.axis_query(MEASUREMENT) as query,
+        ):
+            yield batches

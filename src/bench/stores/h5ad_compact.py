@@ -1,0 +1,38 @@
+"""Ordinary .h5ad files whose arrays are contiguous, and as narrow as their values allow."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+from bench.anndata_io.write import write_contiguous_h5ad
+from bench.console import Advance
+from bench.contracts import Stored
+from bench.datasets.source import Outline, Source
+from bench.stores import Read
+from bench.stores.contents import in_order
+from bench.stores.slices import anndata_reader
+from bench.stores.survey import survey
+
+
+@dataclass(frozen=True)
+class H5adCompact:
+    format: ClassVar[str] = "h5ad_compact"
+    version: ClassVar[int] = 1
+    row_column: ClassVar[str | None] = None
+    requires: ClassVar[tuple[str, ...]] = ("h5py",)
+
+    def row_bytes(self, outline: Outline) -> int:
+        return outline.row_bytes
+
+    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
+        return anndata_reader(stored)
+
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
+        found, paths = survey(source), []
+        for index, content in enumerate(in_order(source, columns, advance)):
+            paths.append(folder / f"part{index}.h5ad")
+            n_values = int(found.row_lengths[content.rows].sum(dtype=int))
+            write_contiguous_h5ad(paths[-1], replace(content, dtype=found.dtype), n_values)
+        return paths
