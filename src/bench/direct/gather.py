@@ -19,6 +19,7 @@ class Spans(NamedTuple):
 
 UNWRITTEN = -1
 _LINE, _PAGE = 64, 4096
+_AHEAD = 3  # Spans, from asking for one to copying it.
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -34,17 +35,17 @@ def _prefetch(_: Any, address: Any) -> Any:
     return numba.void(numba.intp), generate
 
 
-@numba.njit(inline="always")
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _announce(start: int, size: int) -> None:
     """The CPU reads ahead by itself, but only once it has begun, and only to the end of a page."""
-    for address in range(start, start + min(size, 4 * _LINE), _LINE):
+    for address in range(start, start + min(size, 24 * _LINE), _LINE):
         _prefetch(address)
     for address in range(start + -start % _PAGE, start + min(size, 4 * _PAGE), _PAGE):
         _prefetch(address)
         _prefetch(address + _LINE)
 
 
-@numba.njit(nogil=True, cache=True)
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def gather(
     raw: NDArray[np.uint8],
     offsets: NDArray[np.int64],
@@ -64,10 +65,10 @@ def gather(
     """
     low = high = np.zeros_like(fill)[0]
     for span in range(len(starts)):
-        if len(offsets) and span + 1 < len(starts):
-            chunk, within = divmod(starts[span + 1] - first_chunk * chunk_length, chunk_length)
+        if len(offsets) and span + _AHEAD < len(starts):
+            chunk, within = divmod(starts[span + _AHEAD] - first_chunk * chunk_length, chunk_length)
             begin = offsets[min(max(chunk, 0), len(offsets) - 1)] + within * fill.itemsize
-            _announce(np.intp(raw.ctypes.data) + begin, (stops[span + 1] - starts[span + 1]) * fill.itemsize)
+            _announce(np.intp(raw.ctypes.data) + begin, (stops[span + _AHEAD] - starts[span + _AHEAD]) * fill.itemsize)
         at = max(starts[span], first_chunk * chunk_length)
         stop = min(stops[span], (first_chunk + len(offsets)) * chunk_length)
         while at < stop:
