@@ -10,9 +10,11 @@ import pandas as pd
 import pytest
 import zarr
 
+from bench.contracts import InputError
 from bench.datasets.files import Files
-from support import LOADERS, dense
-from support.loading import auto_store, loader_named, one_epoch
+from bench.direct import DirectLoader
+from support import dense
+from support.loading import auto_store, loaders_for, one_epoch
 
 FOLDER = Path(os.environ.get("BENCH_PUBLIC_FILES", "")).absolute()
 pytestmark = pytest.mark.skipif("BENCH_PUBLIC_FILES" not in os.environ, reason="BENCH_PUBLIC_FILES is not set")
@@ -44,8 +46,10 @@ def test_every_loader_gives_what_anndata_reads(name, label, layer, cache):
         anndata.read_zarr(zarr.storage.ZipStore(path, mode="r")) if name.endswith(".zip") else anndata.read_h5ad(path)
     )
     expected = dense(adata.raw.X if layer == "raw" else adata.layers[layer] if layer else adata.X).astype(np.float32)
+    batches = list(DirectLoader(path, 256, shuffle=False, layer=layer, label=label, dense=True))  # Where it lies.
+    np.testing.assert_array_equal(np.concatenate([batch.x for batch in batches]), expected)
     dataset = Files(str(path), layer=layer, label=label)
-    for loader in map(loader_named, LOADERS):
+    for loader in loaders_for(expected):
         x, labels = one_epoch(loader, dataset, auto_store(loader, dataset), cache, batch_size=256)
         np.testing.assert_array_equal(x, expected)
         if label:
@@ -57,9 +61,11 @@ def test_the_command_is_ok_and_leaves_the_file_unchanged(bench, name):
     before = hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())
     files = ["dataset=files", f"dataset.path={FOLDER / name}", f"dataset.label={FILES[name]}"]
     quick = ["repeats=1", "max_seconds=0.05", "workload.warmup_seconds=0", "batch_size=128"]
-    bench("loader=" + ",".join(LOADERS), *files, *quick, "-m").all_ok(len(LOADERS))
+    bench("loader=annbatch,scdataset,mapped_collection,anndata_backed,direct", *files, *quick, "-m").all_ok(5)
     assert (hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())) == before
 
 
 def test_a_file_without_x_is_told_what_it_holds(bench):
     assert bench("dataset=files", f"dataset.path={FOLDER / 'x_none.h5ad'}").refused("no X", "obsm")
+    with pytest.raises(InputError, match="no X"):
+        DirectLoader(FOLDER / "x_none.h5ad")

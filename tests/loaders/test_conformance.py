@@ -1,29 +1,42 @@
 """What holds for every loader in conf/loader, which these tests find by themselves."""
 
+from contextlib import nullcontext
 from typing import get_args
 
+import numpy as np
 import pytest
 
+from bench import Request, Unsupported
+from bench.datasets.generated import Generated
 from bench.loaders.memory import Arrangement
+from bench.stores.prepare import Data
 from support import LOADERS, QUICK, need_deeplake, own_warnings
+from support.loading import built, loader_named
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-def test_it_shuffles_with_labels_and_keeps_order_without(bench, loader):
-    [shuffled] = bench(*SMALL, f"loader={loader}").all_ok(1)
-    assert shuffled["trials"][0]["samples"] == 1100
-    assert shuffled["audit"]["labels_checked"]
-    assert shuffled["metrics"]["mixing"] > 0.8
-    assert not own_warnings(shuffled)
+def test_it_shuffles_anew_each_epoch_with_labels(bench, loader):
+    [result] = bench(*SMALL, "n_samples=3000", f"loader={loader}").all_ok(1)
+    assert result["audit"]["epochs_checked_for_gaps"] >= 2
+    assert result["audit"]["labels_checked"]
+    assert result["metrics"]["mixing"] > 0.8
+    assert result["metrics"]["epoch_repeat"] < 0.1
+    assert not own_warnings(result)
 
-    store = "store=zarr" if shuffled["conditions"]["store"] == "zarr_shuffled" else "store=auto"
-    [ordered] = bench(
-        *SMALL, f"loader={loader}", store, "shuffle=false", "drop_last=true", "dataset.label=null"
-    ).all_ok(1)
-    assert ordered["trials"][0]["samples"] == 1024
-    assert ordered["metrics"]["mixing"] < 0.1
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_it_keeps_order_and_drops_the_last_batch_or_says_that_it_cannot(name, cache):
+    dataset, loader = Generated(1100, 50, label=None), loader_named(name)
+    store = built("store", next(own for own in loader.formats if own != "zarr_shuffled"))
+    stored = Data(dataset, store, cache).prepare().stored
+    request = Request(batch_size=128, shuffle=False, drop_last=True)
+    with pytest.raises(Unsupported, match="always shuffles") if name == "slaf" else nullcontext():
+        loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
+        with loader.open(stored, request) as epochs:
+            batches = [(np.asarray(batch.rows).tolist(), batch.labels) for batch in epochs(0)]
+        assert batches == [(list(range(start, start + 128)), None) for start in range(0, 1024, 128)]
 
 
 @pytest.mark.parametrize(
@@ -36,6 +49,9 @@ def test_it_shuffles_with_labels_and_keeps_order_without(bench, loader):
         "loader=scdataset loader.num_workers=2 loader.fetch=anncollection",
         "loader=mapped_collection loader.num_workers=0",
         *(f"loader=memory loader.arrangement={name}" for name in get_args(Arrangement.__value__)),
+        "loader=direct store=zarr_shuffled",
+        "loader=cellstream loader.prefetch=0 loader.n_threads=2",
+        "loader=scvi loader.backed=true dataset.n_files=1 loader.load_sparse_tensor=false loader.num_workers=1",
         "loader=deeplake loader.num_workers=1",
         "loader=deeplake loader.framework=tensorflow",
     ],
@@ -45,8 +61,3 @@ def test_its_other_routes_pass_the_audit(bench, settings):
         need_deeplake()
     [result] = bench(*SMALL, *settings.split()).all_ok(1)
     assert result["audit"]["epochs_checked_for_gaps"]
-
-
-def test_each_epoch_is_shuffled_anew(bench):
-    command = [*SMALL, "n_samples=3000", "loader=" + ",".join(LOADERS), "-m"]
-    assert all(result["metrics"]["epoch_repeat"] < 0.1 for result in bench(*command).all_ok(len(LOADERS)))

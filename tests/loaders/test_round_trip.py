@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from bench.cache import Cache
 from bench.datasets.files import Files
-from support import LOADERS, write
-from support.loading import built, loader_named, one_epoch
+from support import write
+from support.loading import built, loaders_for, one_epoch
 
 LABELS = {
     "text": lambda codes: (np.array([f"é{code}" for code in codes], object), [f"é{code}" for code in codes]),
@@ -47,7 +47,7 @@ def test_round_trip(lengths, n_vars, density, dtype, layouts, suffix, label, see
             blocks.append(x)
             names += own
         dataset, cache = Files(folder, label="kind"), Cache(Path(folder, ".cache"))
-        for loader in map(loader_named, LOADERS):
+        for loader in loaders_for(np.concatenate(blocks)):
             for store in loader.formats:
                 x, labels = one_epoch(loader, dataset, built("store", store), cache)
                 np.testing.assert_array_equal(x, np.concatenate(blocks).astype(np.float32), err_msg=f"{loader} {store}")

@@ -8,15 +8,19 @@ import anndata
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import zarr
 
 from bench.contracts import InputError
+from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.stores import contents
 from bench.stores.h5ad import H5ad
+from bench.stores.h5ad_compact import H5adCompact
 from bench.stores.prepare import Data
 from bench.stores.zarr import Zarr, ZarrShuffled
-from support import QUICK, dense, until
+from support import QUICK, counts, dense, until, write
+from support.loading import built
 
 DATASET = Generated(3000, 400, nnz_per_row=50, n_files=2)
 
@@ -28,7 +32,8 @@ def read(paths):
 @pytest.mark.parametrize(
     "store",
     [H5ad(compressor=name) for name in ("none", "gzip", "lzf", "lz4", "zstd")]
-    + [Zarr(8, 64, name) for name in ("none", "gzip", "lz4", "zstd")],
+    + [Zarr(8, 64, name) for name in ("none", "gzip", "lz4", "zstd")]
+    + [H5adCompact()],
     ids=repr,
 )
 def test_anndata_reads_back_the_source(store, cache):
@@ -36,6 +41,34 @@ def test_anndata_reads_back_the_source(store, cache):
     assert np.array_equal(dense(stored.X), dense(source.X))
     assert stored.obs.equals(source.obs[stored.obs.columns])
     assert stored.var_names.equals(source.var_names)
+
+
+@pytest.mark.parametrize(
+    ("last", "narrowest"),
+    [(255, "u1"), (256, "u2"), (-1, "i1"), (-129, "i2"), (2**16, "u4"), (0.5, "f4"), (np.nan, "f4"), (0.1, "f8")],
+)
+@pytest.mark.parametrize("layout", [sp.csr_matrix, np.asarray])
+def test_the_compact_store_is_contiguous_and_as_narrow_as_its_last_value_allows(last, narrowest, layout, cache):
+    x = counts().astype(np.float64)
+    x[-1, -1] = last
+    dataset = Files([write("a.h5ad", layout(x[:20])), write("b.h5ad", layout(x[20:]))])
+    paths = Data(dataset, H5adCompact(), cache).prepare().stored.paths
+    np.testing.assert_array_equal(dense(read(paths).X), x)
+    with h5py.File(paths[0]) as file:
+        values = file["X" if layout is np.asarray else "X/data"]
+        assert (values.dtype, values.chunks) == (narrowest, None)
+
+
+@pytest.mark.parametrize("name", ["h5ad_compact", "cellstream", "scdl", "slaf", "soma"])
+def test_a_store_reads_a_slice_back_with_its_own_library(name, cache):
+    prepared = Data(DATASET, store := built("store", name), cache).prepare()
+    with store.reader(prepared.stored) as read_slice:
+        batch = read_slice(1400, 1600)
+        assert np.array_equal(dense(batch.x), dense(prepared.source.take(np.arange(1400, 1600))))
+
+
+def test_a_store_is_prepared_whatever_the_default_loader_reads(bench):
+    assert "as h5ad_compact" in bench("prepare", "dataset=tiny", "store=h5ad_compact").out
 
 
 def test_settings_reach_the_files(cache):

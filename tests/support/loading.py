@@ -8,6 +8,7 @@ from bench import Request
 from bench.disk import CONF
 from bench.measure.device import Device
 from bench.stores.prepare import Data
+from support import LOADERS
 
 
 def built(group, name, **settings):
@@ -18,6 +19,12 @@ def built(group, name, **settings):
 
 def loader_named(name, **settings):
     return instantiate(OmegaConf.load(CONF / "loader" / f"{name}.yaml"), **settings)
+
+
+def loaders_for(x):
+    """All but those that tests/loaders/test_limits.py shows to fail on such a matrix."""
+    unable = {"slaf": not x.any(axis=1).all(), "scdl": not x.any()}
+    return [loader_named(name) for name in LOADERS if not unable.get(name)]
 
 
 def auto_store(loader, dataset):

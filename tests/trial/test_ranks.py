@@ -7,7 +7,8 @@ TWO_RANKS = [*QUICK, "hardware=cpu", "hardware.ranks=2", "dataset.n_obs=2001", "
 
 
 def test_two_ranks_cover_an_epoch_exactly_once(bench):
-    for result in bench(*TWO_RANKS, "loader=annbatch,scdataset,mapped_collection,anndata_backed", "-m").all_ok(4):
+    loaders = "loader=annbatch,scdataset,mapped_collection,anndata_backed,direct,cellstream,scdl"
+    for result in bench(*TWO_RANKS, loaders, "-m").all_ok(7):
         assert result["trials"][0]["samples"] == 2001
         assert result["audit"]["epochs_checked_for_gaps"] == 1
         assert result["metrics"]["samples_per_sec"] == pytest.approx(2001 / result["trials"][0]["seconds"])

@@ -34,6 +34,20 @@ def test_a_cold_epoch_reads_the_store_from_disk_and_a_warm_one_nothing(bench, tm
     assert warm["metrics"]["disk_read_mb"] < 0.02 * warm["metrics"]["store_size_mb"]
 
 
+def test_a_loader_that_maps_its_files_is_cold_in_every_epoch_and_gets_the_hosts_limits(bench, tmp_path):
+    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("needs a temporary folder on a disk")
+    command = ["dataset.n_obs=8000", "loader=direct", "page_cache=cold", "n_samples=24000", "hydra.run.dir=out"]
+    outcome = bench(*QUICK[1:], *command)
+    metrics = outcome.all_ok(1)[0]["metrics"]
+    assert metrics["disk_read_mb"] == pytest.approx(3 * metrics["store_size_mb"], rel=0.25)
+    for limit in ("copy", "disk"):
+        row_mb = metrics[f"host_{limit}_mb_per_sec"] / metrics[f"{limit}_limit_samples_per_sec"]
+        assert row_mb == pytest.approx(1400 * 8 / 1e6, rel=0.1)
+    assert "The host copies memory at" in outcome.out
+    assert all(f'"name": "{name} limit"' in Path("out/report.html").read_text() for name in ("memory-copy", "disk"))
+
+
 def test_a_cache_state_that_was_not_reached_is_shown(bench):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
         outcome = bench(*QUICK, "loader=anndata_backed", "page_cache=cold", f"data_dir={in_memory}")

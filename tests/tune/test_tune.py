@@ -99,5 +99,5 @@ def test_each_loaders_snippet_runs_on_each_of_its_formats(name, cache):
             loader = loader_named(name)
             loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
             Path("train.py").write_text(snippet := loader.snippet(stored, request))
-            assert "import bench" not in snippet
+            assert "bench" not in snippet.partition("folder =")[0].replace("bench.direct", "")
             assert tuple(runpy.run_path("train.py", run_name="__main__")["x"].shape) == (300 % 64, 40)

@@ -41,9 +41,9 @@ class Soma:
             owner.add_new_dataframe(name, schema=table.schema, domain=[(0, length - 1)]).write(table)
 
         path, (n_obs, n_vars) = folder / "experiment", source.shape
-        # Tiles of whole rows. With the default of 2,048 x 2,048, reading any row decodes 2,048 of them.
+        # Tiles of whole rows. By default they are 2,048 genes wide, so that a read decodes many rows that it discards.
         layout = {
-            "dims": {"soma_dim_0": {"tile": 1}, "soma_dim_1": {"tile": n_vars}},
+            "dims": {"soma_dim_1": {"tile": n_vars}},
             "capacity": max(1, round(self.chunk_size * source.values_per_row)),
         }
         with soma.Experiment.create(str(path)) as experiment:

@@ -1,0 +1,40 @@
+"""Where a library would give wrong rows, the adapter prevents it, or the case says so."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from bench.datasets.files import Files
+from support import QUICK, counts, write
+from support.loading import built, loader_named, one_epoch
+
+
+@pytest.mark.parametrize("late", [70_000, 0.5, -2])
+@pytest.mark.parametrize("name", ["slaf", "cellstream"])
+def test_a_late_value_that_is_no_small_count_survives(name, late, cache):
+    x = np.ones((200, 60), np.float32)
+    x[-1, -1] = late
+    dataset = Files(write("a.h5ad", sp.csr_matrix(x)))
+    assert np.array_equal(one_epoch(loader_named(name), dataset, built("store", name), cache)[0], x)
+
+
+@pytest.mark.parametrize("name", ["slaf", "scdl", "cellstream", "soma"])
+def test_genes_past_65535_keep_their_columns(name, cache):
+    x = sp.csr_matrix(([1, 2, 3], [5, 66_000, 65_536], [0, 2, 3]), shape=(2, 66_010), dtype=np.float32)
+    got, _ = one_epoch(loader_named(name), Files(write("a.h5ad", x)), built("store", name), cache)
+    assert np.array_equal(got, x.toarray())
+
+
+def test_slaf_loses_empty_rows_and_is_invalid(bench):
+    x = counts() + 1
+    x[7] = 0
+    files = ["dataset=files", f"dataset.path={write('a.h5ad', sp.csr_matrix(x))}"]
+    [result] = bench(*QUICK[1:], *files, "loader=slaf").results
+    assert (result["status"], result["reason"]) == ("invalid", "Dropped rows: epoch 0 missed 1, such as row 7.")
+
+
+def test_a_store_that_cannot_be_written_fails_only_its_own_cases(bench):
+    files = ["dataset=files", f"dataset.path={write('a.h5ad', sp.csr_matrix((5, 3), dtype=np.float32))}"]
+    outcome = bench(*QUICK[1:], *files, "loader=scdl,direct", "-m")  # SCDL cannot map a file of no values.
+    assert (outcome.status, outcome.statuses) == (1, ["failed", "ok"])
+    assert "Could not write" in outcome.results[0]["reason"]
