@@ -1,7 +1,9 @@
+import importlib
 import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -30,7 +32,9 @@ def _isolated(tmp_path_factory):
         AWS_EC2_METADATA_DISABLED="true",
     )
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Or commands inherit a shell's `&`, and ignore it.
-    server.start(["annbatch", "scdataset", "bench.loaders.numbered_collection"])
+    with suppress(ImportError):  # Some peers import it, and it would close pytest's stderr when logging is set up anew.
+        importlib.import_module("absl.logging").get_absl_handler().python_handler.stream = sys.__stderr__
+    server.start(["annbatch", "scdataset", "bench.loaders.numbered_collection", "bench.direct"])
 
 
 @pytest.fixture(autouse=True)

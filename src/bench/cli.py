@@ -11,7 +11,7 @@ from bench.contracts import InputError
 from bench.redact import redact
 
 _VERBS = {
-    "prepare": "bench.app:prepare",
+    "prepare": "bench.verbs.measure:prepare",
     "tune": "bench.verbs.tune:main",
     "report": "bench.verbs.report:main",
     "compare": "bench.verbs.compare:main",
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from bench.schema import suggest
 
             raise InputError(f"There is no command {verb}. {suggest(verb, _VERBS)} Settings are written key=value.")
-        module, _, function = _VERBS.get(verb, "bench.app:measure").partition(":")
+        module, _, function = _VERBS.get(verb, "bench.verbs.measure:measure").partition(":")
         status: int = getattr(importlib.import_module(module), function)(arguments[verb in _VERBS :])
     except InputError as error:
         print(f"Error: {redact(str(error))}", file=sys.stderr)

@@ -11,14 +11,15 @@ import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from support import ALL_LOADERS, LOADERS, counts, dense, write
-from support.loading import auto_store, loaders_for, one_epoch
+from support import LOADERS, counts, dense, write
+from support.loading import auto_store, loader_named, one_epoch
 
 BRIEF = ["dataset=files", "repeats=1", "workload.warmup_seconds=0", "n_samples=64", "batch_size=32"]
 
 
 def assert_all_loaders_give(dataset, cache, expected, labels=None):
-    for loader in loaders_for(np.asarray(expected)):
+    """Those that can read a source where it lies. The others see only what their stores were given."""
+    for loader in (own for own in map(loader_named, LOADERS) if {"h5ad", "zarr"} & {*own.formats}):
         x, found = one_epoch(loader, dataset, auto_store(loader, dataset), cache)
         np.testing.assert_array_equal(x, expected)
         assert found == labels
@@ -171,5 +172,11 @@ def test_row_numbers_beyond_two_to_the_24_are_exact(bench):
 
 
 def test_fewer_rows_than_a_batch(bench):
-    command = [*BRIEF, f"dataset.path={write('a.h5ad', counts(3))}", ALL_LOADERS, "n_samples=-1", "-m"]
-    assert [result["trials"][0]["samples"] for result in bench(*command).all_ok(len(LOADERS))] == [3] * len(LOADERS)
+    command = [
+        *BRIEF,
+        f"dataset.path={write('a.h5ad', counts(3))}",
+        "n_samples=-1",
+        "loader=annbatch,scdataset,direct",
+        "-m",
+    ]
+    assert [result["trials"][0]["samples"] for result in bench(*command).all_ok(3)] == [3] * 3

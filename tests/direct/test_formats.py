@@ -125,6 +125,37 @@ def test_what_has_no_fast_route_is_still_right(x, suffix):
     assert loader.routes == ("general",) or (suffix, x.dtype) == (".zarr", ">f4")  # zarr 3 stores it little-endian.
 
 
+@pytest.mark.parametrize("kind", ["contiguous", "chunked", "gzip", "sharded zstd", "lzf"])
+@pytest.mark.parametrize("chunk", [1, 50])
+def test_columns_that_are_stored_out_of_order_come_sorted(kind, chunk):
+    x = sp.csr_matrix(counts(3, 600) * (counts(3, 600, seed=1) > 2))[:, np.random.default_rng(0).permutation(600)]
+    assert not x.has_sorted_indices
+    [batch] = DirectLoader(write_as(".", "a", kind, x, (chunk,)), shuffle=False)
+    assert np.array_equal(batch.x.col_indices(), x.sorted_indices().indices)
+    assert np.array_equal(batch.x.to_dense(), x.toarray())
+
+
+@pytest.mark.parametrize("kind", ["chunked", "v3 zstd"])
+def test_a_column_that_is_stored_twice_adds_up_as_in_anndata(kind):
+    path = write_as(".", "a", kind, sp.csr_matrix(([1.0, 2, 4, 8], [2, 1, 0, 0], [0, 4]), shape=(1, 3)), (2,))
+    assert in_order(DirectLoader(path)).tolist() == anndata_reads(path).tolist() == [[12, 2, 1]]
+
+
+@pytest.mark.parametrize("kind", ["chunked", "v3 zstd", "sharded zstd"])
+def test_a_file_that_was_replaced_or_removed_does_not_read_as_something_else(kind):
+    loader = DirectLoader(path := write_as(".", "a", kind, sp.csr_matrix(counts())))
+    shutil.rmtree(path / "X") if path.is_dir() else write(path, counts(50))
+    with pytest.raises(InputError, match=path.name):
+        list(loader)
+
+
+def test_a_dataset_that_grows_along_its_genes_is_right():
+    with h5py.File(write("a.h5ad", counts(100, 20)), "a", libver="latest") as file:
+        del file["X"]
+        file.create_dataset("X", data=counts(100, 20), chunks=(16, 8), maxshape=(100, None))
+    assert np.array_equal(in_order(DirectLoader("a.h5ad")), counts(100, 20))
+
+
 def test_offsets_past_two_to_the_31_are_reached():
     with h5py.File(write("a.h5ad", sp.csr_matrix(counts(2, 6))), "a") as file:
         for name, dtype in ("data", "f4"), ("indices", "i4"):
@@ -145,9 +176,9 @@ def fails_naming(path, words=""):
 @pytest.mark.parametrize(
     ("array", "at", "value", "words"),
     [
-        ("indices", 9, 6, "range"),
-        ("indices", 9, -1, "range"),
-        ("indices", 9, 2**32 + 1, "range"),
+        ("indices", 9, 6, "(range|indices must)"),
+        ("indices", 9, -1, "(range|indices must)"),
+        ("indices", 9, 2**32 + 1, "(range|indices must)"),
         ("indptr", 5, 0, "indptr"),
         ("indptr", 0, -3, "indptr"),
         ("indptr", -1, 10**6, "indptr"),

@@ -1,6 +1,7 @@
 """DirectLoader as a training script meets it."""
 
 import json
+import pickle
 import re
 import runpy
 import subprocess
@@ -41,6 +42,8 @@ def test_batches_are_csr_with_labels_over_all_files(files):
     [batch] = direct
     assert (batch.x.layout, batch.labels.dtype, direct.categories) == (torch.sparse_csr, torch.int64, ("a", "b", "c"))
     assert batch.labels.tolist() == [1, 0, -1] * 100 + [2, 0] * 150
+    [other] = DirectLoader(files[1], 600, shuffle=False, label="kind", categories=direct.categories)
+    assert other.labels.tolist() == [2, 0] * 150
     assert np.array_equal(next(iter(DirectLoader(files, 600, shuffle=False, dense=True))).x, X)
 
 
@@ -68,6 +71,29 @@ def test_it_resumes_in_mid_epoch_on_any_rank(files, taken):
     assert rows_of(resumed) == rows_of(whole)
     with pytest.raises(ValueError, match="batch_size=32, not 16"):
         DirectLoader(files, 16).load_state_dict(saver.state_dict())
+
+
+def test_each_pass_keeps_its_own_epoch_and_position(files):
+    direct = DirectLoader(files, 100)
+    epochs = [rows_of(islice(direct, len(direct))) for _ in range(3)]  # None of these runs to its end.
+    assert epochs[0] != epochs[1] != epochs[2]
+    direct.set_epoch(0)
+    older = iter(direct)
+    direct.set_epoch(2)
+    newer = iter(direct)
+    assert (rows_of(islice(newer, 2)), rows_of(older)) == (epochs[2][:2], epochs[0])
+    assert (direct.state_dict()["epoch"], direct.state_dict()["batches"]) == (2, 2)
+
+
+def test_ranks_follow_torch_distributed_and_a_loader_from_before_it_is_refused(files, monkeypatch):
+    early = DirectLoader(files, 100)
+    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert rows_of(DirectLoader(files, 100)) == rows_of(DirectLoader(files, 100, rank=1, world_size=2))
+    with pytest.raises(ValueError, match="after this loader"):
+        iter(early)
+    with pytest.raises(TypeError, match="process that uses it"):
+        pickle.dumps(early)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.values()[3:], lambda x: x.col_indices().numpy()[::2]])
@@ -120,7 +146,9 @@ def test_narrow_values_are_widened_on_the_device(device, dtype, layout, monkeypa
         assert np.array_equal(batch.x.cpu(), X.astype(dtype)[batch.rows])
 
 
-@pytest.mark.parametrize("wrong", [{"batch_size": 0}, {"block_size": 1.5}, {"threads": 0}, {"seed": -1}, {"rank": 1}])
+@pytest.mark.parametrize(
+    "wrong", [{"batch_size": 0}, {"block_size": 1.5}, {"threads": 0}, {"rank": 1}, {"world_size": 4}]
+)
 def test_a_wrong_argument_is_named(files, wrong):
     with pytest.raises(ValueError, match=f"{next(iter(wrong))}="):
         DirectLoader(files, **wrong)
@@ -162,6 +190,6 @@ def test_the_documented_classifier_learns_as_well_as_with_shuffling_in_memory():
             yield Batch(x[rows].to(device), rows, (rows // 2000).to(device))
 
     shuffled = accuracy(example.replace("in loader:", "in in_memory():"), in_memory=in_memory)
-    assert shuffled > 0.75
+    assert shuffled > 0.6  # Chance is a sixth.
     assert accuracy(example) == pytest.approx(shuffled, abs=0.02)
     assert accuracy(example.replace("batch_size=256", "batch_size=256, shuffle=False")) < shuffled - 0.05

@@ -10,7 +10,7 @@ from bench import Request, Unsupported
 from bench.datasets.generated import Generated
 from bench.loaders.memory import Arrangement
 from bench.stores.prepare import Data
-from support import LOADERS, QUICK, need_deeplake, own_warnings
+from support import LOADERS, QUICK, need_deeplake
 from support.loading import built, loader_named
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
@@ -23,7 +23,7 @@ def test_it_shuffles_anew_each_epoch_with_labels(bench, loader):
     assert result["audit"]["labels_checked"]
     assert result["metrics"]["mixing"] > 0.8
     assert result["metrics"]["epoch_repeat"] < 0.1
-    assert not own_warnings(result)
+    assert not [warning for warning in result["warnings"] if "did less work" in warning or "batch_size" in warning]
 
 
 @pytest.mark.parametrize("name", LOADERS)

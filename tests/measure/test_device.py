@@ -4,7 +4,7 @@ import scipy.sparse as sp
 import torch
 
 from bench.measure.device import open_device
-from support import ALL_LOADERS, LOADERS, QUICK, counts
+from support import LOADERS, QUICK, counts
 
 DEVICES = [
     ("cpu", False),
@@ -75,7 +75,8 @@ def test_marks_time_the_gpu_and_the_host_keeps_within_two_batches_of_it():
 
 @pytest.mark.gpu
 def test_every_loader_feeds_the_gpu(bench):
-    command = [*QUICK, ALL_LOADERS, "hardware=gpu", "hardware.transfer=pinned,sync", "workload.model=mlp", "-m"]
+    loaders = "loader=" + ",".join(LOADERS)
+    command = [*QUICK, loaders, "hardware=gpu", "hardware.transfer=pinned,sync", "workload.model=mlp", "-m"]
     for result in bench(*command).all_ok(2 * len(LOADERS)):
         assert (result["conditions"]["device"], result["conditions"]["layout"]) == ("cuda", "dense")
         assert result["metrics"]["peak_gpu_memory_mb"] > 0

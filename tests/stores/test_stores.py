@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -11,7 +10,6 @@ import pytest
 import scipy.sparse as sp
 import zarr
 
-from bench.contracts import InputError
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.stores import contents
@@ -51,7 +49,7 @@ def test_anndata_reads_back_the_source(store, cache):
 def test_the_compact_store_is_contiguous_and_as_narrow_as_its_last_value_allows(last, narrowest, layout, cache):
     x = counts().astype(np.float64)
     x[-1, -1] = last
-    dataset = Files([write("a.h5ad", layout(x[:20])), write("b.h5ad", layout(x[20:]))])
+    dataset = Files((write("a.h5ad", layout(x[:20])), write("b.h5ad", layout(x[20:]))))
     paths = Data(dataset, H5adCompact(), cache).prepare().stored.paths
     np.testing.assert_array_equal(dense(read(paths).X), x)
     with h5py.File(paths[0]) as file:
@@ -136,16 +134,14 @@ def test_a_disk_that_is_too_small_is_noticed_before_converting(bench, monkeypatc
     assert bench("prepare", "data_dir=data").refused("100 MB free", "needs about", "data_dir")
 
 
-@pytest.mark.parametrize("store", [H5ad(compressor="none"), Zarr(compressor="none")], ids=repr)
-def test_a_write_that_fails_midway_names_the_folder_and_leaves_nothing(store, cache):
-    DATASET.source(cache)
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, before[1]))
-    try:
-        with pytest.raises(InputError, match="quota"):
-            Data(DATASET, store, cache).prepare()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+def test_a_write_that_fails_midway_names_the_folder_and_leaves_nothing(cache, launch):
+    """In processes of their own, since HDF5 is not to be trusted after a failed write."""
+    Generated(6000, 1000, nnz_per_row=100, n_files=3).source(cache)
+    command = ["prepare", "dataset=tiny", "store.compressor=none", f"data_dir={cache.root}"]
+    started = [launch(*command, f"store={name}", prefix=["prlimit", "--fsize=200000"]) for name in ("h5ad", "zarr")]
+    for outcome in [process.finish() for process in started]:
+        assert "Could not write generated 6,000 x 1,000 as" in outcome.err
+        assert (outcome.status, "quota" in outcome.err) == (2, True)
     assert [entry.name.partition("-")[0] for entry in cache.entries()] == ["generated"]
 
 

@@ -21,7 +21,6 @@ CONF = str(ROOT / "tests" / "conf")
 EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
 HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
 LOADERS = [name for name in EVERY_LOADER if HAS_DEEPLAKE or name != "deeplake"]
-ALL_LOADERS = "loader=" + ",".join(LOADERS)
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
 
 

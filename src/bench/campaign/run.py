@@ -139,7 +139,8 @@ class Campaign:
             except InputError as error:
                 names = {recipe.name for recipe in planned.case.data.missing()[:1]}
                 lost = [own for own in self._local if names & {recipe.name for recipe in own.case.data.missing()}]
-                if not lost or len(lost) == len(self._local):
+                # These may mean a full disk, after which HDF5 can crash in any later call.
+                if isinstance(error.__cause__, OSError | RuntimeError) or len(lost) in (0, len(self._local)):
                     raise
                 for own in lost:
                     own.rule_out("failed", str(error))

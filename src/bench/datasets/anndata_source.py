@@ -9,12 +9,12 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
-from bench.anndata_io.frames import read_labels
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import InputError
 from bench.datasets.part import Part, reading
 from bench.datasets.source import Source
+from bench.libraries.anndata.frames import read_labels
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import Block, Matrix, Rows, by_part, stack
 
 type Join = Literal["inner", "outer"] | None
 

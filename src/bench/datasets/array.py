@@ -11,14 +11,14 @@ import pandas as pd
 import scipy.sparse as sp
 from pydantic import Field
 
-from bench.anndata_io.matrix import Block
-from bench.anndata_io.write import Content, write_h5ad
 from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
 from bench.disk import digest
+from bench.libraries.anndata.matrix import Block
+from bench.libraries.anndata.write import Content, write_h5ad
 from bench.schema import Amount, Count, Duration, Positive
 
 type Dtype = Literal["uint8", "uint16", "int16", "int32", "int64", "float32", "float64"]

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bench.anndata_io.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
 from bench.contracts import InputError
 from bench.datasets.part import reading
+from bench.libraries.anndata.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
 from bench.remote import is_remote, listing, locate, reaching
 
 

@@ -9,8 +9,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from bench.anndata_io.matrix import Block
-from bench.anndata_io.write import Content, write_h5ad
 from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.contracts import InputError
@@ -19,6 +17,8 @@ from bench.datasets.counts import N_CELL_LINES, Counts
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
 from bench.disk import digest
+from bench.libraries.anndata.matrix import Block
+from bench.libraries.anndata.write import Content, write_h5ad
 from bench.schema import Count, Duration, Positive
 
 _VERSION = 1  # Raise it when the same settings would give other rows.

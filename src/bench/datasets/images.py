@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from bench.anndata_io.matrix import Block
-from bench.anndata_io.write import Content, write_h5ad
 from bench.cache import Cache, Recipe
 from bench.console import Advance, one_line
 from bench.contracts import InputError
@@ -19,6 +17,8 @@ from bench.datasets.finding import in_order
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
 from bench.disk import digest, files_under, stamp
+from bench.libraries.anndata.matrix import Block
+from bench.libraries.anndata.write import Content, write_h5ad
 from bench.schema import Count, Duration, Positive
 
 _VERSION = 1

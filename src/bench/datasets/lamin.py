@@ -7,7 +7,7 @@ from bench.cache import Cache, Recipe
 from bench.datasets.anndata_source import Join
 from bench.datasets.files import Files
 from bench.datasets.source import Outline, Source
-from bench.lamin import find_collection
+from bench.libraries.lamin import find_collection
 from bench.schema import Duration, Positive
 
 

@@ -1,5 +1,6 @@
 """Inspect one of the user's files, and refuse it with the cause if it cannot serve."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bench.anndata_io import frames
-from bench.anndata_io.groups import Node, is_array, open_group
-from bench.anndata_io.matrix import Matrix
 from bench.console import one_line
 from bench.contracts import InputError
 from bench.disk import size_on_disk
+from bench.libraries.anndata import frames
+from bench.libraries.anndata.groups import Node, is_array, open_group
+from bench.libraries.anndata.matrix import Matrix
 from bench.schema import suggest
 
 _MOST_CATEGORIES = 10_000
@@ -47,6 +48,8 @@ def reading(path: Path) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
+        if getattr(error, "errno", None) == errno.EMFILE:
+            raise InputError(f"Cannot open {path}: too many files are open. Raise `ulimit -n`.") from error
         raise InputError(
             f"Cannot read {path} as AnnData ({one_line(error)}). If it is truncated or damaged, copy it again."
         ) from error
@@ -74,7 +77,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             hint = suggest(label, columns)
             raise InputError(
                 f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. "
-                f"{hint if hint.startswith('Did') else f'Set {section}label to one of them, or to null.'}"
+                f"{hint if hint.startswith('Did') else f'Set {section}label to one of them, or leave it out.'}"
             )
         readable_as_is = (
             key == "X"

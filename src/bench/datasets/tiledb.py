@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.anndata_io.frames import as_labels
-from bench.anndata_io.matrix import Block, Rows, stack
 from bench.cache import Cache
 from bench.console import one_line
 from bench.contracts import InputError
 from bench.datasets.source import Outline, Source
 from bench.disk import digest, size_on_disk, stamp
+from bench.libraries.anndata.frames import as_labels
+from bench.libraries.anndata.matrix import Block, Rows, stack
+from bench.libraries.tiledb import KeyedArray, context
 from bench.remote import is_remote, locate
 from bench.schema import Count, Duration
-from bench.tiledb_io import KeyedArray, context
 
 _SAMPLED_ROWS = 256
 

@@ -37,7 +37,8 @@ class Mapped:
     fill: NDArray[Any]
     route: str = "mmap"
 
-    def copy(self, spans: Spans, out: NDArray[Any], limit: int, cold: bool) -> None:
+    def copy(self, spans: Spans, out: NDArray[Any], limit: int, cold: bool) -> bool:
+        """See `gather`. `cold` is whether to expect that the disk must be read."""
         if cold:
             span, chunk = _pieces(spans, self.chunk_length)
             span, chunk = (own[self.offsets[chunk] != UNWRITTEN] for own in (span, chunk))
@@ -45,7 +46,7 @@ class Mapped:
             begins, stops = self.offsets[chunk] + ends.clip(0, self.chunk_length) * self.fill.itemsize
             with open(self.file, "rb", buffering=0) as file:  # noqa: PTH123
                 _request(file.fileno(), zip(begins.tolist(), (stops - begins).tolist(), strict=True))
-        gather(self.raw, self.offsets, 0, self.chunk_length, self.fill, *spans, out, limit)
+        return bool(gather(self.raw, self.offsets, 0, self.chunk_length, self.fill, *spans, out, limit))
 
 
 @dataclass(frozen=True)
@@ -57,28 +58,30 @@ class Decoded:
     fill: NDArray[Any]
     route: str
 
-    def copy(self, spans: Spans, out: NDArray[Any], limit: int, cold: bool) -> None:
+    def copy(self, spans: Spans, out: NDArray[Any], limit: int, cold: bool) -> bool:
         span, chunk = _pieces(spans, self.chunk_length)
         chunks, firsts, counts = np.unique(chunk, return_index=True, return_counts=True)
         owners = map(slice, span[firsts].tolist(), (span[firsts + counts - 1] + 1).tolist())
         wanted = [(self.locate(number), number, own) for number, own in zip(chunks.tolist(), owners, strict=True)]
 
-        def scatter(content: Bytes, offsets: NDArray[np.int64], number: int, own: slice) -> None:
+        def scatter(content: Bytes, offsets: NDArray[np.int64], number: int, own: slice) -> bool:
             raw = np.frombuffer(memoryview(content).toreadonly(), np.uint8)
             starts, stops, targets = spans.starts[own], spans.stops[own], spans.targets[own]
-            gather(raw, offsets, number, self.chunk_length, self.fill, starts, stops, targets, out, limit)
+            return bool(gather(raw, offsets, number, self.chunk_length, self.fill, starts, stops, targets, out, limit))
 
         written = [(location, number, own) for location, number, own in wanted if location]
+        unsorted = False
         for name, group in groupby(written, key=lambda item: item[0].file):
             together = list(group)
             with open(name, "rb", buffering=0) as file:  # noqa: PTH123
                 if cold:
                     _request(file.fileno(), ((location.offset, location.size) for location, *_ in together))
                 for location, number, own in together:
-                    scatter(self._decode(file.fileno(), location), _AT_START, number, own)
+                    unsorted |= scatter(self._decode(file.fileno(), location), _AT_START, number, own)
         for absent, number, own in wanted:
             if absent is None:
-                scatter(b"", _NOWHERE, number, own)
+                unsorted |= scatter(b"", _NOWHERE, number, own)
+        return unsorted
 
     def _decode(self, descriptor: int, location: Location) -> Bytes:
         content: Bytes = os.pread(descriptor, location.size, location.offset)

@@ -39,8 +39,8 @@ class Pool:
             while len(memory := self._free.pop()) < size:
                 pass
             return memory
-        size += size // 8 + 64  # So that the next rows are likely to fit too.
-        if self._pinned:
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
-        memory = np.empty(size, np.uint8)  # NumPy asks for huge pages, but does not align to cache lines.
+        if self._pinned:  # torch would round up like this anyway.
+            return torch.empty(1 << max(6, (size - 1).bit_length()), dtype=torch.uint8, pin_memory=True).numpy()
+        # With room for rows that are a little longer. NumPy asks for huge pages, but does not align to cache lines.
+        memory = np.empty(size + size // 8 + 64, np.uint8)
         return memory[-memory.ctypes.data % 64 :]

@@ -18,6 +18,13 @@ def _blosc(chunk: Bytes, size: int, itemsize: int) -> Bytes:
     return bytes(blosc.decompress(chunk))
 
 
+def _zstd(chunk: Bytes, size: int, itemsize: int) -> Bytes:
+    try:
+        return bytes(zstd.decompress(chunk))
+    except MemoryError:
+        raise ValueError("a zstd chunk has a wrong header") from None
+
+
 def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
     return np.stack(list(np.frombuffer(chunk, np.uint8).reshape(itemsize, -1)), axis=1).tobytes()
 
@@ -25,7 +32,7 @@ def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
 DECODERS: dict[str, Decode] = {
     "zlib": lambda chunk, size, _: deflate.zlib_decompress(chunk, size),
     "gzip": lambda chunk, size, _: deflate.gzip_decompress(chunk, size),
-    "zstd": lambda chunk, *_: zstd.decompress(chunk),
+    "zstd": _zstd,
     "blosc": _blosc,
     "shuffle": _unshuffle,
 }

@@ -2,33 +2,28 @@
 
 import resource
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Rows
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.finding import find
-from bench.datasets.part import inspect, reading
+from bench.datasets.part import Part, inspect, reading
 from bench.direct.buffers import Buffer
 from bench.direct.gather import Spans
 from bench.direct.readers import Reader, open_reader
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import Rows
+from bench.remote import is_remote
 
 
 class Collection:
     def __init__(self, patterns: Sequence[str], layer: str | None, label: str | None) -> None:
-        parts = [inspect(path, layer, label, section="") for own in patterns for path in find(own, key="paths")]
-        if not (parts := [part for part in parts if part.n_obs and part.genes]):
-            raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
-        for part in parts:
-            if (part.genes, part.sparse) != (parts[0].genes, parts[0].sparse):
-                what = "one is sparse and one dense" if part.genes == parts[0].genes else "their genes differ"
-                raise InputError(
-                    f"{parts[0].path} and {part.path} cannot be read as one: {what}. "
-                    "Convert them first with `bench prepare dataset=files dataset.path=... dataset.join=inner`."
-                )
+        parts = _alike(patterns, layer, label)
+        self._stamps = {part.path: _stamp(part.path) for part in parts if not is_remote(part.path)}
         self.source = AnnDataSource(parts, label)
         self.readers: list[Reader] = []
         self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
@@ -42,6 +37,12 @@ class Collection:
                 self._origins[index] = int(self._indptr[first])
                 self._indptr[first : first + len(indptr)] = indptr + self._origins[index]
         self._cold = True
+
+    def check_unchanged(self) -> None:
+        """What was learnt of a file's layout does not hold for another under its name."""
+        for path, stamp in self._stamps.items():
+            if not path.exists() or _stamp(path) != stamp:
+                raise InputError(f"{path} has changed since the loader opened it. Make the loader anew.")
 
     def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where these rows start and stop among all the stored values."""
@@ -61,6 +62,30 @@ class Collection:
                 self.readers[index].read(rows[own] - self._first_rows[index], spans, buffer, self._cold)
             # Announcing reads costs more than copying cached rows does, so it is done only while the disk is in use.
             self._cold = _disk_reads() > before
+
+
+def _alike(patterns: Sequence[str], layer: str | None, label: str | None) -> list[Part]:
+    parts: list[Part] = []
+    for path in (path for pattern in patterns for path in find(pattern, key="paths")):
+        part = inspect(path, layer, label, section="")
+        if not part.n_obs or not part.genes:
+            continue
+        first = parts[0] if parts else part
+        if (part.genes, part.sparse) != (first.genes, first.sparse):
+            what = "one is sparse and one dense" if part.genes == first.genes else "their genes differ"
+            raise InputError(
+                f"{first.path} and {path} cannot be read as one: {what}. "
+                "Convert them first: bench prepare store=h5ad dataset=files dataset.path=... dataset.join=inner"
+            )
+        parts.append(replace(part, genes=first.genes))  # The names take megabytes for each file.
+    if not parts:
+        raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
+    return parts
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    facts = path.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
 def _disk_reads() -> int:

@@ -1,4 +1,4 @@
-"""The one compiled loop: copy spans of a chunked array to their places in a buffer, without the GIL."""
+"""The compiled loops: copy spans of a chunked array to their places in a buffer, without the GIL."""
 
 from typing import Any, NamedTuple
 
@@ -57,13 +57,15 @@ def gather(
     targets: NDArray[np.int64],
     out: NDArray[Any],
     limit: int,
-) -> None:
+) -> bool:
     """Copy and convert what the spans have in the chunks from `first_chunk` on, which lie at `offsets` in `raw`.
 
-    `fill` holds the value of unwritten chunks, in the stored dtype. With a `limit`, values must be from 0 to below it.
+    `fill` holds the value of unwritten chunks, in the stored dtype. With a `limit`, the values are column indices: they
+    must be from 0 to below it, and the result says whether some span may not be in ascending order.
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
     low = high = np.zeros_like(fill)[0]
+    unsorted = False
     for span in range(len(starts)):
         if len(offsets) and span + _AHEAD < len(starts):
             chunk, within = divmod(starts[span + _AHEAD] - first_chunk * chunk_length, chunk_length)
@@ -74,11 +76,12 @@ def gather(
         while at < stop:
             chunk, within = divmod(at, chunk_length)
             count = min(stop - at, chunk_length - within)
-            target = out[targets[span] + at - starts[span] :][:count]
+            place = targets[span] + at - starts[span]
+            target = out[place : place + count]
             at += count
             if offsets[chunk - first_chunk] == UNWRITTEN:
                 target[:] = fill[0]
-                low, high = min(low, fill[0]), max(high, fill[0])
+                low, high, unsorted = min(low, fill[0]), max(high, fill[0]), True
                 continue
             begin = offsets[chunk - first_chunk] + within * fill.itemsize
             stored = raw[begin : begin + count * fill.itemsize]
@@ -90,8 +93,33 @@ def gather(
                     value = source[index]
                     low, high = min(low, value), max(high, value)
                     target[index] = value
+                joined = out[max(place - 1, targets[span]) : place + count]
+                later = joined[1:]
+                for index in range(len(later)):
+                    unsorted |= later[index] < joined[index]
             else:
                 for index in range(len(target)):
                     target[index] = source[index]
     if limit and (low < 0 or high >= limit):
         raise ValueError("a column index is out of range")
+    return unsorted
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def sort_columns(
+    values: NDArray[Any], indices: NDArray[Any], targets: NDArray[np.int64], lengths: NDArray[np.int64], limit: int
+) -> None:
+    """A radix sort of each row. torch computes wrongly on CSR whose columns are out of order, and SciPy writes such."""
+    for row in range(len(targets)):
+        columns, own = indices[targets[row] :][: lengths[row]], values[targets[row] :][: lengths[row]]
+        shift = 0
+        while limit - 1 >> shift:
+            old_columns, old_values, places = columns.copy(), own.copy(), np.zeros(257, np.int64)
+            for column in old_columns:
+                places[(column >> shift & 255) + 1] += 1
+            places = np.cumsum(places)
+            for index, column in enumerate(old_columns):
+                digit = column >> shift & 255
+                columns[places[digit]], own[places[digit]] = column, old_values[index]
+                places[digit] += 1
+            shift += 8

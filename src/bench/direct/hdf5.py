@@ -34,6 +34,7 @@ def bands(dataset: Any, mapped: Callable[[str], NDArray[np.uint8]]) -> list[Arra
         or not set(filters) <= _FILTERS.keys()
         or layout.get_layout() not in (h5py.h5d.CONTIGUOUS, h5py.h5d.CHUNKED)
         or layout.get_external_count()
+        or (dataset.maxshape[0] is not None and None in dataset.maxshape)  # HDF5 2.0 misplaces such chunks.
         or dataset.file.userblock_size  # Versions of HDF5 disagree on whether offsets include it.
         or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True)
     ):

@@ -3,10 +3,10 @@
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -28,6 +28,15 @@ _LEAST_BLOCKS_IN_BUFFER = 16
 _MOST_THREADS = 16
 
 
+@dataclass
+class _Position:
+    """Each pass has its own, so that an older one that is still running cannot move the loader's."""
+
+    epoch: int
+    batches: int
+    begun: bool = False
+
+
 class DirectLoader:
     """Batches from .h5ad and .zarr files, read where they lie.
 
@@ -43,7 +52,9 @@ class DirectLoader:
     buffer_size
         Rows that are read and shuffled together, rounded down to whole batches, and at least one.
     label
-        A column of `obs`. `categories` names its codes.
+        A column of `obs`.
+    categories
+        The labels, as text, that the codes count through. By default those in the files, which the attribute lists.
     layer
         A layer, or "raw", in place of `X`.
     dense
@@ -72,12 +83,15 @@ class DirectLoader:
         threads: int | None = None,
         drop_last: bool = False,
         dense: bool = False,
+        categories: Sequence[str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        distributed = dist.is_available() and dist.is_initialized()
-        world_size = _whole("world_size", world_size, dist.get_world_size() if distributed else 1)
-        self._rank = _whole("rank", rank, dist.get_rank() if distributed and world_size > 1 else 0, least=0)
+        self._follows_torch = world_size is None
+        world_size = _whole("world_size", world_size, _torch_world_size())
+        if rank is None and world_size not in (1, _torch_world_size()):
+            raise ValueError(f"world_size={world_size} needs a rank, as torch.distributed has no such group.")
+        self._rank = _whole("rank", rank, dist.get_rank() if world_size > 1 and rank is None else 0, least=0)
         if self._rank >= world_size:
             raise ValueError(f"rank={self._rank} should be below world_size={world_size}.")
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -90,6 +104,8 @@ class DirectLoader:
         self._collection = Collection([str(pattern) for pattern in patterns], layer, label)
         source = self._collection.source
         self.shape, self.routes = source.shape, tuple(reader.route for reader in self._collection.readers)
+        if categories is not None and source.labels is not None:
+            source.labels = source.labels.set_categories([str(name) for name in categories])
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
 
         row_bytes = max(1, math.ceil(source.values_per_row * (8 if source.sparse else 4)))
@@ -103,10 +119,10 @@ class DirectLoader:
 
         self._transfer = (CudaTransfer if device.type == "cuda" else Transfer)(device, self.shape[1], dense)
         narrow = self._transfer.widens
-        values = np.dtype(source.dtype.str if narrow and source.dtype.itemsize < 4 else np.float32)
+        values = np.dtype(source.dtype.str.replace("b", "u") if narrow and source.dtype.itemsize < 4 else np.float32)
         indices = np.dtype(np.uint16 if narrow and self.shape[1] <= 2**16 else np.int32)
         self._pool = Pool(values, indices if source.sparse else None, self._transfer.pinned)
-        self._epoch = self._delivered = self._resume_at = 0
+        self._position = _Position(0, 0)
 
     def _block_rows(self, buffer_rows: int, row_bytes: int) -> int:
         rows = max(reader.block_rows for reader in self._collection.readers)
@@ -119,30 +135,46 @@ class DirectLoader:
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch. When it has run to its end, the next is the following one."""
-        epoch, self._delivered, self._resume_at = self._epoch, self._resume_at, 0
-        fills = self._plan.fills(epoch, self._rank, self._delivered)
+        """One epoch. After a pass that gave all its batches, it is the following one."""
+        if self._follows_torch and self._plan.world_size != _torch_world_size():
+            raise ValueError("torch.distributed was set up after this loader was made. Make the loader after it.")
+        self._collection.check_unchanged()
+        last = self._position
+        if last.begun:
+            last = _Position(last.epoch + (last.batches == len(self)), 0)
+        self._position = replace(last, begun=True)
+        return self._batches(self._position)
+
+    def _batches(self, position: _Position) -> Iterator[Batch]:
+        fills = self._plan.fills(position.epoch, self._rank, position.batches)
         with closing(stage(self._collection, fills, self._pool, self.threads)) as staged:
             for batch in self._transfer.deliver(staged):
-                self._delivered += 1
+                position.batches += 1
                 yield batch
-        self._epoch, self._delivered = epoch + 1, 0
+        position.epoch, position.batches, position.begun = position.epoch + 1, 0, False
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. A position loaded for this same epoch is kept."""
-        if (epoch := _whole("epoch", epoch, 0, least=0)) != self._epoch:
-            self._epoch, self._delivered, self._resume_at = epoch, 0, 0
+        """Choose the order of the next pass. A position that was loaded for this same epoch is kept."""
+        if _whole("epoch", epoch, 0, least=0) != self._position.epoch or self._position.begun:
+            self._position = _Position(operator.index(epoch), 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the latest batch, in plain numbers. It serves every rank."""
-        return {"epoch": self._epoch, "batches": self._delivered, **asdict(self._plan)}
+        """The position after the latest pass's latest batch, in plain numbers. It serves every rank."""
+        return {"epoch": self._position.epoch, "batches": self._position.batches, **asdict(self._plan)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
         for name, own in asdict(self._plan).items():
-            if state[name] != own:
-                raise ValueError(f"The state was saved with {name}={state[name]}, not {own}. Resume with the same.")
-        self._epoch, self._delivered, self._resume_at = state["epoch"], state["batches"], state["batches"]
+            if (saved := state.get(name)) != own:
+                raise ValueError(f"The state was saved with {name}={saved}, not {own}. Resume with the same.")
+        self._position = _Position(state["epoch"], _whole("batches", state["batches"], 0, least=0))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A DirectLoader cannot be pickled, as it maps its files. Make it in the process that uses it.")
+
+
+def _torch_world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def _whole(name: str, value: int | None, default: int, least: int = 1) -> int:

@@ -8,12 +8,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.anndata_io.groups import Node
-from bench.anndata_io.matrix import Matrix, Rows
 from bench.direct import hdf5, zarr
 from bench.direct.arrays import Array, Mapped
 from bench.direct.buffers import Buffer
-from bench.direct.gather import Spans, gather
+from bench.direct.gather import Spans, gather, sort_columns
+from bench.libraries.anndata.groups import Node
+from bench.libraries.anndata.matrix import Matrix, Rows
 
 type Reader = Sparse | Dense | General
 
@@ -31,7 +31,8 @@ class Sparse:
 
     def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
         self.data.copy(spans, buffer.values, 0, cold)
-        self.indices.copy(spans, buffer.indices, self.n_vars, cold)
+        if self.indices.copy(spans, buffer.indices, self.n_vars, cold):
+            sort_columns(*buffer, spans.targets, spans.stops - spans.starts, self.n_vars)
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,13 @@ class General:
             return
         edges = block.indptr.astype(np.int64)
         if not np.array_equal(np.diff(edges), spans.stops - spans.starts):
-            raise ValueError("it holds a value twice, or has changed since it was opened")
-        for values, out, limit in (block.data, buffer.values, 0), (block.indices, buffer.indices, block.shape[1]):
-            raw, fill = np.frombuffer(values.tobytes(), np.uint8), np.zeros(1, values.dtype.str.replace("b", "u"))
+            raise ValueError("it holds a value twice, which sum_duplicates() mends")
+        block.check_format(full_check=True)
+        block.sort_indices()
+        for values, out in zip((block.data.astype(buffer.values.dtype), block.indices), buffer, strict=True):
+            raw, fill = np.frombuffer(values.tobytes(), np.uint8), np.zeros(1, values.dtype)
             whole = np.zeros(1, np.int64), 0, max(1, len(values))
-            gather(raw, *whole, fill, edges[:-1], edges[1:], spans.targets, out, limit)
+            gather(raw, *whole, fill, edges[:-1], edges[1:], spans.targets, out, 0)
 
 
 def open_reader(node: Node) -> tuple[Reader, NDArray[np.int64] | None]:

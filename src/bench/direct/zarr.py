@@ -59,6 +59,7 @@ class _Chunks:
             try:
                 return Location(str(file), 0, file.stat().st_size, self._codecs)
             except FileNotFoundError:
+                self._folder.stat()  # An array that is gone must not read as zeros.
                 return None
         shard, within = zip(*map(divmod, position, self._per_shard), strict=True)
         if shard not in self._shards:
@@ -73,6 +74,7 @@ class _Chunks:
         try:
             size, length = shard.stat().st_size, 16 * math.prod(self._per_shard) + 4
         except FileNotFoundError:
+            self._folder.stat()
             return None
         with shard.open("rb") as file:
             file.seek(0 if self._index_first else max(0, size - length))

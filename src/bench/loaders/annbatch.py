@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bench.anndata_io.groups import is_array, open_group
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.libraries.anndata.groups import is_array, open_group
 from bench.loaders import snippets
 from bench.loaders.rows import read_obs
 from bench.loaders.workers import data_loader, default_workers

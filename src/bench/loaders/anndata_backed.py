@@ -8,8 +8,8 @@ from typing import ClassVar
 import anndata
 import numpy as np
 
-from bench.anndata_io.matrix import by_part, stack
 from bench.contracts import Batch, Epochs, Request, Stored
+from bench.libraries.anndata.matrix import by_part, stack
 from bench.loaders import snippets
 from bench.loaders.rows import numbering, random_batches
 

@@ -9,8 +9,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from bench.anndata_io.matrix import Rows
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.libraries.anndata.matrix import Rows
 from bench.loaders.rows import pick, random_batches
 from bench.schema import Count, Positive
 from bench.stores.foreign import read_labels

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.deeplake_io import assemble, matrix_columns, open_dataset
+from bench.libraries.deeplake import assemble, matrix_columns, open_dataset
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
 from bench.loaders.rows import RandomBatches
 from bench.schema import Count, Positive

@@ -9,10 +9,10 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.anndata_io.frames import read_codes
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Matrix
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.libraries.anndata.frames import read_codes
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import Matrix
 from bench.loaders.rows import RandomBatches
 
 type Arrangement = Literal["arrays", "struct_scalar", "struct_shaped", "matrix_by_item", "matrix_by_batch", "tensor"]

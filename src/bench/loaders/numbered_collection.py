@@ -6,9 +6,9 @@ import numpy as np
 from lamindb.core import MappedCollection
 from torch.utils.data import default_collate
 
-from bench.anndata_io.frames import label_text
-from bench.anndata_io.matrix import Rows
 from bench.contracts import Stored
+from bench.libraries.anndata.frames import label_text
+from bench.libraries.anndata.matrix import Rows
 
 
 class NumberedCollection(MappedCollection):  # type: ignore[misc]

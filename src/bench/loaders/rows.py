@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.anndata_io.frames import read_codes
-from bench.anndata_io.groups import Node, open_group
-from bench.anndata_io.matrix import Rows
 from bench.contracts import Request, Stored
+from bench.libraries.anndata.frames import read_codes
+from bench.libraries.anndata.groups import Node, open_group
+from bench.libraries.anndata.matrix import Rows
 
 
 def read_obs(root: Node, stored: Stored) -> pd.DataFrame:

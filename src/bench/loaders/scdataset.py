@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 
 import anndata
 
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import Block, Matrix, Rows, by_part, stack
 from bench.loaders import snippets
 from bench.loaders.rows import numbering
 from bench.loaders.workers import data_loader, default_workers

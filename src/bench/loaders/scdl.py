@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from bench.anndata_io.matrix import Rows
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.libraries.anndata.matrix import Rows
 from bench.loaders.rows import RandomBatches, pick
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count

@@ -9,9 +9,9 @@ import anndata
 import numpy as np
 import pandas as pd
 
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import stack
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import stack
 from bench.loaders.rows import numbering
 from bench.schema import Count
 
@@ -30,7 +30,7 @@ class Scvi:
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         row_bytes = stored.row_bytes if self.load_sparse_tensor else 4 * stored.shape[1]
         queued = 2 * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes
-        held = 0 if self.backed else 2 * stored.shape[0] * stored.row_bytes  # Twice, while the files are joined.
+        held = 0 if self.backed else 3 * stored.shape[0] * stored.row_bytes  # While the files are joined.
         return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued)
 
     @contextmanager

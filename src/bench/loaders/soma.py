@@ -33,8 +33,8 @@ class Soma:
         return self
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        """It reads 20 bytes for each value, and holds them twice more as CSR."""
-        return Footprint(memory_bytes=5 * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
+        """It reads 20 bytes for each value, holds them twice more as CSR, and reads ahead."""
+        return Footprint(memory_bytes=11 * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from bench.anndata_io.frames import label_text
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.libraries.anndata.frames import label_text
+from bench.libraries.tiledb import COLUMNS, KeyedArray, context
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
 from bench.schema import Count, Positive
-from bench.tiledb_io import COLUMNS, KeyedArray, context
 
 _BUFFER_ROWS = 16_384
 _KINDS = {"dense": "DENSE", "csr": "SPARSE_CSR", "coo": "SPARSE_COO"}

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bench.console import warn
 from bench.contracts import InputError
-from bench.lamin import connected, find_collection
+from bench.libraries.lamin import connected, find_collection
 from bench.redact import redact
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from bench.anndata_io.matrix import Block, Rows
-from bench.anndata_io.write import Content
 from bench.console import Advance
 from bench.datasets.source import Source
+from bench.libraries.anndata.matrix import Block, Rows
+from bench.libraries.anndata.write import Content
 
 ROW_COLUMN = "source_row"
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.

@@ -11,7 +11,7 @@ import numpy as np
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
-from bench.deeplake_io import assemble, matrix_columns, open_dataset
+from bench.libraries.deeplake import assemble, matrix_columns, open_dataset
 from bench.stores import Read
 from bench.stores.contents import pieces
 

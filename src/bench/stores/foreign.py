@@ -9,11 +9,11 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.anndata_io.matrix import Block, Rows
-from bench.anndata_io.write import Content, write_h5ad
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Source
+from bench.libraries.anndata.matrix import Block, Rows
+from bench.libraries.anndata.write import Content, write_h5ad
 from bench.stores.contents import pieces
 
 

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from bench.anndata_io.write import H5adCompressor, write_h5ad
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
+from bench.libraries.anndata.write import H5adCompressor, write_h5ad
 from bench.schema import Positive
 from bench.stores import Read
 from bench.stores.contents import in_order

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from bench.anndata_io.write import write_contiguous_h5ad
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
+from bench.libraries.anndata.write import write_contiguous_h5ad
 from bench.stores import Read
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bench.anndata_io.groups import open_group
-from bench.anndata_io.matrix import Matrix, by_part, stack
 from bench.contracts import Batch, Stored
+from bench.libraries.anndata.groups import open_group
+from bench.libraries.anndata.matrix import Matrix, by_part, stack
 from bench.stores import Read
 
 

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse as sp
 
-from bench.anndata_io.matrix import Block
 from bench.console import Advance
 from bench.contracts import Batch, InputError, Stored
 from bench.datasets.source import Outline, Source
+from bench.libraries.anndata.matrix import Block
+from bench.libraries.tiledb import COLUMNS, KeyedArray, context
 from bench.schema import Count, Positive
 from bench.stores import Read
 from bench.stores.contents import pieces
-from bench.tiledb_io import COLUMNS, KeyedArray, context
 
 _ROW_TILE = 1024
 _MOST_TILE_CELLS = 2**22

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 import zarr
 
-from bench.anndata_io.groups import COLLECTION_ATTRS
-from bench.anndata_io.write import Content, ZarrCompressor, write_zarr
 from bench.console import Advance
 from bench.contracts import InputError, Stored
 from bench.datasets.source import Outline, Source
+from bench.libraries.anndata.groups import COLLECTION_ATTRS
+from bench.libraries.anndata.write import Content, ZarrCompressor, write_zarr
 from bench.schema import Positive
 from bench.stores import Read
 from bench.stores.contents import ROW_COLUMN, in_order, shuffled

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_ALWAYS = ("bench.trial.child", "bench.anndata_io.frames")
+_ALWAYS = ("bench.trial.child", "bench.libraries.anndata.frames")
 
 
 def start(modules: Iterable[str] = ()) -> None:

@@ -13,10 +13,10 @@ from typing import ClassVar, Self
 import numpy as np
 import scipy.sparse as sp
 
-from bench.anndata_io.matrix import Block
 from bench.contracts import Batch, Epochs, Footprint, Invalid, Request, Stored, Unsupported
 from bench.datasets.source import Source
 from bench.disk import flush, size_on_disk
+from bench.libraries.anndata.matrix import Block
 from bench.stores.contents import pieces
 from bench.stores.prepare import Data
 from bench.workloads.stand_in import StoreAsLoader

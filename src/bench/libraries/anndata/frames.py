@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.anndata_io.groups import Node, is_array, text_attr
+from bench.libraries.anndata.groups import Node, is_array, text_attr
 
 
 def label_text(value: object) -> str | None:

@@ -13,8 +13,8 @@ import pandas as pd
 import zarr
 from numpy.typing import NDArray
 
-from bench.anndata_io.groups import Node
-from bench.anndata_io.matrix import Block, Rows
+from bench.libraries.anndata.groups import Node
+from bench.libraries.anndata.matrix import Block, Rows
 
 type H5adCompressor = Literal["none", "gzip", "lzf", "lz4", "zstd"]
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]

@@ -10,7 +10,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.core.sync import sync
 
-from bench.anndata_io.groups import Node, is_array, text_attr
+from bench.libraries.anndata.groups import Node, is_array, text_attr
 
 type Rows = NDArray[np.int64]
 type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.

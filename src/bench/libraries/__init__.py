@@ -1,0 +1,1 @@
+"""What datasets, stores and loaders share of each library."""

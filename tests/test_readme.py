@@ -1,0 +1,60 @@
+"""The README's commands, as it spells them, and every file in conf/."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from bench.campaign.build import build_dataset, resolve
+from bench.campaign.composer import Composer
+from bench.campaign.expand import expand
+from bench.campaign.plan import plan
+from bench.disk import CONF
+from support import QUICK, ROOT, counts, write
+
+README = (ROOT / "README.md").read_text()
+COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:python -m )?bench (.*)$", README, re.M)]
+# What makes each brief. `bench ui` serves until it is ended, so tests/report/test_tracking.py runs it.
+BRIEF = {
+    "loader=annbatch": QUICK,
+    "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
+    "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
+    "sweep=workers": ["dry_run=true"],
+    "--help": [],
+}
+
+
+def test_make_run_prints_the_table_of_the_first_screen(bench):
+    recipe = subprocess.check_output(["make", "-sn", "-o", ".venv/.installed", "run"], cwd=ROOT, text=True)
+    outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2")
+    shown = "\n".join(README.splitlines()[:30])
+    heading = re.search(r"^    (#  .*)$", shown, re.M)[1].split()
+    assert heading in [line.split() for line in outcome.out.splitlines()]
+    assert {result["loader"] for result in outcome.all_ok(4)} == set(re.findall(r"^    \d=? +(\w+)", shown, re.M))
+
+
+@pytest.mark.parametrize("command", [own for own in COMMANDS if own != ["ui"]], ids=" ".join)
+def test_each_command_runs(bench, command):
+    Path("atlas").mkdir()
+    write("atlas/a.h5ad", counts())
+    outcome = bench(*command, *BRIEF[command[0]])
+    assert outcome.status == 0, outcome.out + outcome.err
+
+
+NEEDS = {
+    "dataset=files": ["dataset.path=a.h5ad"],
+    "dataset=lamin": ["dataset.instance=me/lab", "dataset.key=atlas"],
+    "dataset=tiledb": ["dataset.x_uri=x"],
+}
+ELSEWHERE = ("dataset=lamin", "dataset=tahoe100m", "dataset=tiledb")  # Planning would open them.
+
+
+@pytest.mark.parametrize("choice", sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml")))
+def test_every_config_composes(choice):
+    write("a.h5ad", counts())
+    composer = Composer()
+    points = expand(composer, [choice, *NEEDS.get(choice, ())], multirun=False)
+    assert build_dataset(resolve(points[0].config))
+    assert choice in ELSEWHERE or len(plan(composer, points[:: max(1, len(points) // 3)])) >= 1
