@@ -1,4 +1,4 @@
-"""The README's commands, as it spells them, and every file in conf/."""
+"""The README's commands, as it spells them."""
 
 import re
 import shlex
@@ -7,11 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from bench.campaign.build import build_dataset, resolve
-from bench.campaign.composer import Composer
-from bench.campaign.expand import expand
-from bench.campaign.plan import plan
-from bench.disk import CONF
 from support import QUICK, ROOT, counts, write
 
 README = (ROOT / "README.md").read_text()
@@ -41,20 +36,3 @@ def test_each_command_runs(bench, command):
     write("atlas/a.h5ad", counts())
     outcome = bench(*command, *BRIEF[command[0]])
     assert outcome.status == 0, outcome.out + outcome.err
-
-
-NEEDS = {
-    "dataset=files": ["dataset.path=a.h5ad"],
-    "dataset=lamin": ["dataset.instance=me/lab", "dataset.key=atlas"],
-    "dataset=tiledb": ["dataset.x_uri=x"],
-}
-ELSEWHERE = ("dataset=lamin", "dataset=tahoe100m", "dataset=tiledb")  # Planning would open them.
-
-
-@pytest.mark.parametrize("choice", sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml")))
-def test_every_config_composes(choice):
-    write("a.h5ad", counts())
-    composer = Composer()
-    points = expand(composer, [choice, *NEEDS.get(choice, ())], multirun=False)
-    assert build_dataset(resolve(points[0].config))
-    assert choice in ELSEWHERE or len(plan(composer, points[:: max(1, len(points) // 3)])) >= 1

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import yaml
 
-from bench import app
 from bench.campaign import admit
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Point, expand
@@ -25,6 +24,7 @@ from bench.results.schema import Result, exit_status
 from bench.schema import checked
 from bench.tune.goal import Goal
 from bench.tune.study import Study
+from bench.verbs import measure
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -60,13 +60,13 @@ def main(arguments: Sequence[str]) -> int:
     admit.refuse_large(campaign.unprepared, [*(own for own in arguments if not own.startswith("tune."))])
 
     searched = {planned.result.key: planned for planned in campaign.cases}
-    tracker = app.tracker_of(campaign)
+    tracker = measure.tracker_of(campaign)
     study = Study(campaign, goal, rounds, tracker, started)
-    with app.resumable(campaign):
+    with measure.resumable(campaign):
         study.search()
         study.finals()
 
-    findings = app.conclude(
+    findings = measure.conclude(
         campaign, tracker, goal.min_mixing, lambda result: result.key in searched and goal.allows(result)
     )
     answers = [(answer.best, answer.text) for answer in findings.answers if answer.best]
