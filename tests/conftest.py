@@ -25,6 +25,7 @@ def _isolated(tmp_path_factory):
     home = tmp_path_factory.mktemp("shared")
     os.environ.update(
         BENCH_DATA_DIR=str(home / "data"),
+        BENCH_LOCK_DIR=str(home),
         MLFLOW_TRACKING_URI=f"sqlite:///{home}/mlflow.db",
         MLFLOW_DISABLE_TELEMETRY="true",
         LAMIN_SETTINGS_DIR=str(home / "lamin"),

@@ -23,7 +23,7 @@ BRIEF = {
 
 def test_make_run_prints_the_table_of_the_first_screen(bench):
     recipe = subprocess.check_output(["make", "-sn", "-o", ".venv/.installed", "run"], cwd=ROOT, text=True)
-    outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2")
+    outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2", "dataset.n_obs=2100")
     shown = "\n".join(README.splitlines()[:30])
     heading = re.search(r"^    (#  .*)$", shown, re.M)[1].split()
     assert heading in [line.split() for line in outcome.out.splitlines()]

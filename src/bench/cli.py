@@ -28,7 +28,7 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
        bench prepare [key=value ...]      only generate and convert the data
        bench tune [key=value ...]         search for the best settings: tune.budget_seconds=600,
                                           tune.min_mixing=0.8, tune.max_memory_mb=N
-       bench report DIR...                write report.html, results.csv and results.parquet
+       bench report DIR... [--format F]   write report.html, results.csv and results.parquet
        bench compare OLD NEW              exit 1 if anything got slower
        bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
        bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if verb in ("help", "--version") or (
             verb not in _VERBS.keys() - {"prepare", "tune"} and {"-h", "--help"} & {*arguments}
         ):
-            print(_version() if verb == "--version" else _help())
+            sys.stdout.write(f"{_version() if verb == '--version' else _help()}\n")  # At once, in case of `| head`.
             return 0
         if verb.isalpha() and verb not in _VERBS and arguments[1:2] != ["="]:
             from bench.schema import suggest

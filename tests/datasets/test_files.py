@@ -11,15 +11,14 @@ import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from support import LOADERS, counts, dense, write
-from support.loading import auto_store, loader_named, one_epoch
+from support import counts, dense, write
+from support.loading import auto_store, loaders_for, one_epoch
 
 BRIEF = ["dataset=files", "repeats=1", "workload.warmup_seconds=0", "n_samples=64", "batch_size=32"]
 
 
 def assert_all_loaders_give(dataset, cache, expected, labels=None):
-    """Those that can read a source where it lies. The others see only what their stores were given."""
-    for loader in (own for own in map(loader_named, LOADERS) if {"h5ad", "zarr"} & {*own.formats}):
+    for loader in loaders_for(np.asarray(expected)):
         x, found = one_epoch(loader, dataset, auto_store(loader, dataset), cache)
         np.testing.assert_array_equal(x, expected)
         assert found == labels

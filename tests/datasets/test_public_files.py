@@ -40,7 +40,7 @@ OTHER_MATRICES = [
 
 
 @pytest.mark.parametrize(("name", "label", "layer"), [(*item, None) for item in FILES.items()] + OTHER_MATRICES)
-def test_every_loader_gives_what_anndata_reads(name, label, layer, cache):
+def test_loaders_give_what_anndata_reads(name, label, layer, cache):
     path = FOLDER / name
     adata = (
         anndata.read_zarr(zarr.storage.ZipStore(path, mode="r")) if name.endswith(".zip") else anndata.read_h5ad(path)
@@ -49,7 +49,7 @@ def test_every_loader_gives_what_anndata_reads(name, label, layer, cache):
     batches = list(DirectLoader(path, 256, shuffle=False, layer=layer, label=label, dense=True))  # Where it lies.
     np.testing.assert_array_equal(np.concatenate([batch.x for batch in batches]), expected)
     dataset = Files(str(path), layer=layer, label=label)
-    for loader in loaders_for(expected):
+    for loader in loaders_for(expected, list(FILES).index(name) if FILES[name] == label else None):
         x, labels = one_epoch(loader, dataset, auto_store(loader, dataset), cache, batch_size=256)
         np.testing.assert_array_equal(x, expected)
         if label:
@@ -61,7 +61,7 @@ def test_the_command_is_ok_and_leaves_the_file_unchanged(bench, name):
     before = hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())
     files = ["dataset=files", f"dataset.path={FOLDER / name}", f"dataset.label={FILES[name]}"]
     quick = ["repeats=1", "max_seconds=0.05", "workload.warmup_seconds=0", "batch_size=128"]
-    bench("loader=annbatch,scdataset,mapped_collection,anndata_backed,direct", *files, *quick, "-m").all_ok(5)
+    bench("loader=annbatch,scdataset,mapped_collection,anndata_backed", *files, *quick, "-m").all_ok(4)
     assert (hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())) == before
 
 

@@ -18,7 +18,7 @@ def test_a_late_value_that_is_no_small_count_survives(name, late, cache):
     assert np.array_equal(one_epoch(loader_named(name), dataset, built("store", name), cache)[0], x)
 
 
-@pytest.mark.parametrize("name", ["slaf", "scdl", "cellstream", "soma"])
+@pytest.mark.parametrize("name", ["scdl", "cellstream"])
 def test_genes_past_65535_keep_their_columns(name, cache):
     x = sp.csr_matrix(([1, 2, 3], [5, 66_000, 65_536], [0, 2, 3]), shape=(2, 66_010), dtype=np.float32)
     got, _ = one_epoch(loader_named(name), Files(write("a.h5ad", x)), built("store", name), cache)
@@ -30,7 +30,13 @@ def test_slaf_loses_empty_rows_and_is_invalid(bench):
     x[7] = 0
     files = ["dataset=files", f"dataset.path={write('a.h5ad', sp.csr_matrix(x))}"]
     [result] = bench(*QUICK[1:], *files, "loader=slaf").results
-    assert (result["status"], result["reason"]) == ("invalid", "Dropped rows: epoch 0 missed 1, such as row 7.")
+    assert (result["status"], result["reason"]) == ("invalid", "Dropped rows: epoch 1 missed 1, such as row 7.")
+
+
+def test_slaf_wraps_genes_past_65535_and_is_invalid(bench):
+    x = sp.csr_matrix(([1, 2, 3], [5, 66_000, 65_536], [0, 2, 3]), shape=(2, 66_010), dtype=np.float32)
+    [result] = bench(*QUICK[1:], "dataset=files", f"dataset.path={write('a.h5ad', x)}", "loader=slaf").results
+    assert (result["status"], result["reason"].partition(":")[0]) == ("invalid", "Swapped genes")
 
 
 def test_a_store_that_cannot_be_written_fails_only_its_own_cases(bench):

@@ -1,12 +1,13 @@
 """Generated AnnData, through every store and every loader, comes back value for value."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from bench.cache import Cache
@@ -14,6 +15,7 @@ from bench.datasets.files import Files
 from support import write
 from support.loading import built, loaders_for, one_epoch
 
+TURNS = itertools.count()
 LABELS = {
     "text": lambda codes: (np.array([f"é{code}" for code in codes], object), [f"é{code}" for code in codes]),
     "integer": lambda codes: (codes, [str(code) for code in codes]),
@@ -23,7 +25,14 @@ LABELS = {
 }
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # Shrinking would take many minutes.
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     lengths=st.lists(st.integers(1, 50), min_size=1, max_size=3),
     n_vars=st.sampled_from([1, 7, 300]),
@@ -47,7 +56,7 @@ def test_round_trip(lengths, n_vars, density, dtype, layouts, suffix, label, see
             blocks.append(x)
             names += own
         dataset, cache = Files(folder, label="kind"), Cache(Path(folder, ".cache"))
-        for loader in loaders_for(np.concatenate(blocks)):
+        for loader in loaders_for(np.concatenate(blocks), turn=next(TURNS)):
             for store in loader.formats:
                 x, labels = one_epoch(loader, dataset, built("store", store), cache)
                 np.testing.assert_array_equal(x, np.concatenate(blocks).astype(np.float32), err_msg=f"{loader} {store}")

@@ -4,12 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bench.cache import Cache
 from bench.contracts import InputError
+from bench.datasets.generated import Generated
 from bench.results.folder import CaseFolder
+from bench.stores.prepare import Data
 from support import runs_of
+from support.loading import built, loader_named, one_epoch
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
 
@@ -20,8 +24,9 @@ def test_results_open_whole_and_can_be_logged(version, bench):
     for file in Path("old").glob("*/result.json"):
         saved, result = json.loads(file.read_text()), CaseFolder(file.parent).read()
         assert result.model_dump(mode="json", exclude_unset=True) == saved
-    assert bench("sync", "old").status == 0
-    assert len(runs_of(result.campaign)) == len(list(Path("old").glob("*/result.json")))
+    uri = f"sqlite:///{Path.cwd()}/new.db"  # Other tests log this campaign to the shared one.
+    assert bench("sync", "old", "--tracking-uri", uri).status == 0
+    assert len(runs_of(result.campaign, uri)) == len(list(Path("old").glob("*/result.json")))
 
 
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
@@ -33,6 +38,18 @@ def test_stores_are_found_again_and_pass_the_audit(version, bench):
     outcome.all_ok(3)
     assert Cache.at("data").entries() == before
     assert len(before) == 3
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["direct", "cellstream", "scdl", "slaf", "soma", "tiledb_ml"])
+def test_the_other_stores_are_found_again_and_give_their_rows(version, name):
+    shutil.unpack_archive(version / "other-stores.tar.gz", "data", filter="data")
+    dataset, cache, loader = Generated(60, 200, n_files=2), Cache.at("data"), loader_named(name)
+    store = built("store", "h5ad_compact" if name == "direct" else loader.formats[0])
+    assert not Data(dataset, store, cache).missing()
+    x, labels = one_epoch(loader, dataset, store, cache)
+    source = dataset.source(cache)
+    assert (x.tolist(), labels) == (source.take(np.arange(60)).toarray().tolist(), list(source.labels))
 
 
 def test_a_result_from_a_later_release_asks_for_an_upgrade():

@@ -21,10 +21,15 @@ def loader_named(name, **settings):
     return instantiate(OmegaConf.load(CONF / "loader" / f"{name}.yaml"), **settings)
 
 
-def loaders_for(x):
-    """All but those that tests/loaders/test_limits.py shows to fail on such a matrix."""
-    unable = {"slaf": not x.any(axis=1).all(), "scdl": not x.any()}
-    return [loader_named(name) for name in LOADERS if not unable.get(name)]
+def loaders_for(x, turn=None):
+    """Those that read AnnData. With a `turn`, also a third of those that need a slow store of their own.
+
+    SLAF loses empty rows, and its converter and SCDL's fail on too few values.
+    """
+    unable = {"slaf": not x.any(axis=1).all() or np.count_nonzero(x) < 2, "scdl": not x.any()}
+    loaders = [loader_named(name) for name in LOADERS if not unable.get(name)]
+    plain = [loader for loader in loaders if {"h5ad", "zarr"} & {*loader.formats}]
+    return plain + ([] if turn is None else [loader for loader in loaders if loader not in plain][turn % 3 :: 3])
 
 
 def auto_store(loader, dataset):

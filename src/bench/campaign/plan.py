@@ -112,7 +112,7 @@ def _pending(composer: Composer, point: Point, case: Case, config: Config, store
         key="",
         campaign=campaign,
         status="failed",
-        reason="It has not run to its end.",
+        reason="It has not ended: it is still queued or running, or its campaign was killed.",
         loader=names.get("loader" if case.uses_loader else "workload") or type(case.loader).__name__,
         workload=names.get("workload") or "epoch",
         arguments=arguments,

@@ -76,7 +76,8 @@ class Campaign:
             lines.append(f"{planned.result.name}  ({note if planned in self._open else 'done or queued'})")
         recipes = {recipe.name: recipe for planned in self.unprepared for recipe in planned.case.data.missing()}
         lines += [
-            f"To write: {recipe.description}, about {human_size(recipe.estimated_bytes)}" for recipe in recipes.values()
+            f"To write: {recipe.description}, up to about {human_size(recipe.estimated_bytes)}"
+            for recipe in recipes.values()
         ]
         remote = [planned for planned in self.unprepared if planned.on_slurm]
         scripts = Submitter(self.folders.root, self._config_dir).scripts(remote, self._arrays if measuring else [])

@@ -90,7 +90,12 @@ class Submitter:
         jobs = [(self._preparing(to_prepare), 1)] if to_prepare else []
         jobs += [(_parameters(array.cases[0], array.resources), len(array.cases)) for array in to_measure]
         command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(self._logs)])
-        return [_make_sbatch_string(command, self._logs, map_count=n if n > 1 else None, **own) for own, n in jobs]
+        titles = ["Preparing the data, without a GPU (hardware.prepare_partition says where):"] * bool(to_prepare)
+        titles += [f"Measuring {len(array.cases)} of the cases:" for array in to_measure]
+        return [
+            f"{title}\n{_make_sbatch_string(command, self._logs, map_count=n if n > 1 else None, **own)}"
+            for title, (own, n) in zip(titles, jobs, strict=True)
+        ]
 
     @property
     def _logs(self) -> Path:

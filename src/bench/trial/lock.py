@@ -13,7 +13,7 @@ from bench.console import say
 def measuring_alone() -> Iterator[None]:
     """Not through filelock, which opens for writing: Linux refuses that for another user's file in /tmp."""
     job = os.environ.get("SLURM_JOB_ID")
-    path = Path("/tmp", f"loaderbench-{job}.lock" if job else "loaderbench.lock")
+    path = Path(os.environ.get("BENCH_LOCK_DIR", "/tmp"), f"loaderbench-{job}.lock" if job else "loaderbench.lock")
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o444)

@@ -42,6 +42,9 @@ class Study:
             for index, case in zip(chosen, self._run([self._points[index] for index in chosen]).items(), strict=True):
                 self._searched[index] = case
                 search.tell(index, self._goal.score(case[1]))
+        if search.untried:
+            whole = (len(self._points) + self._goal.finalists * self._rounds) * self._cost / at_once
+            say(f"Tried {len(self._searched)} of {len(self._points)} points. All would take about {whole:.0f} s.")
 
     def finals(self) -> None:
         """In turns, so that drift in the machine hits all alike. The trial that chose a finalist does not count."""

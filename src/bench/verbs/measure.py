@@ -27,6 +27,7 @@ def measure(arguments: Sequence[str]) -> int:
     say(admit.announce(campaign.runnable, len(campaign.cases)))
     if campaign.settings.dry_run:
         print(campaign.describe())
+        say("This was a dry run: nothing was written, measured or submitted.")
         return 0
     admit.refuse_large(campaign.unprepared, arguments)
     tracker = tracker_of(campaign)

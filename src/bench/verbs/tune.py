@@ -77,7 +77,7 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     winner, text = max(answers, key=lambda answer: answer[0].metrics["samples_per_sec"])
     if len(winner.trials) < 2:
-        warn("The winner was not measured twice again, and may be a lucky draw. Raise tune.budget_seconds.")
+        warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
     overrides = [own for own in winner.arguments if own not in {f"{key}={value}" for key, value in brief.items()}]
     print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
     print(f"\nIn a training script:\n\n{redact(_snippet(searched[winner.key].case, winner))}")

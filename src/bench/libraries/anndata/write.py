@@ -43,7 +43,8 @@ def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H
         "lz4": hdf5plugin.Blosc(cname="lz4", clevel=3),
         "zstd": hdf5plugin.Zstd(),
     }
-    with h5py.File(path, "w") as root:
+    # Without a chunk cache, a full disk fails the write. With one it fails the close, after which HDF5 2.0 crashes.
+    with h5py.File(path, "w", rdcc_nbytes=0) as root:
 
         def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
             chunks = (max(1, round(min(chunk_size, len(content.rows)) * scale)), *tail)
