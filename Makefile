@@ -22,7 +22,7 @@ run: $(VENV)/.installed  ## Compare the main loaders. ARGS="key=value ..." passe
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
 
 test: $(VENV)/.tested  ## Install the other loaders, and run the tests. ARGS goes to pytest
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

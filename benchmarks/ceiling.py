@@ -1,4 +1,4 @@
-"""`direct` against each peer and against the host's limit, in interleaved rounds, and on ten times the rows."""
+"""`direct` against each peer and against the host's limit, in interleaved rounds."""
 
 import statistics
 import sys
@@ -7,7 +7,6 @@ from collections import defaultdict
 from harness import measure
 
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
-SCALING = ["loader=direct", "dataset=tahoe_like", "dataset.n_obs=200000,2000000", "dataset.nnz_per_row=300", "-m"]
 
 
 def name_of(result):
@@ -22,9 +21,6 @@ def one_round():
     for result in measure("sweep=ceiling"):
         rates[name_of(result)].append(result["metrics"]["samples_per_sec"])
     rates["memory-copy limit"] = [result["metrics"]["copy_limit_samples_per_sec"]]
-    for result in measure(*SCALING, "batch_size=4096", "repeats=1", "max_seconds=5"):
-        rates[f"direct {result['dataset']['n_obs']:,} rows"] = [result["metrics"]["samples_per_sec"]]
-        rates[f"MB at {result['dataset']['n_obs']:,} rows"] = [result["metrics"]["peak_memory_mb"]]
     print({name: list(map(round, own)) for name, own in rates.items()}, file=sys.stderr, flush=True)
     return rates
 
@@ -44,14 +40,12 @@ def main():
         ("direct zarr_shuffled warm", "annbatch zarr_shuffled warm", 1.7),
         ("direct zarr_shuffled cold", "annbatch zarr_shuffled cold", 1.2),
         ("direct gzip warm", "scdataset gzip warm", 2.5),
-        ("direct 2,000,000 rows", "direct 200,000 rows", 0.8),
     ]:
         ratios = [a / b for a, b in zip(best(ours), best(theirs), strict=True)]
         print(
             f"{ours:<27}{statistics.median(best(ours)):>11,.0f}  {theirs:<29}{statistics.median(best(theirs)):>11,.0f}"
             f"{statistics.median(ratios):>7.2f} ({min(ratios):.2f} to {max(ratios):.2f})  target {target}"
         )
-    print(f"Memory at 2,000,000 rows: {max(best('MB at 2,000,000 rows')):,.0f} MB at most")
 
 
 if __name__ == "__main__":

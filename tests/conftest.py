@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import signal
@@ -36,6 +37,13 @@ def _isolated(tmp_path_factory):
     with suppress(ImportError):  # Some peers import it, and it would close pytest's stderr when logging is set up anew.
         importlib.import_module("absl.logging").get_absl_handler().python_handler.stream = sys.__stderr__
     server.start(["annbatch", "scdataset", "bench.loaders.numbered_collection", "bench.direct"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_collections():
+    """With every library imported, each full collection takes a second, and some libraries ask for many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Pick the verb. Each is imported only when it is used, so that `--help` and the light ones start at once."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -49,6 +51,8 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        atexit.register(gc.freeze)  # Or Python spends a second collecting all that the libraries imported.
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Libraries' warnings about old files would bury the progress. A trial has them in its case's log.

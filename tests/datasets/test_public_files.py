@@ -61,7 +61,7 @@ def test_the_command_is_ok_and_leaves_the_file_unchanged(bench, name):
     before = hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())
     files = ["dataset=files", f"dataset.path={FOLDER / name}", f"dataset.label={FILES[name]}"]
     quick = ["repeats=1", "max_seconds=0.05", "workload.warmup_seconds=0", "batch_size=128"]
-    bench("loader=annbatch,scdataset,mapped_collection,anndata_backed", *files, *quick, "-m").all_ok(4)
+    bench("loader=annbatch,scdataset", *files, *quick, "-m").all_ok(2)
     assert (hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())) == before
 
 

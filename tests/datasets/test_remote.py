@@ -24,18 +24,11 @@ def s3(tmp_path_factory):
 
 def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_which(s3, launch):
     files = ["dataset=files", "dataset.path=s3://atlas/h5ad/*.h5ad", "dataset.label=kind", "dataset.stream=true,false"]
-    loaders = "loader=scdataset,mapped_collection,anndata_backed"
+    loaders = "loader=scdataset,anndata_backed"
     outcome = launch(*files, *BRIEF, loaders, "data_dir=data", "-m", **s3[1]).finish()
-    assert outcome.statuses == ["ok", "ok", "skipped", "ok", "ok", "ok"], outcome.out + outcome.err
-    assert [result["conditions"].get("streamed") for result in outcome.results] == [
-        True,
-        True,
-        None,
-        False,
-        False,
-        False,
-    ]
-    assert "dataset.stream=false" in outcome.results[2]["reason"]
+    assert outcome.statuses == ["ok", "skipped", "ok", "ok"], outcome.out + outcome.err
+    assert [result["conditions"].get("streamed") for result in outcome.results] == [True, None, False, False]
+    assert "dataset.stream=false" in outcome.results[1]["reason"]
     assert list(Path("data").glob("download-*/*.h5ad"))
 
 

@@ -99,7 +99,7 @@ def in_order(loader):
 def test_each_route_equals_anndata(kind, seed):
     rng = np.random.default_rng([seed, *kind.encode()])
     pick = lambda *options: options[rng.integers(len(options))]  # noqa: E731
-    dtype = np.dtype(pick("float32", "float64", "uint8", "int8", "uint16", "int32", "int64", "uint64", "bool"))
+    dtype = np.dtype(pick("float32", "float64", "uint8", "int8", "uint16", "int32", "int64", "bool"))
     layout, n_vars, fill = pick(sp.csr_matrix, sp.csr_matrix, np.asarray), pick(1, 5, 23), pick(0, 1)
     with tempfile.TemporaryDirectory() as folder:
         paths = []

@@ -1,6 +1,4 @@
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -49,8 +47,8 @@ def test_the_winner_keeps_to_the_limits_and_its_snippet_and_overrides_run(bench)
     assert "block_size=1 is the fastest that still shuffles well" in Path("out/report.html").read_text()
 
     overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
-    Path("train.py").write_text(snippet + "\n    print(x.shape[1])")
-    assert subprocess.check_output([sys.executable, "train.py"], text=True).strip() == "1000"
+    Path("train.py").write_text(snippet)
+    assert runpy.run_path("train.py", run_name="__main__")["x"].shape[1] == 1000
     assert bench(*overrides.split()).all_ok(1)[0]["config"]["loader"]["block_size"] == 1
 
 
