@@ -22,7 +22,8 @@ BRIEF = {
 
 
 def test_make_run_prints_the_table_of_the_first_screen(bench):
-    recipe = subprocess.check_output(["make", "-sn", "-o", ".venv/.installed", "run"], cwd=ROOT, text=True)
+    make = ["make", "-sn", "-o", ".venv/.installed", "run", "VENV=.venv", "ARGS="]  # Not those of `make test`.
+    recipe = subprocess.check_output(make, cwd=ROOT, text=True)
     outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2", "dataset.n_obs=2100")
     shown = "\n".join(README.splitlines()[:30])
     heading = re.search(r"^    (#  .*)$", shown, re.M)[1].split()
