@@ -18,6 +18,7 @@ from bench.direct.collection import Collection
 from bench.direct.pipeline import stage
 from bench.direct.plan import Plan
 from bench.direct.transfer import CudaTransfer, Transfer
+from bench.measure.host import allowed_cpus
 
 type AnyPath = str | os.PathLike[str]
 
@@ -94,8 +95,7 @@ class DirectLoader:
         self._rank = _whole("rank", rank, dist.get_rank() if world_size > 1 and rank is None else 0, least=0)
         if self._rank >= world_size:
             raise ValueError(f"rank={self._rank} should be below world_size={world_size}.")
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.threads = _whole("threads", threads, min(cpus, _MOST_THREADS))
+        self.threads = _whole("threads", threads, min(len(allowed_cpus()), _MOST_THREADS))
         batch_size, device = _whole("batch_size", batch_size, 1024), torch.device(device)
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f'device="{device}" needs a GPU, and torch finds none. Pass device="cpu".')
