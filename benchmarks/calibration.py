@@ -12,7 +12,7 @@ import torch
 from harness import measure
 
 from bench import Batch
-from bench.measure.device import Device
+from bench.delivery.choose import open_delivery
 from bench.measure.monitor import Monitor
 from bench.workloads.loop import Loop
 from bench.workloads.window import Hooks, Window
@@ -41,7 +41,7 @@ def loop_cost():
     progress, costs = ctypes.c_int64(), []
     for _ in range(7):
         hooks = Hooks(progress=lambda kept: setattr(progress, "value", kept))
-        loop = Loop(lambda epoch: itertools.repeat(batch), Device("cpu", "native"), hooks)
+        loop = Loop(lambda epoch: itertools.repeat(batch), open_delivery("cpu", "native"), hooks)
         record = loop.run(Window(samples=1024 * 20_000), warmup_seconds=0)
         costs.append(1e6 * record.ends[-1] / len(record.ends))
     print(f"\nThe loop, for a batch of 1,024 rows with labels: {statistics.median(costs):.1f} microseconds")

@@ -20,6 +20,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton lists the objects that were never collected as leaks.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """One data folder, database and fork server for all tests, and none of the user's."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from bench.config import WHOLE_EPOCH, Hardware, Settings
 from bench.contracts import Footprint, Loader, Request, Unsupported
+from bench.delivery.buffers import BATCHES_HELD, pinned_size
 from bench.disk import human_size
 from bench.measure.host import Limits, version_of
 from bench.stores.prepare import Data
@@ -91,8 +92,11 @@ class Case:
         footprint = loader.footprint(stored, request) if hasattr(loader, "footprint") else Footprint()
         output = settings.output or ("dense" if gpu else "native" if self.uses_loader else "asis")
         dense_on_host = not gpu and (output == "dense" or self.workload.model is not None)
-        batch = min(settings.batch_size, stored.shape[0]) * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
-        memory = ranks * (_PROCESS_BYTES + 2 * batch + footprint.memory_bytes)
+        rows = min(settings.batch_size, stored.shape[0])
+        batch = rows * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
+        to_pin = rows * (stored.row_bytes if footprint.row_bytes is None else footprint.row_bytes)
+        pinned = BATCHES_HELD * pinned_size(to_pin) if request.pin_memory else 0
+        memory = ranks * (_PROCESS_BYTES + 2 * batch + pinned + footprint.memory_bytes)
         needs = [("memory", memory, node.memory_bytes), ("/dev/shm", ranks * footprint.shared_bytes, node.shared_bytes)]
         for what, needed, there in needs:
             if there is not None and needed > there:

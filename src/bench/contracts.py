@@ -95,7 +95,7 @@ class Request:
     device
         A torch device: `cpu` or `cuda:N`.
     pin_memory
-        Whether batches will be copied to the device from pinned memory.
+        Whether batches will be copied to the device from pinned memory. The harness pins those that are not.
     cpus, memory_bytes
         This rank's share of what the process may really use.
     rank, world_size
@@ -120,11 +120,16 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Roughly what one rank of a loader holds at once. `shared_bytes` is the part of it in /dev/shm."""
+    """Roughly what one rank of a loader holds at once. `shared_bytes` is the part of it in /dev/shm.
+
+    `row_bytes` is what the harness must copy to pinned memory for a row, if that is not `Stored.row_bytes`: more for
+    a loader that makes sparse rows dense, and 0 for one that pins its batches or puts them on the GPU itself.
+    """
 
     workers: int = 0
     memory_bytes: int = 0
     shared_bytes: int = 0
+    row_bytes: int | None = None
 
 
 type Epochs = Callable[[int], Iterable[Batch]]

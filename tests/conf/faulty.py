@@ -57,7 +57,10 @@ class Faulty:
             for start in range(0, len(order), request.batch_size):
                 time.sleep(self.delay_ms / 1000)
                 rows = order[start : start + request.batch_size]
-                yield spoil(fault, x[rows], rows, codes[rows], len(x))
+                midway = len(order) // 5 < start < len(order) * 4 // 5
+                yield spoil(
+                    "value" if fault == "value_midway" and midway else fault, x[rows], rows, codes[rows], len(x)
+                )
 
         yield batches
 

@@ -20,10 +20,10 @@ import torch
 
 from bench import Batch
 from bench.direct import DirectLoader, loader, pipeline
-from bench.direct.transfer import Transfer
 from support import QUICK, ROOT, counts, write
 
 X = counts(600, 30)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
@@ -135,19 +135,28 @@ def test_the_defaults_follow_the_file(monkeypatch):
     assert DirectLoader("plain.h5ad").block_size >= 32
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float64", "bool"])
 @pytest.mark.parametrize("layout", [sp.csr_matrix, np.asarray])
-def test_narrow_values_are_widened_on_the_device(device, dtype, layout, monkeypatch):
-    monkeypatch.setattr(Transfer, "widens", True)
+def test_narrow_values_are_widened_on_the_device(device, dtype, layout):
     path = write("a.h5ad", layout(X.astype(dtype)), kind=np.arange(600) % 2)
     for batch in list(DirectLoader(path, 16, buffer_size=32, device=device, dense=True, label="kind")):
         assert (batch.x.device.type, batch.labels.device.type, batch.x.dtype) == (device, device, torch.float32)
         assert np.array_equal(batch.x.cpu(), X.astype(dtype)[batch.rows])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("layout", "dense"), [(sp.csr_matrix, True), (sp.csr_matrix, False), (np.asarray, False)])
+def test_batches_can_be_bfloat16(device, layout, dense):
+    x = X * 1001
+    for batch in DirectLoader(write("a.h5ad", layout(x)), 100, device=device, dense=dense, dtype=torch.bfloat16):
+        assert (batch.x.dtype, batch.x.is_sparse_csr) == (torch.bfloat16, layout is sp.csr_matrix and not dense)
+        assert torch.equal(batch.x.cpu().to_dense(), torch.from_numpy(x[batch.rows]).bfloat16())
+
+
 @pytest.mark.parametrize(
-    "wrong", [{"batch_size": 0}, {"block_size": 1.5}, {"threads": 0}, {"rank": 1}, {"world_size": 4}]
+    "wrong",
+    [{"dtype": "bfloat16"}, {"batch_size": 0}, {"block_size": 1.5}, {"threads": 0}, {"rank": 1}, {"world_size": 4}],
 )
 def test_a_wrong_argument_is_named(files, wrong):
     with pytest.raises(ValueError, match=f"{next(iter(wrong))}="):

@@ -5,8 +5,8 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from bench import Request
+from bench.delivery.choose import open_delivery
 from bench.disk import CONF
-from bench.measure.device import Device
 from bench.stores.prepare import Data
 from support import LOADERS
 
@@ -43,9 +43,9 @@ def one_epoch(loader, dataset, store, cache, **request):
     stored = Data(dataset, store, cache).prepare().stored
     request = Request(**{"batch_size": 16, **request})
     loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
-    device = Device("cpu", "dense")
     with loader.open(stored, request) as epochs:
-        batches = [(device.arrange(device.transfer(b.x)).numpy().copy(), b.rows, b.labels) for b in epochs(0)]
+        delivered = open_delivery("cpu", "dense").deliver(epochs(0))
+        batches = [(batch.x.numpy().copy(), batch.rows, batch.given_labels) for batch in delivered]
     x, rows, labels = zip(*batches, strict=True)
     order = np.argsort(np.concatenate(rows))
     assert np.concatenate(rows)[order].tolist() == list(range(stored.shape[0]))

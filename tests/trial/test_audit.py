@@ -9,6 +9,7 @@ from support import QUICK
         ("repeat", "Repeated rows"),
         ("drop", "Dropped rows"),
         ("value", "Wrong values"),
+        ("value_midway", "Wrong values"),
         ("labels", "Wrong labels"),
         ("genes", "Swapped genes"),
         ("numbers", "Wrong row numbers"),

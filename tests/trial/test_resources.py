@@ -45,6 +45,8 @@ def test_a_loader_that_maps_its_files_is_cold_in_every_epoch_and_gets_the_hosts_
         row_mb = metrics[f"host_{limit}_mb_per_sec"] / metrics[f"{limit}_limit_samples_per_sec"]
         assert row_mb == pytest.approx(1400 * 8 / 1e6, rel=0.1)
     assert "The host copies memory at" in outcome.out
+    lowest = min(("copy", "disk"), key=lambda limit: metrics[f"{limit}_limit_samples_per_sec"])
+    assert f"% {lowest}" in outcome.out
     assert all(f'"name": "{name} limit"' in Path("out/report.html").read_text() for name in ("memory-copy", "disk"))
 
 
@@ -110,3 +112,18 @@ def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estim
     assert [case.fit(machine, gpu=False).workers for machine in machines] == [0, 8, 2]
     with pytest.raises(Unsupported, match=r"about 1\.0 GB of /dev/shm, and there is 64 MB"):
         case.fit(host.Limits(2, 2**36, 64 * 10**6), gpu=False)
+
+
+@pytest.mark.parametrize(
+    ("loader", "more_bytes"),
+    [
+        ("scdataset", 3 * 2**24),  # A sparse batch has 11.5 MB.
+        ("mapped_collection", 3 * 2**28),  # A dense one has 257 MB.
+        ("direct", 3 * (2**28 - 16_384 * 11_200)),  # Its own three buffers are pinned, and nothing more.
+    ],
+)
+def test_footprints_count_pinned_memory_in_powers_of_two(loader, more_bytes):
+    composer, machine = Composer(), host.Limits(4, 2**36)
+    command = [f"loader={loader}", "dataset=tahoe_like", "hardware.transfer=pinned,sync"]
+    pinned, blocking = (planned.case for planned in plan(composer, expand(composer, command, multirun=True)))
+    assert pinned.fit(machine, gpu=True).memory_bytes - blocking.fit(machine, gpu=True).memory_bytes == more_bytes

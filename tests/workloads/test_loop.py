@@ -7,26 +7,33 @@ import threading
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 
 from bench import Batch, Unsupported
-from bench.measure.device import Device
+from bench.delivery.blocking import Delivery
+from bench.delivery.device import Device
+from bench.delivery.finish import Finish
+from bench.delivery.tensors import parts_of
 from bench.measure.idle import wait_until_idle
 from bench.workloads.loop import Loop
+from bench.workloads.sample import Sample
 from bench.workloads.window import Hooks, Window
+from support import counts
 
 
 class Lagging(Device):
-    """Each copy queues a second of work. It is also the clock."""
+    """Finishing an array queues a second of work. It is also the clock."""
 
     def __init__(self, queued=0.0):
-        super().__init__("cpu", "native")
+        super().__init__(torch.device("cpu"))
+        self.mark, self.densifier = self.clock, ""
         self.now, self.queued, self.events = 0.0, queued, []
 
-    def transfer(self, x):
+    def apply(self, x):
         self.events.append("copy")
         self.queued += 1
-        return super().transfer(x)
+        return Finish(self.torch_device, "native").apply(x)
 
     def synchronize(self):
         self.events.append("synchronise")
@@ -47,7 +54,8 @@ def epochs_of(sizes, **fields):
 
 
 def run(epochs, device, window, **hooks):
-    return Loop(epochs, device, Hooks(**hooks), clock=device.clock).run(window, warmup_seconds=0)
+    delivery = Delivery(device, finish=device, with_labels=False)
+    return Loop(epochs, delivery, Hooks(**hooks), clock=device.clock).run(window, warmup_seconds=0)
 
 
 def test_the_window_holds_its_own_device_work_and_no_other():
@@ -119,3 +127,17 @@ def test_row_numbers_survive_a_loader_that_reuses_its_buffer():
 def test_an_empty_epoch_does_not_spin():
     with pytest.raises(Unsupported, match="no batch"):
         run(epochs_of([]), Lagging(), Window(samples=1))
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.clone, torch.Tensor.to_sparse_csr, torch.Tensor.to_sparse])
+@pytest.mark.parametrize("shape", [(1, 5), (64, 5), (700, 5), (700, 400)])
+def test_a_sample_holds_rows_from_all_over_a_batch_as_they_were_when_it_was_taken(layout, shape):
+    truth, sample = counts(*shape), Sample()
+    x = layout(torch.from_numpy(truth))
+    sample.add(x, 1000 + np.arange(len(truth)))
+    parts_of(x)[-1].zero_()
+    rows, where, values, widths = sample.read()
+    assert (rows[0], rows[-1], widths.tolist()) == (1000, 999 + len(truth), [shape[1]])
+    assert min(len(truth), 48) <= len(set(rows)) == len(rows) <= 64
+    assert np.diff(rows).max(initial=0) <= max(1, len(truth) / 7)
+    assert np.array_equal(sp.coo_matrix((values, where), (len(rows), shape[1])).toarray(), truth[rows - 1000])

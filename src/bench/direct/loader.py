@@ -3,21 +3,20 @@
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from bench.contracts import Batch
-from bench.direct.buffers import Pool
+from bench.delivery.choose import open_delivery
+from bench.direct.buffers import Buffers
 from bench.direct.collection import Collection
-from bench.direct.pipeline import stage
+from bench.direct.pipeline import read_batches
 from bench.direct.plan import Plan
-from bench.direct.transfer import CudaTransfer, Transfer
 from bench.measure.host import allowed_cpus
 
 type AnyPath = str | os.PathLike[str]
@@ -41,7 +40,7 @@ class _Position:
 class DirectLoader:
     """Batches from .h5ad and .zarr files, read where they lie.
 
-    A batch has `x` (float32, CSR for sparse data) and `labels` (int64, -1 where missing) as tensors on the device,
+    A batch has `x` (CSR for sparse data) and `labels` (int64, -1 where missing) as tensors on the device,
     and `rows`, its row numbers counted through the files, as a NumPy array. It is valid for as long as it is held.
 
     Parameters
@@ -60,6 +59,8 @@ class DirectLoader:
         A layer, or "raw", in place of `X`.
     dense
         Make sparse batches dense, on the device.
+    dtype
+        That of `x`: torch.float32 or torch.bfloat16.
     rank, world_size
         This process's share of each epoch. The defaults come from torch.distributed, if that is set up.
 
@@ -84,6 +85,7 @@ class DirectLoader:
         threads: int | None = None,
         drop_last: bool = False,
         dense: bool = False,
+        dtype: torch.dtype = torch.float32,
         categories: Sequence[str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -99,6 +101,8 @@ class DirectLoader:
         batch_size, device = _whole("batch_size", batch_size, 1024), torch.device(device)
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f'device="{device}" needs a GPU, and torch finds none. Pass device="cpu".')
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"dtype={dtype!r} should be torch.float32 or torch.bfloat16.")
 
         patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
         self._collection = Collection([str(pattern) for pattern in patterns], layer, label)
@@ -117,11 +121,10 @@ class DirectLoader:
             self.shape[0], batch_size, self.block_size, self.buffer_size, shuffle, drop_last, seed, world_size
         )
 
-        self._transfer = (CudaTransfer if device.type == "cuda" else Transfer)(device, self.shape[1], dense)
-        narrow = self._transfer.widens
-        values = np.dtype(source.dtype.str.replace("b", "u") if narrow and source.dtype.itemsize < 4 else np.float32)
-        indices = np.dtype(np.uint16 if narrow and self.shape[1] <= 2**16 else np.int32)
-        self._pool = Pool(values, indices if source.sparse else None, self._transfer.pinned)
+        on_gpu = device.type == "cuda"
+        self._buffers = Buffers(source, narrow=on_gpu, pinned=on_gpu)
+        output = "dense" if dense and source.sparse else "native"
+        self._delivery = open_delivery(device, output, with_labels=True, dtype=dtype)
         self._position = _Position(0, 0)
 
     def _block_rows(self, buffer_rows: int, row_bytes: int) -> int:
@@ -147,10 +150,13 @@ class DirectLoader:
 
     def _batches(self, position: _Position) -> Iterator[Batch]:
         fills = self._plan.fills(position.epoch, self._rank, position.batches)
-        with closing(stage(self._collection, fills, self._pool, self.threads)) as staged:
-            for batch in self._transfer.deliver(staged):
+        with (
+            closing(read_batches(self._collection, fills, self._buffers, self.threads)) as on_host,
+            closing(self._delivery.deliver(on_host)) as delivered,
+        ):
+            for batch in delivered:
                 position.batches += 1
-                yield batch
+                yield Batch(batch.x, batch.rows, batch.labels)
         position.epoch, position.batches, position.begun = position.epoch + 1, 0, False
 
     def set_epoch(self, epoch: int) -> None:
@@ -171,6 +177,17 @@ class DirectLoader:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A DirectLoader cannot be pickled, as it maps its files. Make it in the process that uses it.")
+
+
+def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Callable[[int], Iterator[Batch]]:
+    """For the harness: each epoch's batches before their delivery, so that it can deliver them like any loader's."""
+    buffers = Buffers(loader._collection.source, narrow=narrow, pinned=pinned)
+
+    def batches(epoch: int) -> Iterator[Batch]:
+        loader._collection.check_unchanged()
+        return read_batches(loader._collection, loader._plan.fills(epoch, loader._rank), buffers, loader.threads)
+
+    return batches
 
 
 def _torch_world_size() -> int:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.delivery.buffers import pinned_size
 from bench.libraries.anndata.groups import is_array, open_group
 from bench.loaders import snippets
 from bench.loaders.rows import read_obs
@@ -59,9 +60,14 @@ class Annbatch:
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers = self.num_workers or 0
         rows = min(self.chunk_size * (self.preload_nchunks or 1), stored.shape[0])
+        # CuPy rounds pinned memory up as torch does.
+        buffer = pinned_size(rows * stored.row_bytes) if self.preload_to_gpu else rows * stored.row_bytes
         queued = 2 * workers * min(request.batch_size, rows) * stored.row_bytes
         return Footprint(
-            workers=workers, memory_bytes=max(1, workers) * 2 * rows * stored.row_bytes + queued, shared_bytes=queued
+            workers=workers,
+            memory_bytes=max(1, workers) * 2 * buffer + queued,
+            shared_bytes=queued,
+            row_bytes=0 if self.preload_to_gpu else None,
         )
 
     def snippet(self, stored: Stored, request: Request) -> str:
@@ -84,7 +90,7 @@ class Annbatch:
         )
         if self.use_torch_loader:
             # zarrs 0.2 deadlocks in a child that was forked after its threads started.
-            loader = data_loader(loader, request, self.num_workers, multiprocessing_context="spawn")
+            loader = data_loader(loader, self.num_workers, multiprocessing_context="spawn")
 
         def batches(epoch: int) -> Iterator[Batch]:
             for batch in loader:

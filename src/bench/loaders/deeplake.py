@@ -46,6 +46,7 @@ class DeepLake:
         return Footprint(
             workers=self.num_workers,
             memory_bytes=max(1, self.num_workers) * min(rows, stored.shape[0]) * row_bytes,
+            row_bytes=row_bytes,
         )
 
     @contextmanager

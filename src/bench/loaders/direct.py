@@ -1,12 +1,14 @@
 """This project's own entry, `bench.direct.DirectLoader`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.delivery.buffers import BATCHES_IN_FLIGHT, pinned_size
 from bench.loaders import snippets
 from bench.loaders.rows import numbering
 from bench.schema import Positive
@@ -30,14 +32,18 @@ class Direct:
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         buffer = self.buffer_size or min(16_384, 2**28 // stored.row_bytes)
         rows = min(max(buffer, request.batch_size), stored.shape[0])
-        return Footprint(memory_bytes=3 * rows * stored.row_bytes)
+        # One buffer is being filled, one is being delivered, and the consumer still holds the last batch of a third.
+        if not request.pin_memory:
+            return Footprint(memory_bytes=3 * rows * stored.row_bytes)
+        held = math.ceil(BATCHES_IN_FLIGHT / max(1, rows // request.batch_size))
+        return Footprint(memory_bytes=(2 + held) * pinned_size(rows * stored.row_bytes), row_bytes=0)
 
     def snippet(self, stored: Stored, request: Request) -> str:
         return snippets.direct(self, stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from bench.direct import DirectLoader
+        from bench.direct.loader import DirectLoader, epochs_on_host
 
         loader = DirectLoader(
             stored.paths,
@@ -46,21 +52,15 @@ class Direct:
             block_size=self.block_size,
             buffer_size=self.buffer_size,
             seed=request.seed,
-            device=request.device,
             threads=self.threads,
             drop_last=request.drop_last,
             rank=request.rank,
             world_size=request.world_size,
         )
-        # Labels are looked up here, as on a GPU the harness would have to wait for the loader's to come back.
+        on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned=request.pin_memory)
         number = numbering(stored)
         found = {"block_size": loader.block_size, "buffer_size": loader.buffer_size}
         (request.artifacts / "conditions.json").write_text(
             json.dumps(found | {"route": "+".join(sorted(set(loader.routes)))})
         )
-
-        def batches(epoch: int) -> Iterator[Batch]:
-            loader.set_epoch(epoch)
-            return (Batch(batch.x, *number(batch.rows)) for batch in loader)
-
-        yield batches
+        yield lambda epoch: (Batch(batch.x, *number(batch.rows)) for batch in on_host(epoch))

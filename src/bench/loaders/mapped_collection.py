@@ -31,7 +31,12 @@ class MappedCollection:
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         """Each worker has two dense batches queued, and the rows of a third."""
         workers, batch = self.num_workers or 0, 4 * min(request.batch_size, stored.shape[0]) * stored.shape[1]
-        return Footprint(workers=workers, memory_bytes=max(2, 3 * workers) * batch, shared_bytes=2 * workers * batch)
+        return Footprint(
+            workers=workers,
+            memory_bytes=max(2, 3 * workers) * batch,
+            shared_bytes=2 * workers * batch,
+            row_bytes=4 * stored.shape[1],
+        )
 
     def snippet(self, stored: Stored, request: Request) -> str:
         return snippets.mapped_collection(self, stored, request)
@@ -42,7 +47,7 @@ class MappedCollection:
 
         with NumberedCollection(stored, parallel=bool(self.num_workers)) as mapped:
             sampler = RandomBatches(stored.shape[0], request)
-            loader = data_loader(mapped, request, self.num_workers, sampler, worker_init_fn=mapped.torch_worker_init_fn)
+            loader = data_loader(mapped, self.num_workers, sampler, worker_init_fn=mapped.torch_worker_init_fn)
 
             def batches(epoch: int) -> Iterator[Batch]:
                 sampler.epoch = epoch

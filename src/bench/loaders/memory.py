@@ -30,7 +30,9 @@ class Memory:
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         copies = 2 if self.arrangement == "arrays" else 1
-        return Footprint(memory_bytes=copies * 4 * stored.shape[0] * (stored.shape[1] + len(_FIELDS)))
+        return Footprint(
+            memory_bytes=copies * 4 * stored.shape[0] * (stored.shape[1] + len(_FIELDS)), row_bytes=4 * stored.shape[1]
+        )
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

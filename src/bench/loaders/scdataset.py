@@ -74,7 +74,7 @@ class ScDataset:
             world_size=request.world_size,
             seed=request.seed,
         )
-        loader = data_loader(dataset, request, self.num_workers, prefetch_factor=self.prefetch_factor)
+        loader = data_loader(dataset, self.num_workers, prefetch_factor=self.prefetch_factor)
         yield lambda epoch: (Batch(*fields) for fields in loader)
 
 
@@ -125,6 +125,6 @@ def _pick(fetched: tuple[Any, ...], positions: Rows) -> tuple[Any, ...]:
 
 def _as_tensors(fields: tuple[Any, ...]) -> tuple[Any, ...]:
     """A tensor leaves a worker through shared memory. A SciPy matrix would be pickled through a pipe."""
-    from bench.tensors import as_tensor
+    from bench.delivery.tensors import as_tensor
 
     return as_tensor(fields[0]), *fields[1:]

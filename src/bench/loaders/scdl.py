@@ -36,7 +36,7 @@ class Scdl:
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         labels, sampler = read_labels(stored), RandomBatches(stored.shape[0], request)
-        loader = data_loader(_Collated(stored), request, self.num_workers, sampler)
+        loader = data_loader(_Collated(stored), self.num_workers, sampler)
 
         def batches(epoch: int) -> Iterator[Batch]:
             sampler.epoch = epoch
@@ -58,8 +58,9 @@ class _Collated:
     def __getitem__(self, rows: Rows) -> tuple[Any, Rows]:
         from bionemo.scdl.util.torch_dataloader_utils import collate_sparse_matrix_batch
 
-        from bench.tensors import csr
+        from bench.delivery.tensors import Csr, as_tensor
 
         x = collate_sparse_matrix_batch([self._dataset[row] for row in rows.tolist()])
         # In 0.1.3 it is only as wide as its last gene that has a value.
-        return csr(x.crow_indices().int(), x.col_indices(), x.values(), (len(rows), self.stored.shape[1])), rows
+        shape = len(rows), self.stored.shape[1]
+        return as_tensor(Csr(x.crow_indices().int(), x.col_indices(), x.values(), shape)), rows

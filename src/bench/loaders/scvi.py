@@ -31,7 +31,7 @@ class Scvi:
         row_bytes = stored.row_bytes if self.load_sparse_tensor else 4 * stored.shape[1]
         queued = 2 * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes
         held = 0 if self.backed else 3 * stored.shape[0] * stored.row_bytes  # While the files are joined.
-        return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued)
+        return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued, row_bytes=row_bytes)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -54,7 +54,6 @@ class Scvi:
             load_sparse_tensor=self.load_sparse_tensor,
             num_workers=self.num_workers,
             persistent_workers=bool(self.num_workers),
-            pin_memory=request.pin_memory and bool(self.num_workers),
         )
         yield lambda epoch: (Batch(batch["X"], *number(batch["row"].numpy().ravel())) for batch in loader)
 

@@ -54,7 +54,7 @@ class TileDBML:
         row_bytes = stored.row_bytes if self.tensor_kind != "dense" else max(stored.row_bytes, 4 * stored.shape[1])
         buffer = min(stored.shape[0], request.shuffle * (self.shuffle_buffer_size or 0)) * row_bytes
         each = buffer + 2**21 * self.total_budget_mb
-        return Footprint(workers=self.num_workers, memory_bytes=max(1, self.num_workers) * each)
+        return Footprint(workers=self.num_workers, memory_bytes=max(1, self.num_workers) * each, row_bytes=row_bytes)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

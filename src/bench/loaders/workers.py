@@ -12,22 +12,15 @@ def default_workers(request: Request, bytes_each: int) -> int:
     return 0 if request.cpus == 1 else min(request.cpus, _MOST_WORKERS, request.memory_bytes // 2 // bytes_each)
 
 
-def data_loader(
-    dataset: Any, request: Request, num_workers: int | None, sampler: Any = None, **worker_options: Any
-) -> Any:
-    """A DataLoader over a dataset that makes whole batches, with workers that outlive an epoch."""
+def data_loader(dataset: Any, num_workers: int | None, sampler: Any = None, **worker_options: Any) -> Any:
+    """A DataLoader over a dataset that makes whole batches, with workers that outlive an epoch.
+
+    It does not pin them: the harness's delivery does that for every loader alike.
+    """
     from torch.utils.data import DataLoader
 
     options = {"num_workers": num_workers, "persistent_workers": True, **worker_options} if num_workers else {}
-    # Without workers, pinning here would run in the consumer's thread, just as the harness's own does.
-    return DataLoader(
-        dataset,
-        batch_size=None,
-        sampler=sampler,
-        collate_fn=_as_is,
-        pin_memory=request.pin_memory and bool(num_workers),
-        **options,
-    )
+    return DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_as_is, **options)
 
 
 def _as_is(batch: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The instruments: delivery to the device, the steady rate, the audit, shuffle quality and resources."""
+"""The instruments: the steady rate, the audit, shuffle quality and resources."""

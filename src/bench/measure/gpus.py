@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import pynvml
 
@@ -14,7 +15,7 @@ class GpuGauge:
         if uuids:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
-                self._handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
+                self._handles = [_handle(uuid) for uuid in uuids]
 
     def read(self) -> dict[str, float]:
         reading: dict[str, float] = {}
@@ -25,3 +26,11 @@ class GpuGauge:
                 busy = [pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in self._handles]
                 reading["gpu_utilization_percent"] = sum(busy) / len(busy)
         return reading
+
+
+def _handle(uuid: str) -> Any:
+    """torch gives the bare UUID. NVML wants a prefix, which is another for a MIG slice than for a whole GPU."""
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except pynvml.NVMLError:
+        return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")

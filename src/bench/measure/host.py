@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-_ALWAYS_RECORDED = ("loaderbench", "torch", "numpy", "scipy", "anndata", "cupy-cuda12x", "cupy-cuda13x")
+_ALWAYS_RECORDED = ("loaderbench", "torch", "triton", "numpy", "scipy", "anndata", "cupy-cuda12x", "cupy-cuda13x")
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,10 @@ class Record:
     layout: str
     first_batch_seconds: float
     open_seconds: float = 0.0
+    # How the batches reached the device, as in `Delivery` and `Finish`.
+    passed_through: bool = True
+    copied_bytes: int = 0
+    densifier: str = ""
 
     @property
     def window(self) -> slice:

@@ -10,6 +10,7 @@ import numpy as np
 from bench.report.findings import Findings
 from bench.report.plotting import Figure, Json, Palette, axis, layout, rows_axis, scale, text
 from bench.report.words import host_limits, rate
+from bench.results.limits import applying
 from bench.results.metrics import METRICS
 from bench.results.schema import Result
 
@@ -78,13 +79,11 @@ def ranked(findings: Findings, palette: Palette) -> Figure:
 
 
 def _limits(shown: Sequence[Result]) -> Iterator[Json]:
-    """A mark on each case's row. The disk does not limit a case that reads from the page cache."""
-    for metric, symbol in ("copy_limit_samples_per_sec", "line-ns-open"), ("disk_limit_samples_per_sec", "x-thin-open"):
-        points = {
-            row: result.metrics[metric]
-            for row, result in enumerate(shown)
-            if metric in result.metrics and not (metric.startswith("disk") and result.conditions.page_cache == "warm")
-        }
+    """A mark on each case's row, for each limit that applies to it."""
+    limits = [applying(result) for result in shown]
+    for name, symbol in {"copy": "line-ns-open", "disk": "x-thin-open", "bus": "y-right-open"}.items():
+        metric = f"{name}_limit_samples_per_sec"
+        points = {row: rates[name] for row, rates in enumerate(limits) if name in rates}
         if points:
             yield {
                 "name": METRICS[metric].label,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.console import shown
-from bench.report.words import FIGURES, host_limits, listed, shared_conditions, unshared_conditions
+from bench.report.words import FIGURES, host_limits, listed, share_of_limit, shared_conditions, unshared_conditions
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.stats import tied
@@ -41,17 +41,27 @@ def ranking(results: Sequence[Result]) -> Ranking:
     figures = {
         name: own for name, own in FIGURES.items() if name == "samples/s" or any(own[0] in r.metrics for r in measured)
     }
+    has_limits = any(map(share_of_limit, measured))
     rows = []
     for index, result in enumerate(results):
         cells = [form(result.metrics) if metric in result.metrics else "" for metric, form in figures.values()]
+        if has_limits:
+            cells.append(share_of_limit(result))
         rank, cells[0] = (ranks[index], cells[0]) if result.status == "ok" else ("", result.status)
         rows.append([rank, *(cell(result) for cell in described.values()), *cells])
 
     remarks = ["= marks a tie: the difference is within the noise."] * any("=" in rank for rank in ranks)
     remarks += filter(None, [host_limits(measured)])
+    if any(result.conditions.device == "cuda" and result.conditions.densifier == "torch" for result in measured):
+        remarks.append(
+            "torch, and not the Triton kernel, made some batches dense, which may cap their rate. "
+            "If Triton failed, case.log says why."
+        )
     if any(result.config["hardware"]["device"] == "auto" and result.conditions.device == "cpu" for result in measured):
         remarks.append("No GPU was found, so these are CPU figures. `bench doctor` says why.")
     heading, columns = listed(shared_conditions(measured)), ["#", *described, *figures]
+    if has_limits:
+        columns.append("of limit")
     return Ranking(heading[:1].upper() + heading[1:], columns, range(1 + len(described), len(columns)), rows, remarks)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from bench.results.limits import nearest
 from bench.results.schema import Result
 
 # Rates cannot be compared across these without knowing it.
@@ -48,10 +49,21 @@ def unshared_conditions(measured: Sequence[Result]) -> dict[str, Callable[[Resul
 def host_limits(measured: Sequence[Result]) -> str:
     """What was measured of the hosts, as a sentence, or nothing."""
     clauses = []
-    for metric, act in ("host_copy_mb_per_sec", "copies memory"), ("host_disk_mb_per_sec", "reads its disk"):
+    for name, act in {"copy": "copies memory", "disk": "reads its disk", "bus": "sends to the GPU"}.items():
+        metric = f"host_{name}_mb_per_sec"
         if values := sorted(result.metrics[metric] / 1000 for result in measured if metric in result.metrics):
             clauses.append(f"{act} at {' to '.join(dict.fromkeys(map(rate, (values[0], values[-1]))))} GB/s")
-    return f"The host {', and '.join(clauses)}." if clauses else ""
+    if len(clauses) > 1:
+        clauses[-1] = f"and {clauses[-1]}"
+    return f"The host {', '.join(clauses)}." if clauses else ""
+
+
+def share_of_limit(result: Result) -> str:
+    """Such as "76% copy", or nothing if no limit was measured."""
+    if not (found := nearest(result)):
+        return ""
+    name, share = found
+    return f"{share:.0%} {name}" if share >= 0.01 else f"<1% {name}"
 
 
 def listed(conditions: dict[str, str]) -> str:

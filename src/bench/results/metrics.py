@@ -43,8 +43,11 @@ METRICS = {
     "peak_gpu_memory_mb": Metric("peak GPU memory", "MB", "lower"),
     "host_copy_mb_per_sec": Metric("the host's memory-copy limit", "MB/s"),
     "host_disk_mb_per_sec": Metric("the host's disk limit", "MB/s"),
+    "host_bus_mb_per_sec": Metric("the limit of the bus to the GPU", "MB/s"),
+    "bus_bytes_per_sample": Metric("a sample's size on the bus", "bytes", "lower"),
     "copy_limit_samples_per_sec": Metric("memory-copy limit", "samples/s"),
     "disk_limit_samples_per_sec": Metric("disk limit", "samples/s"),
+    "bus_limit_samples_per_sec": Metric("bus limit", "samples/s"),
     "store_size_mb": Metric("store size", "MB", "lower"),
     "conversion_seconds": Metric("conversion time", "s", "lower"),
 }

@@ -41,6 +41,8 @@ class Conditions(BaseModel):
     layout: str | None = None
     page_cache: str | None = None
     route: str | None = None  # For a loader with several ways to read a file, the one that it took.
+    transfer: str | None = None  # To a GPU: "pinned", "sync", or "loader" if the batches were there already.
+    densifier: str | None = None  # What made sparse batches dense, if anything did: "triton" or "torch".
     loader_settings: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -93,7 +95,8 @@ class Result(BaseModel):
         }
         names = {"loader": self.loader, "workload": self.workload, "dataset": self.dataset.name, "store": found.store}
         reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
-        reached |= {"route": found.route} if found.route else {}
+        optional = {"route": found.route, "transfer": found.transfer, "densifier": found.densifier}
+        reached |= {name: value for name, value in optional.items() if value}
         return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
 
     @property

@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from bench.console import one_line
 from bench.contracts import Invalid, Unsupported
+from bench.delivery.choose import open_delivery
 from bench.measure import page_cache
-from bench.measure.device import open_device
 from bench.measure.idle import wait_until_idle
 from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, record_path
 from bench.workloads.loop import Loop
@@ -72,8 +72,10 @@ def _detach(spec: Spec, environment: dict[str, str]) -> None:
 
 def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
     request = spec.request
-    device = open_device(request.device, spec.output, request.pin_memory)
-    step = make_step(spec.workload.model, spec.step_ms, spec.stored, device)
+    gpu = _start_cuda(request.device) if request.device != "cpu" else None
+    model = spec.workload.model
+    delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(model))
+    step = make_step(model, spec.step_ms, spec.stored, delivery.device)
 
     def ask(event: str, value: object = None) -> None:
         parent.send((event, value))
@@ -87,10 +89,9 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
         progress=functools.partial(setattr, progress, "value"),
     )
     if request.world_size > 1:
-        _join_ranks(spec, device.torch_device)
+        _join_ranks(spec)
         hooks = replace(hooks, meet_ranks=dist.barrier)
-    on_gpu = request.device != "cpu"
-    ask(READY, f"GPU-{torch.cuda.get_device_properties(device.torch_device).uuid}" if on_gpu else None)
+    ask(READY, gpu)
 
     if hooks.before_epoch:
         hooks.before_epoch()
@@ -98,22 +99,28 @@ def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
     started = time.perf_counter()
     with spec.loader.open(spec.stored, request) as epochs:
         open_seconds = time.perf_counter() - started
-        record = Loop(epochs, device, hooks, step).run(spec.window, spec.workload.warmup_seconds)
+        record = Loop(epochs, delivery, hooks, step).run(spec.window, spec.workload.warmup_seconds)
         replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
     with suppress(OSError):
         os.removedirs(request.artifacts)  # If it is empty.
     parent.send((DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
 
 
-def _join_ranks(spec: Spec, device: torch.device) -> None:
+def _start_cuda(device: str) -> str:
+    """Create the context, which takes seconds that are not the loader's. Returns the GPU's UUID."""
+    torch.cuda.set_device(device)
+    torch.ones(1).to(device)
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _join_ranks(spec: Spec) -> None:
+    """The ranks only meet at barriers. gloo serves for that on GPUs too, and needs nothing of a site's fabric."""
     if spec.one_node and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(
-        "gloo" if device.type == "cpu" else "nccl",
+        "gloo",
         store=dist.FileStore(str(spec.scratch / "rendezvous"), spec.request.world_size),  # type: ignore[attr-defined]
         rank=spec.request.rank,
         world_size=spec.request.world_size,
         timeout=timedelta(seconds=2 * spec.timeout_seconds + 60),  # The parent's timeout should come first.
-        device_id=None if device.type == "cpu" else device,
     )

@@ -2,12 +2,14 @@
 
 import json
 import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bench.datasets.source import Source
 from bench.measure import ceilings, page_cache
 from bench.measure.audit import audit
 from bench.measure.record import Record
@@ -15,7 +17,7 @@ from bench.measure.shuffle import shuffle_metrics
 from bench.measure.timing import time_trial
 from bench.results.schema import Result, Trial
 from bench.results.stats import summarise
-from bench.trial import doubts
+from bench.trial import cuda, doubts
 from bench.trial.setup import Setup
 
 
@@ -59,7 +61,10 @@ def add_trial(result: Result, setup: Setup, records: Sequence[Record], usages: S
         metrics=timing.metrics | own | _combined(usages),
     )
     result.trials.append(trial)
-    result.conditions.layout = records[0].layout
+    result.conditions.layout, result.conditions.densifier = records[0].layout, records[0].densifier or None
+    if setup.gpus:
+        result.conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
+        trial.metrics["bus_bytes_per_sample"] = _bytes_on_bus(records, source)
     result.warnings = list(dict.fromkeys(result.warnings + doubts.of_timing(timing) + found))
 
 
@@ -81,12 +86,24 @@ def add_ceilings(result: Result, setup: Setup) -> None:
         return
     copy = ceilings.copy_bytes_per_sec(setup.fit.request.cpus * len(setup.ranks))
     result.metrics["host_copy_mb_per_sec"] = copy / 1e6
-    if not setup.gpus and len(setup.ranks) == case.hardware.ranks:  # A GPU widens and densifies in its own memory.
-        row_bytes = 4 * source.shape[1] if result.conditions.layout == "dense" else 8 * source.values_per_row
+    if len(setup.ranks) == case.hardware.ranks:  # A task among several can measure only its own share.
+        if setup.gpus:  # A GPU widens and densifies in its own memory.
+            row_bytes = statistics.median(trial.metrics["bus_bytes_per_sample"] for trial in result.trials)
+            _add_bus_limit(result, setup, row_bytes)
+        else:
+            row_bytes = 4 * source.shape[1] if result.conditions.layout == "dense" else 8 * source.values_per_row
         result.metrics["copy_limit_samples_per_sec"] = copy / max(8, row_bytes)
     if not case.streams and (disk := ceilings.disk_bytes_per_sec(prepared.stored.paths)):
         result.metrics["host_disk_mb_per_sec"] = disk / 1e6
         result.metrics["disk_limit_samples_per_sec"] = disk * source.shape[0] / prepared.epoch_bytes
+
+
+def _add_bus_limit(result: Result, setup: Setup, row_bytes: float) -> None:
+    """Each GPU is measured alone. GPUs that share a switch get less together, so the sum is still a limit."""
+    speeds = [cuda.bus_bytes_per_sec(setup.device(rank)) for rank in setup.ranks]
+    if all(speeds):
+        bus = sum(filter(None, speeds))
+        result.metrics |= {"host_bus_mb_per_sec": bus / 1e6, "bus_limit_samples_per_sec": bus / max(8, row_bytes)}
 
 
 def conclude(result: Result, setup: Setup) -> None:
@@ -118,6 +135,13 @@ def save_arrays(path: Path, records: Sequence[Record], series: dict[str, list[fl
     arrays: dict[str, Any] = {f"batch_{name}": np.concatenate([own[name] for own in batches]) for name in batches[0]}
     arrays |= {f"monitor_{name}": column for name, column in series.items()}
     np.savez(path, **arrays)
+
+
+def _bytes_on_bus(records: Sequence[Record], source: Source) -> float:
+    """For one row. A loader's own copies cannot be seen, and are taken to carry the rows as the source has them."""
+    if records[0].passed_through:
+        return source.row_bytes
+    return sum(record.copied_bytes for record in records) / sum(int(record.sizes.sum()) for record in records)
 
 
 def _combined(usages: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from bench.results.folder import CaseFolder
 from bench.stores.placing import staged, uploaded
 from bench.stores.prepare import Prepared
 from bench.trial import server
+from bench.trial.cuda import probe_cuda
 from bench.trial.spec import Spec
 from bench.trial.team import Team
 
@@ -26,17 +27,23 @@ class Setup:
     cache: str
     pins_cpus: bool
 
+    def device(self, rank: int) -> str:
+        return f"cuda:{rank % self.case.hardware.ranks_per_node % len(self.gpus)}" if self.gpus else "cpu"
+
     def spec(self, trial: int, rank: int, scratch: Path, folder: CaseFolder) -> Spec:
         case, request, cpus = self.case, self.fit.request, host.allowed_cpus()
         local = rank % case.hardware.ranks_per_node
         if self.pins_cpus:
             cpus = (cpus * case.hardware.ranks)[local * request.cpus :][: request.cpus]
-        device = f"cuda:{local % len(self.gpus)}" if self.gpus else "cpu"
         return Spec(
             loader=self.fit.loader,
             stored=self.prepared.stored,
             request=replace(
-                request, seed=case.trial_seed(trial), rank=rank, device=device, artifacts=folder.artifacts(trial, rank)
+                request,
+                seed=case.trial_seed(trial),
+                rank=rank,
+                device=self.device(rank),
+                artifacts=folder.artifacts(trial, rank),
             ),
             workload=case.workload,
             window=case.window,
@@ -85,7 +92,7 @@ def usable_gpus(case: Case, needed: int) -> tuple[str, ...]:
     """No GPUs means the CPU. Raises if the hardware asks for more than there is."""
     if case.hardware.device == "cpu":
         return ()
-    cuda = server.probe_cuda()
+    cuda = probe_cuda()
     if case.hardware.device == "cuda" and not cuda.gpus:
         raise InputError(
             f"A GPU was asked for, and none works here: {cuda.problem}. Use hardware=cpu, or see `bench doctor`."

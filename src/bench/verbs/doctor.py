@@ -12,7 +12,7 @@ from bench.case import absent_libraries
 from bench.disk import human_size
 from bench.measure import host
 from bench.report.tracking import Tracker
-from bench.trial.server import probe_cuda
+from bench.trial.cuda import probe_cuda
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from bench.delivery.tensors import as_numpy
 
 # NumPy asks for huge pages at this size. With small ones, page faults would triple the cost of the loop.
 _CHUNK = 2**22
@@ -14,22 +15,26 @@ class Numbers:
     def __init__(self) -> None:
         self.length = 0
         self._full: list[NDArray[np.int64]] = []
-        self._chunk, self._used = np.empty(0, np.int64), 0
+        self._chunk, self._used, self._room = np.empty(0, np.int64), 0, 0
 
-    def append(self, numbers: Any) -> NDArray[np.int64]:
-        """Returns the copy. The loader may reuse its buffer, and a tensor from a worker holds a file descriptor."""
+    def append(self, numbers: Any) -> int:
+        """Copies them, and returns their count. The loader may reuse its buffer, and a worker's tensor holds a file."""
         if type(numbers) is not np.ndarray:
-            on_host: Any = numbers.cpu() if isinstance(numbers, torch.Tensor) else numbers
-            numbers = np.asarray(on_host.get() if hasattr(on_host, "__cuda_array_interface__") else on_host)
+            numbers = as_numpy(numbers)
         count = len(numbers)
-        if self._used + count > len(self._chunk):
-            self._full.append(self._chunk[: self._used])
-            self._chunk, self._used = np.empty(max(_CHUNK, count), np.int64), 0
-        copy = self._chunk[self._used : self._used + count]
-        copy[:] = numbers
-        self._used += count
+        start, stop = self._used, self._used + count
+        if stop > self._room:
+            self._full.append(self._chunk[:start])
+            self._room, start, stop = max(_CHUNK, count), 0, count
+            self._chunk = np.empty(self._room, np.int64)
+        self._chunk[start:stop] = numbers
+        self._used = stop
         self.length += count
-        return copy
+        return count
+
+    def latest(self, count: int) -> NDArray[np.int64]:
+        """A copy of what the latest call of `append` was given."""
+        return self._chunk[self._used - count : self._used].copy()
 
     def drain(self) -> NDArray[np.int64]:
         """All of them, freeing each chunk as it is copied."""

@@ -1,16 +1,14 @@
 """What stands in for training after each batch."""
 
-import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from bench.contracts import Stored
-from bench.measure.device import Device
+from bench.delivery.device import Device
 
-type Step = Callable[[torch.Tensor, Any], None]
+type Step = Callable[[torch.Tensor, torch.Tensor | None], None]  # Given a batch and its labels, on the device.
 
 _HIDDEN = 128
 
@@ -19,14 +17,13 @@ def make_step(model: str | None, step_ms: float, stored: Stored, device: Device)
     if not model and not step_ms:
         return None
     train = _mlp(stored, device) if model else None
+    idle = device.idle_step(step_ms / 1000) if step_ms else None
 
-    def step(x: torch.Tensor, labels: Any) -> None:
+    def step(x: torch.Tensor, labels: torch.Tensor | None) -> None:
         if train:
             train(x, labels)
-        if step_ms:
-            # Like a step that ends in `loss.item()`: it needs its batch, and then waits without the GIL.
-            device.synchronize()
-            time.sleep(step_ms / 1000)
+        if idle:
+            idle()
 
     return step
 
@@ -37,11 +34,11 @@ def _mlp(stored: Stored, device: Device) -> Step:
     model = nn.Sequential(nn.Linear(stored.shape[1], _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes))
     optimizer = torch.optim.Adam(model.to(device.torch_device).parameters())
 
-    def train(x: torch.Tensor, labels: Any) -> None:
+    def train(x: torch.Tensor, labels: torch.Tensor | None) -> None:
         if labels is None:
             targets = torch.zeros(x.shape[0], dtype=torch.int64, device=device.torch_device)
         else:
-            targets = device.transfer(labels).long()
+            targets = labels.long()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x.to_dense().flatten(1)), targets, ignore_index=-1).backward()  # type: ignore[no-untyped-call]
         optimizer.step()

@@ -28,4 +28,4 @@ class Hooks:
     meet_ranks: Callable[[], object] = _nothing
     window_starts: Callable[[], None] = _nothing
     window_ended: Callable[[], None] = _nothing
-    progress: Callable[[int], None] = _nothing  # Given the bytes of row numbers and labels kept so far.
+    progress: Callable[[int], None] = _nothing  # Given the bytes that the loop has kept so far.

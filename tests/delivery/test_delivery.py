@@ -3,7 +3,8 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from bench.measure.device import open_device
+from bench import Batch
+from bench.delivery.choose import open_delivery
 from support import LOADERS, QUICK, counts
 
 DEVICES = [
@@ -11,6 +12,11 @@ DEVICES = [
     pytest.param("cuda:0", True, marks=pytest.mark.gpu),
     pytest.param("cuda:0", False, marks=pytest.mark.gpu),
 ]
+
+
+def deliver(delivery, x):
+    [batch] = delivery.deliver([Batch(x, np.arange(x.shape[0]))])
+    return batch.x
 
 
 def unsorted(x):
@@ -29,6 +35,8 @@ FORMS = {
     "coo": sp.coo_matrix,
     "torch": torch.from_numpy,
     "torch csr": lambda x: torch.from_numpy(x).double().to_sparse_csr(),
+    "torch csc": lambda x: torch.from_numpy(x).to_sparse_csc(),
+    "torch columns": lambda x: torch.from_numpy(x.T.copy()).T,
     "torch coo": lambda x: torch.from_numpy(x).to_sparse(),
 }
 
@@ -36,19 +44,19 @@ FORMS = {
 @pytest.mark.parametrize(("name", "pinned"), DEVICES)
 @pytest.mark.parametrize(("output", "layout"), [("dense", torch.strided), ("sparse", torch.sparse_csr)])
 def test_any_array_becomes_float32_on_the_device_in_the_asked_layout(name, pinned, output, layout):
-    device = open_device(name, output, pinned)
+    delivery = open_delivery(name, output, pinned=pinned)
     for form, convert in FORMS.items():
         for x in (counts(), np.zeros((3, 2), np.float32)):
-            tensor = device.arrange(device.transfer(convert(x)))
+            tensor = deliver(delivery, convert(x))
             assert (tensor.dtype, tensor.device, tensor.layout) == (torch.float32, torch.device(name), layout), form
             assert np.array_equal(tensor.to_dense().cpu(), x), form
 
 
 @pytest.mark.parametrize(("name", "pinned"), DEVICES)
 def test_what_is_there_already_passes_through(name, pinned):
-    device = open_device(name, "native", pinned)
+    delivery = open_delivery(name, "native", pinned=pinned)
     for x in (torch.ones(2, 2, device=name), torch.ones(2, 2, device=name).to_sparse_csr()):
-        assert device.arrange(device.transfer(x)) is x
+        assert deliver(delivery, x) is x
 
 
 @pytest.mark.gpu
@@ -56,21 +64,24 @@ def test_cupy_arrays_pass_through_without_a_copy():
     cupy = pytest.importorskip("cupy")
     from cupyx.scipy.sparse import csr_matrix
 
-    device, x = open_device("cuda:0", "dense", True), cupy.asarray(counts())
-    assert device.transfer(x).data_ptr() == x.data.ptr
-    assert np.array_equal(device.arrange(device.transfer(csr_matrix(x))).cpu(), counts())
+    delivery, x = open_delivery("cuda:0", "dense"), cupy.asarray(counts())
+    assert deliver(delivery, x).data_ptr() == x.data.ptr
+    assert np.array_equal(deliver(delivery, csr_matrix(x)).cpu(), counts())
 
 
 @pytest.mark.gpu
-def test_marks_time_the_gpu_and_the_host_keeps_within_two_batches_of_it():
-    device, x, marks = open_device("cuda:0", "dense", True), torch.ones(4096, 4096, device="cuda"), []
-    for _ in range(6):
-        x @ x
-        marks.append(device.mark())
-        device.keep_up(marks[-1])
-    assert marks[-3].query()
-    device.synchronize()
-    assert (device.seconds_between(marks[:-1], marks[1:]) > 1e-4).all()
+@pytest.mark.parametrize("pinned", [True, False])
+def test_batches_are_right_behind_a_slow_step_and_the_host_keeps_within_two_of_the_gpu(pinned):
+    delivery, x = open_delivery("cuda:0", "dense", pinned=pinned), counts(4000, 2000)
+    step, seen, finished = delivery.device.idle_step(0.005), [], []
+    for batch in delivery.deliver(Batch(sp.csr_matrix(x[rows]), rows) for rows in np.split(np.arange(4000), 40)):
+        step()
+        seen.append(batch.x.clone())
+        finished.append(batch.times[-1])
+        assert all(event.query() for event in finished[:-2])
+    assert np.array_equal(torch.cat(seen).cpu(), x)
+    assert delivery.finish.densifier == "triton"
+    assert delivery.device.seconds_between(finished[0], finished[-1]) > 0.1
 
 
 @pytest.mark.gpu
@@ -79,4 +90,5 @@ def test_every_loader_feeds_the_gpu(bench):
     command = [*QUICK, loaders, "hardware=gpu", "hardware.transfer=pinned,sync", "workload.model=mlp", "-m"]
     for result in bench(*command).all_ok(2 * len(LOADERS)):
         assert (result["conditions"]["device"], result["conditions"]["layout"]) == ("cuda", "dense")
+        assert result["conditions"]["transfer"] in (result["config"]["hardware"]["transfer"], "loader")
         assert result["metrics"]["peak_gpu_memory_mb"] > 0

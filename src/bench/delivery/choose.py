@@ -1,0 +1,22 @@
+"""The delivery that suits a device."""
+
+import torch
+
+from bench.delivery.blocking import Delivery
+from bench.delivery.device import device_named
+from bench.delivery.finish import Finish
+from bench.delivery.overlapped import OverlappedDelivery
+
+
+def open_delivery(
+    device_name: str | torch.device,
+    output: str,
+    *,
+    pinned: bool = True,
+    with_labels: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Delivery:
+    """Make one for the life of a loader. Without `pinned`, a GPU gets the blocking copy."""
+    device = device_named(device_name)
+    kind = OverlappedDelivery if pinned and device.queues_work else Delivery
+    return kind(device, Finish(device.torch_device, output, dtype), with_labels=with_labels)

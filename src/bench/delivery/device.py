@@ -1,0 +1,72 @@
+"""A device's clock. On the CPU, work is done when its call returns. On a GPU, a call only queues it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+type Mark = Any  # A moment on a device: seconds on the CPU, and an event on a GPU.
+
+_CALIBRATION_CYCLES, _CALIBRATION_ROUNDS = 10**8, 4
+
+
+class Device:
+    """The CPU."""
+
+    queues_work = False
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+        # The moment at which the work that this thread has asked for so far is done.
+        self.mark: Callable[[], Mark] = time.perf_counter
+
+    def seconds_between(self, start: Mark, end: Mark) -> float:
+        """Both moments must have passed."""
+        seconds: float = end - start
+        return seconds
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device."""
+
+    def idle_step(self, seconds: float) -> Callable[[], None]:
+        """A function that holds up the consumer for so long, and leaves the GIL and the CPUs to the loader."""
+        return lambda: time.sleep(seconds)
+
+
+class CudaDevice(Device):
+    queues_work = True
+
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
+        self.mark = self._record_event
+
+    def _record_event(self) -> Mark:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.torch_device))
+        return event
+
+    def seconds_between(self, start: Mark, end: Mark) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def idle_step(self, seconds: float) -> Callable[[], None]:
+        """It queues a kernel that spins on the consumer's stream, and so waits for no other stream."""
+        spin: Any = torch.cuda._sleep  # Private, but torch has nothing else that only takes time. It counts cycles.
+        for _ in range(_CALIBRATION_ROUNDS):  # The last round counts: an idle GPU first has to raise its clock rate.
+            start = self.mark()
+            spin(_CALIBRATION_CYCLES)
+            end = self.mark()
+        end.synchronize()
+        cycles = round(_CALIBRATION_CYCLES * seconds / self.seconds_between(start, end))
+        return lambda: spin(cycles)
+
+
+def device_named(name: str | torch.device) -> Device:
+    """A bare "cuda" means the current GPU. Tensors always carry a number, and compare unequal to one without."""
+    device = torch.device(name)
+    if device.type != "cuda":
+        return Device(torch.device("cpu") if device.type == "cpu" else device)
+    return CudaDevice(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))

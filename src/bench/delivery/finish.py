@@ -1,0 +1,62 @@
+"""The last step, on the device: widen a batch's values, and give it the layout that was asked for."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench.delivery.tensors import Array, Csr, as_csr, as_tensor
+
+type Kernel = Callable[[Csr, torch.dtype], Tensor]
+
+
+class Finish:
+    """`output` is "dense", "sparse", "native" for the loader's own layout, or "asis" to keep its dtype too.
+
+    `densifier` names what has made sparse batches dense so far: "triton" or "torch". Until then it is empty.
+    """
+
+    def __init__(self, device: torch.device, output: str, dtype: torch.dtype = torch.float32) -> None:
+        self._output, self._dtype = output, dtype
+        self._kernel = _working_kernel(device, dtype) if device.type == "cuda" and output == "dense" else None
+        self.densifier = ""
+
+    def apply(self, x: Array) -> Tensor:
+        if self._output == "dense" and (isinstance(x, Csr) or x.layout != torch.strided):
+            return self._densify(x)
+        tensor = as_tensor(x) if self._output == "asis" else _converted(x, self._dtype)
+        if self._output == "sparse" and tensor.layout != torch.sparse_csr:
+            return tensor.to_sparse_csr() if tensor.ndim == 2 else tensor.to_sparse()
+        return tensor
+
+    def _densify(self, x: Array) -> Tensor:
+        # torch's way from COO to dense uses the whole GPU already.
+        if self._kernel and len(x.shape) == 2 and (isinstance(x, Csr) or x.layout == torch.sparse_csr):
+            self.densifier = "triton"
+            matrix = x if isinstance(x, Csr) else as_csr(x)
+            with torch.cuda.device(matrix.values.device):  # Triton launches on the current GPU.
+                return self._kernel(matrix, self._dtype)
+        self.densifier = "torch"
+        return _converted(x, torch.float32).to_dense().to(self._dtype)
+
+
+def _converted(x: Array, dtype: torch.dtype) -> Tensor:
+    if isinstance(x, Csr):  # torch would copy the indices too.
+        return as_tensor(Csr(x.indptr, x.indices, x.values.to(dtype), x.shape))
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _working_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
+    """Only a launch can tell: Triton may be missing, or lack a C compiler, or not know this GPU."""
+    try:
+        from bench.delivery.kernel import densify
+
+        indptr = torch.tensor([0, 1], dtype=torch.int32).to(device)
+        with torch.cuda.device(device):
+            densify(Csr(indptr, indptr[:1], torch.ones(1).to(device), (1, 2)), dtype)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        warnings.warn(f"Triton does not work here ({cause}), so torch's slower to_dense() is used.", stacklevel=2)
+        return None
+    return densify

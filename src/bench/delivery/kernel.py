@@ -1,0 +1,97 @@
+"""A Triton kernel from CSR, with values and indices as narrow as they were stored, to a dense batch."""
+
+# mypy: disable-error-code="untyped-decorator"
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bench.delivery.tensors import Csr
+
+# Each program writes one tile of one row. The tiles in progress should fit the L2 cache together, so that a value
+# meets the zero that it replaces there, and the batch is written to memory only once.
+TILE_COLUMNS = 8192
+VALUES_AT_ONCE = 1024
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # Nothing here can be fused, and Triton 3.9 warns unless told.
+
+
+def densify(x: Csr, dtype: torch.dtype) -> Tensor:
+    """Queue the kernel on the current stream. Repeated columns are added up in float32, and rounded to `dtype` once."""
+    n_rows, n_columns = x.shape
+    if not x.values.numel():
+        return torch.zeros(x.shape, dtype=dtype, device=x.values.device)
+    out = torch.empty(x.shape, dtype=dtype, device=x.values.device)
+    parts = x.indptr.contiguous(), x.indices.contiguous(), x.values.contiguous()
+    programs = n_rows * triton.cdiv(n_columns, TILE_COLUMNS)
+    write_tile[(programs,)](*parts, out, x.values.numel(), n_columns, TILE_COLUMNS, VALUES_AT_ONCE, **OPTIONS)
+    return out
+
+
+# Triton compiles anew for a number or an address that 16 does or does not divide. That must not happen in mid-epoch.
+@triton.jit(do_not_specialize=["n_values"], do_not_specialize_on_alignment=["indptr", "indices", "values"])
+def write_tile(
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    n_values: tl.tensor,
+    n_columns: tl.tensor,
+    tile_columns: tl.constexpr,
+    at_once: tl.constexpr,
+) -> None:
+    """Whatever `indptr` and `indices` hold, it reads only within `n_values` and writes only within its tile."""
+    tiles_in_row = tl.cdiv(n_columns, tile_columns)
+    row = (tl.program_id(0) // tiles_in_row).to(tl.int64)
+    left = tl.program_id(0) % tiles_in_row * tile_columns
+    right = tl.minimum(left + tile_columns, n_columns)
+    start = tl.maximum(tl.load(indptr + row).to(tl.int64), 0)
+    stop = tl.minimum(tl.load(indptr + row + 1).to(tl.int64), n_values)
+    out_row = out + row * n_columns
+
+    tile = left + tl.arange(0, tile_columns)
+    tl.store(out_row + tile, 0.0, mask=tile < right)
+    may_repeat = _is_out_of_order(indices, start, stop, at_once)
+    tl.debug_barrier()  # Another thread's zero must not land on a value.
+
+    first = start
+    while first < stop:
+        places = first + tl.arange(0, at_once)
+        columns = tl.load(indices + places, mask=places < stop, other=0).to(tl.int64)
+        in_tile = (places < stop) & (columns >= left) & (columns < right)
+        numbers = tl.load(values + places, mask=in_tile, other=0).to(tl.float32)
+        if not may_repeat:
+            tl.store(out_row + columns, numbers.to(out.dtype.element_ty), mask=in_tile)
+        elif out.dtype.element_ty == tl.float32:
+            tl.atomic_add(out_row + columns, numbers, mask=in_tile, sem="relaxed")
+        else:  # Adding in bfloat16 would round at every step.
+            sums = _sum_by_column(indices, values, start, stop, columns)
+            tl.store(out_row + columns, sums.to(out.dtype.element_ty), mask=in_tile)
+        first += at_once
+
+
+@triton.jit
+def _is_out_of_order(indices: tl.tensor, start: tl.tensor, stop: tl.tensor, at_once: tl.constexpr) -> tl.tensor:
+    """Whether any of a row's columns fails to lie to the right of the one before it."""
+    found = tl.zeros([at_once], tl.int32)
+    first = start + 1
+    while first < stop:
+        places = first + tl.arange(0, at_once)
+        column = tl.load(indices + places, mask=places < stop, other=1)
+        before = tl.load(indices + places - 1, mask=places < stop, other=0)
+        found |= (column <= before).to(tl.int32)
+        first += at_once
+    return tl.max(found) > 0
+
+
+@triton.jit
+def _sum_by_column(
+    indices: tl.tensor, values: tl.tensor, start: tl.tensor, stop: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """For each of `columns`, the sum of the row's values in it. This is slow, and only odd rows need it."""
+    sums = tl.zeros(columns.shape, tl.float32)
+    place = start
+    while place < stop:
+        same = columns == tl.load(indices + place).to(tl.int64)
+        sums += tl.where(same, tl.load(values + place).to(tl.float32), 0.0)
+        place += 1
+    return sums

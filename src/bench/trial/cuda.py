@@ -1,0 +1,81 @@
+"""Questions about the GPUs. Each is asked in a child, since a process that has touched CUDA holds GPU memory."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from bench.console import warn
+from bench.trial import server
+
+_MOST_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """The names of the GPUs that work, or why none does."""
+
+    gpus: tuple[str, ...]
+    problem: str = ""
+
+
+class _NoAnswer(Exception):
+    """The message is the reason, without a full stop."""
+
+
+@functools.cache
+def probe_cuda() -> Cuda:
+    try:
+        return Cuda(_ask(_gpu_names))
+    except _NoAnswer as problem:
+        return Cuda((), str(problem))
+
+
+@functools.cache
+def bus_bytes_per_sec(device: str) -> float | None:
+    """From pinned memory to this GPU. A failure to measure it costs no result."""
+    try:
+        return _ask(functools.partial(_measure_bus, device))
+    except _NoAnswer as problem:
+        warn(f"The bus to {device} could not be measured: {problem}.")
+        return None
+
+
+def _gpu_names() -> tuple[str, ...]:
+    import torch
+
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
+    torch.ones(1, device="cuda").add(1).item()  # A GPU that is too old for this torch fails only on a kernel.
+    return tuple(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+
+
+def _measure_bus(device: str) -> float:
+    from bench.delivery.bus import time_copies
+
+    return time_copies(device)
+
+
+def _ask[T](question: Callable[[], T]) -> T:
+    server.start()
+    ours, theirs = server.CONTEXT.Pipe(duplex=False)
+    process = server.CONTEXT.Process(target=_answer, args=(question, theirs))
+    process.start()
+    theirs.close()
+    try:
+        answer: T | _NoAnswer = ours.recv() if ours.poll(_MOST_SECONDS) else _NoAnswer("CUDA hung for 5 minutes")
+    except EOFError:
+        answer = _NoAnswer("torch crashed while it used the GPU")
+    finally:
+        process.kill()
+        process.join()
+    if isinstance(answer, _NoAnswer):
+        raise answer
+    return answer
+
+
+def _answer(question: Callable[[], object], parent: Connection) -> None:
+    try:
+        parent.send(question())
+    except Exception as error:
+        parent.send(_NoAnswer(str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")))

@@ -1,0 +1,1 @@
+_target_: on_the_double.OnTheDouble

@@ -1,0 +1,289 @@
+"""Delivery, the loop and the audit against streams whose work completes late."""
+
+import gc
+import re
+import threading
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+
+from bench import Batch, delivery
+from bench.contracts import Invalid
+from bench.datasets.files import Files
+from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT
+from bench.delivery.bus import time_copies
+from bench.delivery.choose import open_delivery
+from bench.direct import DirectLoader
+from bench.measure.audit import audit
+from bench.workloads.loop import Loop
+from bench.workloads.window import Hooks, Window
+from late_cuda import late_cuda
+from support import counts, write
+
+SIZE = 8
+X = counts(30 * SIZE, 12) + 1  # No row is all zeros, as memory that was never filled is.
+ROWS = np.split(np.arange(len(X)), 30)
+
+
+@pytest.fixture
+def cuda():
+    with late_cuda() as double:
+        yield double
+    gc.unfreeze()
+
+
+def pinned_copy(x):
+    return torch.empty(x.shape, pin_memory=True).copy_(torch.from_numpy(x))
+
+
+def fresh(epoch=0):
+    return (Batch(X[rows], rows, rows % 3) for rows in ROWS)
+
+
+def sparse(epoch=0):
+    return (Batch(sp.csr_matrix(X[rows].astype(np.uint8)), rows, rows % 3) for rows in ROWS)
+
+
+def fresh_pinned(epoch=0):
+    return (Batch(pinned_copy(X[rows]), rows, rows % 3) for rows in ROWS)
+
+
+def one_buffer(epoch=0, pinned=False):
+    x, numbers, labels = torch.empty(SIZE, X.shape[1], pin_memory=pinned), np.empty(SIZE, int), np.empty(SIZE, int)
+    for rows in ROWS:
+        x.numpy()[:], numbers[:], labels[:] = X[rows], rows, rows % 3
+        yield Batch(x, numbers, labels)
+
+
+def one_pinned_buffer(epoch=0):
+    return one_buffer(pinned=True)
+
+
+def one_buffer_on_the_device(epoch=0):
+    x = torch.zeros(SIZE, X.shape[1]).to("cuda")
+    for rows in ROWS:
+        yield Batch(x.copy_(pinned_copy(X[rows]), non_blocking=True), rows, rows % 3)
+
+
+SOUND = [fresh, sparse, fresh_pinned, one_buffer, one_buffer_on_the_device]
+
+
+def check_that_the_model_sees_its_rows(loader, pinned=True, output="dense"):
+    """The model copies each batch on its stream, and nothing is read until the end."""
+    batches = open_delivery("cuda", output, pinned=pinned, with_labels=True).deliver(loader())
+    seen = [(b.x.to_dense().clone(), b.labels.clone(), b.rows.copy(), b.given_labels.copy()) for b in batches]
+    for (x, labels, numbers, given_labels), rows in zip(seen, ROWS, strict=True):
+        assert (x.device.type, x.dtype, labels.device.type) == ("cuda", torch.float32, "cuda")
+        assert np.array_equal(x.numpy(force=True), X[rows])
+        assert labels.numpy(force=True).tolist() == given_labels.tolist() == (rows % 3).tolist()
+        assert numbers.tolist() == rows.tolist()
+
+
+def check_that_a_batch_outlives_its_loader(cuda):
+    [batch] = open_delivery("cuda", "dense").deliver(islice(fresh(), 1))
+    for memory in cuda.pinned:  # torch gives it to whoever asks next.
+        memory.zero_()
+    assert np.array_equal(batch.x.numpy(force=True), X[ROWS[0]])
+
+
+def run(loader, window=None, pinned=True, step_ms=0, warmup_seconds=0, output="dense", **hooks):
+    chosen = open_delivery("cuda", output, pinned=pinned)
+    idle = chosen.device.idle_step(step_ms / 1000) if step_ms else None
+    loop = Loop(loader, chosen, Hooks(**hooks), idle and (lambda x, labels: idle()))
+    return loop.run(window or Window(samples=20 * SIZE), warmup_seconds)
+
+
+@pytest.mark.parametrize("output", ["dense", "native"])
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize("loader", SOUND)
+def test_the_model_sees_its_rows(cuda, loader, pinned, output):
+    check_that_the_model_sees_its_rows(loader, pinned, output)
+
+
+def test_a_batch_outlives_its_loader(cuda):
+    check_that_a_batch_outlives_its_loader(cuda)
+
+
+WAITS = [
+    (str(file), number)
+    for file in sorted(Path(delivery.__file__).parent.glob("*.py"))
+    for number, line in enumerate(file.read_text().splitlines(), 1)
+    if re.search(r"\.(synchronize|wait_\w+|record_stream)\(", line)
+]
+
+
+def check_everything(cuda):
+    check_that_the_model_sees_its_rows(fresh)
+    check_that_a_batch_outlives_its_loader(cuda)
+    run(fresh, step_ms=1)
+    time_copies("cuda")
+
+
+def test_the_checks_pass_with_every_wait_in_place(cuda):
+    check_everything(cuda)
+    assert len(WAITS) >= 7
+
+
+@pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{Path(wait[0]).name}:{wait[1]}")
+def test_removing_any_wait_fails_a_check(wait):
+    with late_cuda(ignored_wait=wait) as cuda, pytest.raises(AssertionError):
+        check_everything(cuda)
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("loader", [fresh, one_buffer_on_the_device])
+@pytest.mark.parametrize("pinned", [True, False])
+def test_the_host_keeps_within_two_batches_of_the_device(cuda, loader, pinned):
+    finished = []
+    for batch in open_delivery("cuda", "dense", pinned=pinned).deliver(loader()):
+        finished.append(batch.times[-1])
+        assert 1 <= sum(event.seconds is None for event in finished) <= BATCHES_IN_FLIGHT
+
+
+def test_one_stream_and_a_few_buffers_serve_all_epochs_from_another_thread(cuda):
+    threads = []
+
+    def watched():
+        for batch in fresh():
+            threads.append(threading.current_thread())
+            yield batch
+
+    chosen = open_delivery("cuda", "dense")
+    for _ in range(3):
+        assert sum(1 for _ in chosen.deliver(watched())) == len(ROWS)
+    assert len(cuda.streams) == 2  # The consumer's, and the side stream.
+    assert len(cuda.pinned) <= BATCHES_HELD + 1
+    assert threads.count(threading.current_thread()) == 3  # The first batch of each epoch.
+    assert chosen.copied_bytes == 3 * X.nbytes
+
+
+def test_what_a_loader_has_pinned_is_not_copied_on_the_host_again(cuda):
+    list(open_delivery("cuda", "dense").deliver(fresh_pinned()))
+    assert len(cuda.pinned) == len(ROWS)
+
+
+@pytest.mark.parametrize(("loader", "ahead"), [(fresh, 1), (one_buffer_on_the_device, 0)])
+def test_it_fetches_one_batch_ahead_and_closing_waits_for_that(cuda, loader, ahead):
+    fetched = []
+
+    def slow():
+        for batch in loader():
+            time.sleep(0.05)
+            fetched.append(batch)
+            yield batch
+
+    batches = open_delivery("cuda", "dense").deliver(slow())
+    list(islice(batches, 3))
+    time.sleep(0.01)  # Long enough for the thread to begin, and too short for it to end.
+    batches.close()
+    assert len(fetched) == 3 + ahead
+
+
+def test_an_error_in_the_thread_reaches_the_consumer_after_the_batches_before_it(cuda):
+    def failing():
+        yield from islice(fresh(), 2)
+        raise RuntimeError("the library broke")
+
+    batches = open_delivery("cuda", "dense").deliver(failing())
+    assert len(list(islice(batches, 2))) == 2
+    with pytest.raises(RuntimeError, match="library broke"):
+        next(batches)
+
+
+def audited(record, cache):
+    return audit([record], Files(str(write("a.h5ad", X))).source(cache), may_drop=0)
+
+
+@pytest.mark.parametrize("output", ["dense", "native"])
+@pytest.mark.parametrize("loader", SOUND)
+def test_a_sound_loader_passes_the_audit(cuda, cache, loader, output):
+    assert audited(run(loader, output=output), cache)["rows_checked_for_values"] == 5 * SIZE
+
+
+def test_a_loader_that_reuses_its_pinned_buffer_is_invalid(cuda, cache):
+    with pytest.raises(Invalid, match="Wrong"):
+        audited(run(one_pinned_buffer), cache)
+    assert audited(run(one_pinned_buffer, pinned=False), cache)  # A blocking copy is done before the next batch.
+
+
+def test_nothing_synchronises_the_device_inside_the_window(cuda):
+    """Neither the step nor the audit's sample does. The two that are left start and stop the clock."""
+    counted = []
+    note = lambda: counted.append(cuda.device_synchronisations)  # noqa: E731
+    record = run(sparse, step_ms=50, window_starts=note, window_ended=note)
+    assert counted[1] - counted[0] == 2
+    assert (record.step > 0.049).all()
+    assert (np.diff(record.ends, prepend=0) > 0.049).all()  # Times are the device's, and not those of the host.
+
+
+def test_a_step_waits_for_no_copy_on_another_stream(cuda):
+    idle = open_delivery("cuda", "dense").device.idle_step(0.01)
+    with torch.cuda.stream(prefetching := torch.cuda.Stream("cuda")):
+        pinned_copy(X).to("cuda", non_blocking=True)
+    before = cuda.spun_seconds
+    idle()
+    cuda.default.synchronize()
+    assert cuda.spun_seconds - before == pytest.approx(0.01, rel=0.2)
+    assert prefetching.done == 0
+
+
+@pytest.mark.parametrize("warmup_seconds", [0, 1e-9, 0.02])
+def test_no_batch_of_the_window_was_fetched_before_the_clock_started(cuda, warmup_seconds):
+    log = []
+
+    def logged(epoch):
+        for batch in fresh():
+            log.append("fetch")
+            time.sleep(0.005)
+            yield batch
+
+    def window_starts():
+        time.sleep(0.02)  # Time for the thread to fetch, if it has been told to.
+        log.append("start")
+
+    record = run(logged, Window(samples=3 * SIZE), warmup_seconds=warmup_seconds, window_starts=window_starts)
+    assert log.index("start") == record.window_start
+    assert log.count("fetch") == len(record.sizes)
+
+
+def test_events_do_not_pile_up(cuda):
+    live = []
+    run(fresh, Window(samples=200 * SIZE), progress=lambda kept: live.append(cuda.live_events))
+    assert max(live) < 40
+
+
+@pytest.mark.parametrize("buffer_size", [SIZE, 4 * SIZE])
+@pytest.mark.parametrize("layout", [sp.csr_matrix, np.asarray])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float64", "bool"])
+def test_direct_sends_narrow_values_from_buffers_that_it_reuses_only_after_their_copy(cuda, dtype, layout, buffer_size):
+    stored = (X - 1).astype(dtype)
+    path = write("a.h5ad", layout(stored), kind=np.arange(len(X)) % 2)
+    loader = DirectLoader(path, SIZE, buffer_size=buffer_size, device="cuda", dense=True, label="kind")
+    batches = [*loader, *loader]
+    for batch in batches:
+        assert (batch.x.device.type, batch.labels.device.type, batch.x.dtype) == ("cuda", "cuda", torch.float32)
+        assert np.array_equal(batch.x.numpy(force=True), stored[batch.rows])
+        assert np.array_equal(batch.labels.numpy(force=True), batch.rows % 2)
+    assert len(cuda.streams) == 2
+    assert len(cuda.pinned) < len(batches) / 4
+    width = min(4, stored.itemsize)
+    if layout is np.asarray:
+        assert loader._delivery.copied_bytes == 2 * (stored.size * width + 8 * len(X))
+    else:
+        indptr = 4 * (len(X) + len(ROWS))
+        assert loader._delivery.copied_bytes == 2 * (np.count_nonzero(stored) * (width + 2) + indptr + 8 * len(X))
+
+
+def test_direct_saves_its_place_by_what_it_has_delivered_and_not_by_what_it_has_fetched(cuda):
+    loader = DirectLoader(write("a.h5ad", X), SIZE, device="cuda")
+    before = set(threading.enumerate())
+    taken = [batch.rows for batch in islice(loader, 3)]
+    assert not any(thread.is_alive() for thread in set(threading.enumerate()) - before)
+    resumed = DirectLoader("a.h5ad", SIZE, device="cuda")
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(np.concatenate([*taken, *(batch.rows for batch in resumed)])) == list(range(len(X)))
