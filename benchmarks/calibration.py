@@ -18,12 +18,12 @@ from bench.workloads.loop import Loop
 from bench.workloads.window import Hooks, Window
 
 PERIOD, BATCH = 0.005, 64
+PACED = ["-m", "loader=paced", "dataset.n_vars=16", "dataset.label=null", f"batch_size={BATCH}"]
 
 
 def known_rates():
-    common = ["-m", "loader=paced", "dataset.n_vars=16", "dataset.label=null", f"batch_size={BATCH}", "max_seconds=4"]
     # Without a warm-up, the queue is still full when the clock starts.
-    common += ["workload.warmup_seconds=0", "repeats=3"]
+    common = [*PACED, "max_seconds=4", "workload.warmup_seconds=0", "repeats=3"]
     results = measure(*common, "dataset.n_obs=200000", "loader.rhythm=steady,bursty,slow_start,full_queue")
     results += measure(*common, f"dataset.n_obs={3 * BATCH + 8}", "loader.rhythm=short_batches")
     print(f"{'rhythm':<16}{'true':>8}{'reported':>10}{'worst trial':>13}{'rows / seconds':>16}")

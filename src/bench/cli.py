@@ -90,6 +90,6 @@ def _help() -> str:
 
 
 def _version() -> str:
-    from importlib.metadata import version
+    from bench.measure.host import version_of
 
-    return f"loaderbench {version('loaderbench')}"
+    return f"loaderbench {version_of('loaderbench') or '(not installed, run from its source)'}"

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import Csr
+from support import need_module
 
-triton = pytest.importorskip("triton")
-from bench.delivery import kernel  # noqa: E402
+triton, kernel = need_module("triton"), need_module("bench.delivery.kernel")
 
 VALUES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32", "float64"]
 WIDTHS = [1, 7, kernel.TILE_COLUMNS, kernel.TILE_COLUMNS + 1, 62_710, 65_536, 65_537, 70_001]
@@ -80,7 +80,7 @@ def check_that_damage_stays_inside_the_batch(device):
 
 def test_it_equals_scipy_in_the_interpreter():
     """In a process of its own, since Triton reads the variable when it is imported."""
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "checked\n"), done.stderr
 

@@ -10,8 +10,8 @@ from bench import Request, Unsupported
 from bench.datasets.generated import Generated
 from bench.loaders.memory import Arrangement
 from bench.stores.prepare import Data
-from support import LOADERS, QUICK, need_deeplake
-from support.loading import built, loader_named
+from support import LOADERS, QUICK, loader_named, need_deeplake
+from support.loading import built
 
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 

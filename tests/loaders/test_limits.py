@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from support import QUICK, counts, write
-from support.loading import built, loader_named, one_epoch
+from support import QUICK, counts, loader_named, write
+from support.loading import built, one_epoch
 
 
 @pytest.mark.parametrize("late", [70_000, 0.5, -2])

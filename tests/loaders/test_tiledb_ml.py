@@ -3,9 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiledb
 
-from support import QUICK, own_warnings
+from support import QUICK, need_module, own_warnings
+
+tiledb = need_module("tiledb")
 
 ARRAY = ["loader=tiledb_ml", *QUICK, "dataset=array", "dataset.shape=[300,10,6]", "batch_size=64"]
 

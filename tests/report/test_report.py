@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mlflow
 import pandas as pd
 import pytest
 import yaml
@@ -14,9 +13,11 @@ from bench.cli import main
 from bench.report.figures import pareto_front
 from bench.report.findings import Findings
 from bench.report.page import draw
-from support import QUICK, need_isolation, runs_of
+from support import QUICK, need_isolation, need_module, runs_of
 from support.browser import chromium_page
 from support.results import made_up, saved
+
+mlflow = need_module("mlflow")
 
 SCRIPT = "</script><script>alert(1)</script><a href='x'>"
 

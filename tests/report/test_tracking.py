@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import urlopen
 
-import mlflow
 import psutil
 import pytest
-from playwright.sync_api import expect
 
-from support import CONF, QUICK, free_port, is_gone, runs_of, until
+from support import CONF, QUICK, free_port, is_gone, need_module, runs_of, until
 from support.browser import chromium_page
+
+mlflow, expect = need_module("mlflow"), need_module("playwright.sync_api").expect
 
 
 def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, monkeypatch):

@@ -12,8 +12,8 @@ from bench.contracts import InputError
 from bench.datasets.generated import Generated
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
-from support import runs_of
-from support.loading import built, loader_named, one_epoch
+from support import loader_named, runs_of
+from support.loading import built, one_epoch
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
 

@@ -13,15 +13,29 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
+from bench.case import absent_libraries
 from network import ISOLATED
 
 ROOT = Path(__file__).parents[2]
 CONF = str(ROOT / "tests" / "conf")
 EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
 HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
-LOADERS = [name for name in EVERY_LOADER if HAS_DEEPLAKE or name != "deeplake"]
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
+
+
+def loader_named(name, **settings):
+    return instantiate(OmegaConf.load(ROOT / "conf" / "loader" / f"{name}.yaml"), **settings)
+
+
+# CI must have every library. Elsewhere, the tests leave out the loaders that are not installed.
+LOADERS = [
+    name
+    for name in EVERY_LOADER
+    if (HAS_DEEPLAKE or name != "deeplake") and (os.environ.get("CI") or not absent_libraries(loader_named(name)))
+]
 
 
 @dataclass
@@ -71,6 +85,11 @@ def need(present, what):
     """Skip for want of a program, but never in CI."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_module(name):
+    """Import it, or skip the test module that asks, but never in CI."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
 def need_isolation():

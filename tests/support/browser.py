@@ -1,9 +1,7 @@
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
-
-from support import need
+from support import need, need_module
 
 
 @contextmanager
@@ -12,7 +10,7 @@ def chromium_page(**options):
     executable = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     need(executable, "Chromium on PATH")
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
+    with need_module("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=flags)
         yield browser.new_page(viewport={"width": 1400, "height": 1000}, **options)
         browser.close()

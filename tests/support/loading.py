@@ -2,23 +2,17 @@
 
 import numpy as np
 from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
 from bench import Request
 from bench.delivery.choose import open_delivery
-from bench.disk import CONF
 from bench.stores.prepare import Data
-from support import LOADERS
+from support import LOADERS, loader_named
 
 
 def built(group, name, **settings):
     from bench.campaign.composer import Composer
 
     return instantiate(Composer().group_config(group, name), **settings)
-
-
-def loader_named(name, **settings):
-    return instantiate(OmegaConf.load(CONF / "loader" / f"{name}.yaml"), **settings)
 
 
 def loaders_for(x, turn=None):

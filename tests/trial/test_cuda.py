@@ -11,8 +11,7 @@ import torch
 
 from bench.measure import ceilings
 from bench.trial import cuda, setup
-from support import LOADERS, QUICK, need
-from support.loading import loader_named
+from support import LOADERS, QUICK, loader_named, need
 
 BUS = 1e6  # Far below any other limit.
 

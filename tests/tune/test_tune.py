@@ -7,9 +7,10 @@ from bench import Request
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.stores.prepare import Data
-from bench.tune.search import Search
-from support import LOADERS, QUICK, counts, results_in, runs_of, write
-from support.loading import built, loader_named
+from support import LOADERS, QUICK, counts, loader_named, need_module, results_in, runs_of, write
+from support.loading import built
+
+Search = need_module("bench.tune.search").Search
 
 TUNE = ["tune", *QUICK, "repeats=2", "hydra.sweep.dir=out"]
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from bench.console import one_line
 from bench.contracts import InputError
 from bench.disk import size_on_disk
 from bench.libraries.anndata import frames
+from bench.libraries.anndata.filters import check_filters
 from bench.libraries.anndata.groups import Node, is_array, open_group
 from bench.libraries.anndata.matrix import Matrix
 from bench.schema import suggest
@@ -61,6 +63,8 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path} is empty. Copy or download it again.")
         root = open_group(path)
+        if isinstance(root, h5py.File):
+            check_filters(root, path)
         if "obs" not in root or "var" not in root:
             raise InputError(
                 f"{path} is not AnnData: it holds {', '.join(sorted(root.keys())) or 'nothing'}, but no obs and var. "

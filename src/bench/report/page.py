@@ -1,12 +1,14 @@
 """report.html: one file that needs no network."""
 
 import importlib.resources
+import importlib.util
 import re
 from dataclasses import asdict, replace
 from typing import Any
 
 import jinja2
 
+from bench.console import warn
 from bench.disk import human_size
 from bench.report import figures
 from bench.report.findings import Findings
@@ -40,9 +42,15 @@ def draw(findings: Findings) -> list[Figure]:
 
 
 def render(findings: Findings) -> str:
-    drawn, results = draw(findings), list(findings.cases.values())
+    drawn, results, script = draw(findings), list(findings.cases.values()), ""
+    if drawn and importlib.util.find_spec("plotly"):
+        script = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
+    elif drawn:
+        warn(
+            "Plotly is not installed, so the report has no figures. `bench report` adds them on a machine that has it."
+        )
+        drawn = []
     template = importlib.resources.files("bench.report").joinpath("page.html").read_text(encoding="utf-8")
-    script = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -56,7 +64,7 @@ def render(findings: Findings) -> str:
         costs=_costs(findings),
         problems=problems(findings.cases, most_named=len(results)),
         facts=_facts(findings),
-        plotly=script.read_text(encoding="utf-8") if drawn else "",
+        plotly=script,
     )
 
 

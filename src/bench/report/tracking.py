@@ -1,5 +1,6 @@
 """The way to MLflow. It may be slow or dead, and must never cost a result or more than a few seconds."""
 
+import importlib.util
 import json
 import logging
 import os
@@ -40,12 +41,18 @@ def tracking_uri(given: str | None) -> str:
     return uri
 
 
+def database_of(uri: str) -> Path | None:
+    """The file behind what `tracking_uri` returned, if it is a local database."""
+    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+
+
 class Tracker:
     def __init__(self, uri: str | None, experiment: str) -> None:
         self.uri, self.experiment = tracking_uri(uri), experiment
         self.shown_uri = str(redact(self.uri))
-        self.database = Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
+        self.database = database_of(self.uri)
         self.is_server = self.uri.startswith(("http://", "https://"))
+        self.is_installed = importlib.util.find_spec("mlflow") is not None
         self.n_new = 0
         self._client: Any = None
         self._experiment_id = ""
@@ -80,7 +87,12 @@ class Tracker:
         self._down = False
         for folder in folders:
             self.log(folder)
-        return not self._down
+        return self.is_installed and not self._down
+
+    def require(self) -> None:
+        """For the commands that have no other purpose."""
+        if not self.is_installed:
+            raise InputError("MLflow is not installed. Run `pip install mlflow`, or use a machine that has it.")
 
     def how_to_view(self) -> str:
         if self.is_server:
@@ -114,6 +126,8 @@ class Tracker:
         return pages
 
     def health(self) -> str:
+        if not self.is_installed:
+            return "MLflow is not installed. `bench sync` logs the results on a machine that has it"
         if self.database and not self.database.exists():
             return f"{shown(self.database)} (the first run will create it)"
         try:
@@ -123,7 +137,7 @@ class Tracker:
         return f"{self.shown_uri} (reachable)"
 
     def _attempt(self, act: Callable[[], None]) -> None:
-        if self._down:
+        if self._down or not self.is_installed:
             return
         try:
             if self.database:

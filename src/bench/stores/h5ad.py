@@ -9,7 +9,8 @@ from typing import ClassVar
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.anndata.write import H5adCompressor, write_h5ad
+from bench.libraries.anndata.filters import H5adCompressor
+from bench.libraries.anndata.write import write_h5ad
 from bench.schema import Positive
 from bench.stores import Read
 from bench.stores.contents import in_order

@@ -1,6 +1,7 @@
 """`bench doctor`: what a benchmark would find on this machine."""
 
 import argparse
+import importlib.util
 import shutil
 from collections.abc import Sequence
 
@@ -13,6 +14,14 @@ from bench.disk import human_size
 from bench.measure import host
 from bench.report.tracking import Tracker
 from bench.trial.cuda import probe_cuda
+
+# A campaign runs without these.
+_OPTIONAL = {
+    "plotly": "the report's figures",
+    "optuna": "bench tune",
+    "hdf5plugin": "blosc and zstd in .h5ad",
+    "triton": "fast densifying on a GPU",
+}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,6 +43,8 @@ def main(arguments: Sequence[str]) -> int:
         f"(`bench cache` lists them), {human_size(cache.free_bytes)} free",
         "Tracking": Tracker(None, "").health(),
     }
+    if absent := [f"{name} ({use})" for name, use in _OPTIONAL.items() if not importlib.util.find_spec(name)]:
+        facts["Missing"] = ", ".join(absent)
     for title, fact in facts.items():
         print(f"{title:<10}{fact}")
     print("Loaders")

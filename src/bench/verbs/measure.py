@@ -71,7 +71,14 @@ def conclude(
     report = publish(findings, campaign.folders.root, tracker)
     print(f"\nResults: {_root(campaign)}" + (f"\nReport:  {shown(report)}" if report else ""))
     track_in_lamin(cases)
-    print(f"MLflow:  {tracker.how_to_view() if logged else f'not logged yet. Run: bench sync {_root(campaign)}'}")
+    if logged:
+        print(f"MLflow:  {tracker.how_to_view()}")
+    elif tracker.is_installed:
+        print(f"MLflow:  not logged yet. Run: bench sync {_root(campaign)}")
+    else:
+        print(
+            f"MLflow:  not installed. Copy the results to a machine that has it, and run: bench sync {_root(campaign)}"
+        )
     return findings
 
 

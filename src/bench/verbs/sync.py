@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from bench.report.export import publish
 from bench.report.findings import Findings
 from bench.report.lamin_run import track_in_lamin
 from bench.report.terminal import print_results
-from bench.report.tracking import Tracker
+from bench.report.tracking import Tracker, database_of
 from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
-from bench.results.schema import exit_status
+from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands
 
 
@@ -24,7 +25,8 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     parser.add_argument(
-        "--tracking-uri", help="default: MLFLOW_TRACKING_URI, or else where the campaign was meant to log"
+        "--tracking-uri",
+        help="default: MLFLOW_TRACKING_URI, or where the campaign was meant to log, or else mlflow.db in this folder",
     )
     parser.add_argument("--experiment", help="default: the campaign's own")
     options = parser.parse_args(arguments)
@@ -39,10 +41,12 @@ def main(arguments: Sequence[str]) -> int:
     )
 
     destinations: dict[tuple[str | None, str], list[CaseFolder]] = {}
-    for folder, result in read_all(cases).items():
+    results = read_all(cases)
+    ran_here = {result.campaign for result in results.values() if result.host.get("name") == platform.node()}
+    for folder, result in results.items():
         if folder.ended and (not folder.job_id or result.overlapping_jobs is not None):
             saved = result.config["mlflow"]
-            uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or saved["tracking_uri"]
+            uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or _saved_uri(result, ran_here)
             if uri and HIDDEN in uri:
                 raise InputError(
                     f"The credentials of {uri} were not saved. Set MLFLOW_TRACKING_URI, or give --tracking-uri."
@@ -58,6 +62,8 @@ def main(arguments: Sequence[str]) -> int:
             print(f"\nLogged {tracker.n_new} new of {len(folders)} cases. MLflow: {tracker.how_to_view()}")
         else:
             all_logged = False
+            if not tracker.is_installed:
+                warn("MLflow is not installed, so nothing was logged. Run this on a machine that has it.")
         for root in dict.fromkeys(folder.campaign_root for folder in folders):
             own = read_all(folder for folder in cases if folder.campaign_root == root)
             if all(folder.ended for folder in own):
@@ -68,6 +74,15 @@ def main(arguments: Sequence[str]) -> int:
     if len(ended) < len(cases):
         say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
     return int(not all_logged or bool(ended and exit_status(read_all(ended).values())))
+
+
+def _saved_uri(result: Result, ran_here: set[str]) -> str | None:
+    """Where the case was meant to log, or None for this machine's default if that is a path of another machine."""
+    uri: str | None = result.config["mlflow"]["tracking_uri"]
+    database = database_of(uri) if uri else None
+    if database is None or os.access(database, os.F_OK):  # Unlike `exists`, it is False in a folder that is closed.
+        return uri
+    return uri if result.campaign in ran_here and database.parent.is_dir() else None
 
 
 def _collect(unsettled: Sequence[CaseFolder]) -> None:

@@ -1,6 +1,7 @@
 """`bench tune`: search the loaders' grids within a time budget, and print the winner."""
 
 import dataclasses
+import importlib.util
 import shlex
 import time
 from collections.abc import Sequence
@@ -23,12 +24,17 @@ from bench.redact import redact
 from bench.results.schema import Result, exit_status
 from bench.schema import checked
 from bench.tune.goal import Goal
-from bench.tune.study import Study
 from bench.verbs import measure
 
 
 def main(arguments: Sequence[str]) -> int:
     started = time.monotonic()
+    if not importlib.util.find_spec("optuna"):
+        raise InputError(
+            "`bench tune` needs Optuna. Run `pip install optuna`, or measure a whole grid with sweep=NAME."
+        )
+    from bench.tune.study import Study
+
     options = parse_options(arguments)
     if options.cfg or options.info:
         raise InputError("To see what a search would try, add dry_run=true.")

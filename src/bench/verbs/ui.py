@@ -27,6 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
 
     tracker = Tracker(options.tracking_uri, options.experiment)
+    tracker.require()
     if tracker.database and not tracker.database.exists():
         raise InputError(f"There is no {tracker.database}. Run a benchmark here first, or give --tracking-uri.")
     pages = tracker.pages()

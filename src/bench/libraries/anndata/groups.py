@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import hdf5plugin  # noqa: F401 (registers the blosc, zstd and lz4 filters)
 import zarr
 
 from bench.contracts import InputError
+from bench.libraries.anndata import filters  # noqa: F401 (registers blosc and zstd with HDF5)
 from bench.remote import is_remote, locate
 
 type Node = Any  # A group or an array of h5py or zarr, whose interfaces agree in all that is used here.

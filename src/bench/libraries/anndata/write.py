@@ -7,16 +7,15 @@ from typing import Any, Literal
 
 import anndata
 import h5py
-import hdf5plugin
 import numpy as np
 import pandas as pd
 import zarr
 from numpy.typing import NDArray
 
+from bench.libraries.anndata.filters import H5adCompressor, compression_options
 from bench.libraries.anndata.groups import Node
 from bench.libraries.anndata.matrix import Block, Rows
 
-type H5adCompressor = Literal["none", "gzip", "lzf", "lz4", "zstd"]
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
 # From a name, a row's shape, a dtype and how many of its rows one row of the matrix takes: an array to fill.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
@@ -36,21 +35,13 @@ class Content:
 
 def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
     """The default chunks are about as large as those that anndata picks."""
-    filters: dict[str, Mapping[str, Any]] = {
-        "none": {},
-        "gzip": {"compression": "gzip"},
-        "lzf": {"compression": "lzf"},
-        "lz4": hdf5plugin.Blosc(cname="lz4", clevel=3),
-        "zstd": hdf5plugin.Zstd(),
-    }
+    compression = compression_options(compressor)
     # Without a chunk cache, a full disk fails the write. With one it fails the close, after which HDF5 2.0 crashes.
     with h5py.File(path, "w", rdcc_nbytes=0) as root:
 
         def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
             chunks = (max(1, round(min(chunk_size, len(content.rows)) * scale)), *tail)
-            return root.create_dataset(
-                name, (0, *tail), dtype, chunks=chunks, maxshape=(None, *tail), **filters[compressor]
-            )
+            return root.create_dataset(name, (0, *tail), dtype, chunks=chunks, maxshape=(None, *tail), **compression)
 
         _write(root, content, create, np.dtype(np.int32))
 
