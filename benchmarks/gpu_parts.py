@@ -84,11 +84,14 @@ def kernel(rehearse):
     ratio = seconds(as_tensor(wide).to_dense) / ours
     yield check("the kernel against torch's `to_dense()`", f"{ratio:.2f} times", "over 1", ratio > 1)
     if not rehearse:
+        from cupyx.cusparse import sparseToDense
         from cupyx.scipy.sparse import csr_matrix
 
         theirs = csr_matrix(sp.csr_matrix(matrix))  # CuPy works on the default stream too.
-        ratio = seconds(lambda: theirs.toarray(order="C")) / ours
-        yield check("the kernel against CuPy's `toarray()`", f"{ratio:.2f} times", "over 1", ratio > 1)
+        # `toarray` adds up repeated columns as the kernel does. The call under it does not, and is CuPy's quickest.
+        for name, work in {"toarray": theirs.toarray, "sparseToDense": lambda: sparseToDense(theirs)}.items():
+            ratio = seconds(work) / ours
+            yield check(f"the kernel against CuPy's `{name}()`", f"{ratio:.2f} times", "over 1", ratio > 1)
 
 
 def direct_against_its_limits(rehearse):

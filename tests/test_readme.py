@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.measure import ceilings
 from support import QUICK, ROOT, counts, write
 
 README = (ROOT / "README.md").read_text()
@@ -21,7 +22,8 @@ BRIEF = {
 }
 
 
-def test_make_run_prints_the_table_of_the_first_screen(bench):
+def test_make_run_prints_the_table_of_the_first_screen(bench, monkeypatch):
+    monkeypatch.setattr(ceilings, "LEAST_STORE_BYTES", 0)  # The real dataset is large enough to be held against them.
     make = ["make", "-sn", "-o", ".venv/.installed", "run", "VENV=.venv", "ARGS="]  # Not those of `make test`.
     recipe = subprocess.check_output(make, cwd=ROOT, text=True)
     outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2", "dataset.n_obs=2100")
