@@ -26,6 +26,21 @@ def test_what_the_system_cannot_tell_is_absent_and_the_rest_is_measured(monkeypa
     assert monitor.metrics()["cpu_seconds"] >= 0.08
 
 
+def test_memory_that_grows_during_an_exact_reading_is_counted_once(monkeypatch):
+    held = [100]
+
+    def total(pids, file, names):
+        if file == "status":
+            return held[0] + 50  # 50 are shared, and so counted twice.
+        held[0] = 400
+        return held[0]
+
+    monkeypatch.setattr(memory, "_total", total)
+    monkeypatch.setattr(memory, "_BUDGET", 1e-12)  # The second reading is a cheap one.
+    gauge = memory.MemoryGauge()
+    assert [gauge.read([1, 2]), gauge.read([1, 2])] == [400, 400]
+
+
 @pytest.mark.parametrize("prefix", ["GPU", "MIG"])
 def test_a_whole_gpu_and_a_slice_of_one_are_both_found(prefix, monkeypatch):
     def find(uuid):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+_RESIDENT = ("RssAnon", "RssShmem")
 _BUDGET = 0.005  # The share of time that may go to walking page tables.
 
 
@@ -21,13 +22,15 @@ class MemoryGauge:
     def read(self, pids: Iterable[int], *, exact: bool = False) -> int | None:
         """Bytes, or None off Linux, and while new processes await their first proportional reading."""
         pids, started = frozenset(pids), time.perf_counter()
-        resident = _total(pids, "status", ("RssAnon", "RssShmem"))
+        resident = _total(pids, "status", _RESIDENT)
         if resident and (exact or started >= self._next_exact):
             cost = -time.thread_time()
             proportional = _total(pids, "smaps_rollup", ("Pss_Anon", "Pss_Shmem"))
             self._next_exact = started + (cost + time.thread_time()) / _BUDGET
             if not proportional:
                 return None
+            # Growth during that slow reading must not pass for less double counting, or it would be counted again.
+            resident = max(resident, _total(pids, "status", _RESIDENT))
             self._pids, self._counted_twice = pids, resident - proportional
         return resident - self._counted_twice if resident and pids == self._pids else None
 
