@@ -35,6 +35,8 @@ def known_rates(rehearse):
         yield check(
             f"error in a {rhythm} rate, `step_ms={step_ms:g}`", f"{error:+.1%}", "within 3%", abs(error) <= 0.03
         )
+        if step_ms:
+            yield check("its `compute_ms`", f"{result['metrics']['compute_ms']:.2f}")
 
 
 def kernel(rehearse):

@@ -23,6 +23,7 @@ from bench.delivery.tensors import parts_of
 
 GPU = torch.device("cuda:0")
 CYCLES_PER_SECOND = 10**9
+_NEED_THE_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # Such as item() and nonzero().
 _REAL = SimpleNamespace(to=torch.Tensor.to, numpy=torch.Tensor.numpy, copy_=torch.Tensor.copy_, empty=torch.empty)
 
 
@@ -77,14 +78,17 @@ class Event:
 
 
 class LateCuda(TorchDispatchMode):
-    """`ignored_wait` is the file and line of a wait to pass over, as if it had been removed from the code."""
+    """`ignored_wait` is the file and line of a wait to pass over, as if it had been removed from the code.
+
+    `stalls` counts the times that the host waited for a whole stream or device.
+    """
 
     def __init__(self, ignored_wait=None):
         super().__init__()
         self.ignored_wait, self.lock, self.streams = ignored_wait, threading.RLock(), []
         self.default, self.local = Stream(self), threading.local()
         self.pinned, self.memory = [], {}  # Pinned tensors, and by address the streams that may use device memory.
-        self.live_events, self.spun_seconds, self.device_synchronisations = 0, 0.0, 0
+        self.live_events, self.spun_seconds, self.stalls = 0, 0.0, 0
 
     def honours_wait(self):
         caller = sys._getframe(2)
@@ -100,7 +104,7 @@ class LateCuda(TorchDispatchMode):
         self.local.stream = before
 
     def synchronize(self, device=None):
-        self.device_synchronisations += 1
+        self.stalls += 1
         if self.honours_wait():
             for stream in self.streams:
                 stream.run_until(stream.queued)
@@ -150,12 +154,14 @@ class LateCuda(TorchDispatchMode):
             source = torch.frombuffer(raw, dtype=source.dtype).view(source.shape)
         position = stream.enqueue(lambda: _REAL.copy_(target, source))
         if not late:
+            self.stalls += 1
             stream.run_until(position)
         return target
 
     def numpy(self, tensor, force=False):
         if self.holds(tensor):
             assert force, "a tensor on the device has no NumPy view"
+            self.stalls += 1
             self.current_stream().run_until(self.current_stream().queued)
         with torch._C._DisableTorchDispatch():
             return _REAL.numpy(tensor, force=force)
@@ -163,6 +169,7 @@ class LateCuda(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         """Work on device memory is queued. It is tried at once as well, but only to learn its result's shape."""
         inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and self.holds(leaf)]
+        assert not inputs or not {*operation.tags} & _NEED_THE_VALUES, f"{operation} would wait for the stream"
         result = operation(*arguments, **(options or {}))
         if not inputs or not isinstance(result, torch.Tensor) or self.holds(result):  # The last is a view.
             return result

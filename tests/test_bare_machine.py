@@ -43,13 +43,19 @@ def test_a_campaign_finishes_and_another_machine_logs_it_to_its_own_store(bare, 
     assert not (tmp_path / "bare").exists()
 
 
-@pytest.mark.parametrize(("host", "expected"), [(None, "first/mlflow.db"), ("another", "mlflow.db")])
-def test_a_database_that_is_gone_is_made_anew_only_on_the_machine_that_had_it(bench, monkeypatch, host, expected):
+@pytest.mark.parametrize(
+    ("host", "job", "expected"),
+    [(None, None, "first/mlflow.db"), ("node7", "12", "first/mlflow.db"), ("another", None, "mlflow.db")],
+)
+def test_a_database_that_is_gone_is_made_anew_only_on_the_machine_that_had_it(bench, monkeypatch, host, job, expected):
     need_module("mlflow")
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     [result] = bench(*QUICK, "loader=direct", "mlflow.tracking_uri=first/old.db", "hydra.run.dir=out").all_ok(1)
     result["config"]["mlflow"]["tracking_uri"] = f"sqlite:///{Path.cwd()}/first/mlflow.db"
     result["host"]["name"] = host or result["host"]["name"]
+    if job:
+        result["overlapping_jobs"] = 0
+        Path("out/job_id").write_text(job)
     Path("out/result.json").write_text(json.dumps(result))
     assert bench("sync", "out").status == 0
     assert [str(path) for path in Path().rglob("mlflow.db")] == [expected]

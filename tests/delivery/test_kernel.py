@@ -1,5 +1,6 @@
 """The Triton kernel: on a GPU, and without one through Triton's interpreter and its compiler."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import Csr
-from support import need_module
+from support import need, need_module
 
 triton, kernel = need_module("triton"), need_module("bench.delivery.kernel")
 
@@ -131,6 +132,13 @@ def test_without_triton_torch_densifies_and_that_is_said(monkeypatch):
         finish = Finish(torch.device("cuda:0"), "dense", torch.bfloat16)
     repeated = Csr(torch.tensor([0, 3]), torch.tensor([1, 1, 1]), torch.tensor([256, 1, 1]), (1, 2))
     assert (finish.apply(repeated).tolist(), finish.densifier) == ([[0, 258]], "torch")
+
+
+def test_after_tensorflow_triton_is_left_alone_since_importing_it_would_abort():
+    need(importlib.util.find_spec("tensorflow"), "TensorFlow")
+    code = "import tensorflow, torch; from bench.delivery.finish import Finish; Finish(torch.device('cuda:0'), 'dense')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, "import triton before tensorflow" in done.stderr) == (0, True), done.stderr
 
 
 if __name__ == "__main__":

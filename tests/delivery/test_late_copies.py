@@ -214,7 +214,7 @@ def test_a_loader_that_reuses_its_pinned_buffer_is_invalid(cuda, cache):
 def test_nothing_synchronises_the_device_inside_the_window(cuda):
     """Neither the step nor the audit's sample does. The two that are left start and stop the clock."""
     counted = []
-    note = lambda: counted.append(cuda.device_synchronisations)  # noqa: E731
+    note = lambda: counted.append(cuda.stalls)  # noqa: E731
     record = run(sparse, step_ms=50, window_starts=note, window_ended=note)
     assert counted[1] - counted[0] == 2
     assert (record.step > 0.049).all()
@@ -277,6 +277,12 @@ def test_direct_sends_narrow_values_from_buffers_that_it_reuses_only_after_their
     else:
         indptr = 4 * (len(X) + len(ROWS))
         assert loader._delivery.copied_bytes == 2 * (np.count_nonzero(stored) * (width + 2) + indptr + 8 * len(X))
+
+
+def test_direct_leaves_the_gpu_alone_until_its_first_pass(cuda):
+    loader = DirectLoader(write("a.h5ad", X), SIZE, device="cuda")
+    assert (cuda.streams, cuda.pinned) == ([cuda.default], [])
+    assert next(iter(loader)).x.device.type == "cuda"
 
 
 def test_direct_saves_its_place_by_what_it_has_delivered_and_not_by_what_it_has_fetched(cuda):

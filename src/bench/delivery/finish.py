@@ -1,5 +1,6 @@
 """The last step, on the device: widen a batch's values, and give it the layout that was asked for."""
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -50,6 +51,9 @@ def _converted(x: Array, dtype: torch.dtype) -> Tensor:
 def _working_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
     """Only a launch can tell: Triton may be missing, or lack a C compiler, or not know this GPU."""
     try:
+        if "tensorflow" in sys.modules and "triton" not in sys.modules:
+            # Triton 3.9 and TensorFlow 2.20 each bring an LLVM, and in this order the import aborts the process.
+            raise ImportError("import triton before tensorflow")
         from bench.delivery.kernel import densify
 
         indptr = torch.tensor([0, 1], dtype=torch.int32).to(device)

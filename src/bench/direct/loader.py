@@ -6,12 +6,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from bench.contracts import Batch
+from bench.delivery.blocking import Delivery
 from bench.delivery.choose import open_delivery
 from bench.direct.buffers import Buffers
 from bench.direct.collection import Collection
@@ -123,9 +125,13 @@ class DirectLoader:
 
         on_gpu = device.type == "cuda"
         self._buffers = Buffers(source, narrow=on_gpu, pinned=on_gpu)
-        output = "dense" if dense and source.sparse else "native"
-        self._delivery = open_delivery(device, output, with_labels=True, dtype=dtype)
+        self._device, self._dense, self._dtype = device, dense and source.sparse, dtype
         self._position = _Position(0, 0)
+
+    @cached_property
+    def _delivery(self) -> Delivery:
+        """Made at the first pass, since a script may choose its GPU after it has made the loader."""
+        return open_delivery(self._device, "dense" if self._dense else "native", with_labels=True, dtype=self._dtype)
 
     def _block_rows(self, buffer_rows: int, row_bytes: int) -> int:
         rows = max(reader.block_rows for reader in self._collection.readers)

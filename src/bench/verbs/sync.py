@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
 
     destinations: dict[tuple[str | None, str], list[CaseFolder]] = {}
     results = read_all(cases)
-    ran_here = {result.campaign for result in results.values() if result.host.get("name") == platform.node()}
+    ran_here = {result.campaign for folder, result in results.items() if _was_launched_here(folder, result)}
     for folder, result in results.items():
         if folder.ended and (not folder.job_id or result.overlapping_jobs is not None):
             saved = result.config["mlflow"]
@@ -74,6 +74,11 @@ def main(arguments: Sequence[str]) -> int:
     if len(ended) < len(cases):
         say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
     return int(not all_logged or bool(ended and exit_status(read_all(ended).values())))
+
+
+def _was_launched_here(folder: CaseFolder, result: Result) -> bool:
+    """A job's host is a compute node, so there the one who submitted it has to do."""
+    return folder.is_mine if folder.job_id else result.host.get("name") == platform.node()
 
 
 def _saved_uri(result: Result, ran_here: set[str]) -> str | None:
