@@ -7,8 +7,8 @@ from pathlib import Path
 
 from harness import measure
 
-from bench.cache import Cache
 from bench.datasets.generated import Generated
+from bench.io.cache import Cache
 from bench.stores.h5ad import H5ad
 from bench.stores.prepare import Data
 from bench.stores.zarr import ZarrShuffled

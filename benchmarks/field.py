@@ -5,8 +5,8 @@ import sys
 import pandas as pd
 
 from bench import load_results
-from bench.disk import human_size
-from bench.report.words import duration, short
+from bench.io.disk import human_size
+from bench.report.formatting import duration, short
 
 
 def speed(row, wanted):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.measure import host
+from bench import host
 from bench.trial.cuda import probe_cuda
 
 MOST_SECONDS = 470

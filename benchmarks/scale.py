@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 from harness import CONF
 
-from bench.cache import Cache
-from bench.measure.memory import MemoryGauge
+from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
+from bench.trial.monitors.memory import MemoryGauge
 
 
 def run(folder, *arguments):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from bench import cli
-from bench.cache import Cache
+from bench.io.cache import Cache
 from bench.trial import server
 from support import CONF, Outcome, results_in
 

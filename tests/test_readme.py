@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.measure import ceilings
+from bench.trial import ceilings
 from support import QUICK, ROOT, counts, write
 
 README = (ROOT / "README.md").read_text()

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from bench.config import WHOLE_EPOCH, Hardware, Settings
-from bench.contracts import Footprint, Loader, Request, Unsupported
+from bench.contracts import Footprint, Request, Unsupported
 from bench.delivery.buffers import BATCHES_HELD, pinned_size
-from bench.disk import human_size
-from bench.measure.host import Limits, version_of
+from bench.host import Limits, version_of
+from bench.io.disk import human_size
+from bench.loaders.base import Loader
 from bench.stores.prepare import Data
 from bench.workloads import Workload
 from bench.workloads.window import Window

@@ -1,10 +1,9 @@
 """What the harness and a loader promise each other. Imports nothing but the standard library."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 
 class InputError(Exception):
@@ -133,19 +132,3 @@ class Footprint:
 
 
 type Epochs = Callable[[int], Iterable[Batch]]
-
-
-class Loader(Protocol):
-    """A thin adapter over a library: a frozen dataclass whose fields are its settings.
-
-    docs/own-loader.md describes the optional members.
-    """
-
-    @property
-    def formats(self) -> tuple[str, ...]: ...
-
-    @property
-    def requires(self) -> tuple[str, ...]: ...
-
-    def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
-        """Set up, yield a function from epoch number to batches, and tear down."""

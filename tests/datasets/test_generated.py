@@ -1,8 +1,8 @@
 import anndata
 import numpy as np
 
-from bench.cache import Cache
 from bench.datasets.generated import Generated
+from bench.io.cache import Cache
 
 
 def paths(dataset, cache):

@@ -19,8 +19,8 @@ from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT
 from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
 from bench.direct import DirectLoader
-from bench.measure.audit import audit
-from bench.workloads.loop import Loop
+from bench.metrics.audit import audit
+from bench.trial.loop import Loop
 from bench.workloads.window import Hooks, Window
 from late_cuda import late_cuda
 from support import counts, write

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from bench.cache import Cache
 from bench.datasets.files import Files
+from bench.io.cache import Cache
 from support import write
 from support.loading import built, loaders_for, one_epoch
 

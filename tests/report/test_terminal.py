@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from bench.metrics.warnings import of_case
 from bench.report.terminal import print_results
 from bench.results.stats import tied
-from bench.trial.doubts import of_case
 from support.results import made_up, saved
 
 

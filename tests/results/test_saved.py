@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.cache import Cache
 from bench.contracts import InputError
 from bench.datasets.generated import Generated
+from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
 from support import loader_named, runs_of

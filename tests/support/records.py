@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.measure.record import Record
+from bench.metrics.record import Record
 
 
 def record(epochs_of_batches, latencies=None, *, finished=(), starts_with_epoch=False, first_batch_seconds=0.0):

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.measure import ceilings
-from bench.trial import cuda, setup
+from bench.trial import ceilings, cuda, setup
 from support import LOADERS, QUICK, loader_named, need
 
 BUS = 1e6  # Far below any other limit.

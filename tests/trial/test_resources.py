@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench import Unsupported
+from bench import Unsupported, host
 from bench.campaign.build import build_case
 from bench.campaign.composer import Composer
 from bench.campaign.expand import expand
 from bench.campaign.plan import plan
-from bench.measure import host, page_cache
+from bench.trial import page_cache
 from support import QUICK, runs_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -5,12 +5,12 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from bench.cache import Recipe
+from bench import host
 from bench.campaign.plan import Planned
 from bench.case import Case
 from bench.contracts import InputError, Unsupported
-from bench.disk import human_size
-from bench.measure import host
+from bench.io.cache import Recipe
+from bench.io.disk import human_size
 from bench.trial.setup import usable_gpus
 
 _MOST_UNASKED_BYTES = 20 * 10**9

@@ -8,13 +8,13 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from bench.cache import Cache
 from bench.campaign.composer import Composer
 from bench.case import Case
 from bench.config import Hardware, LaminTracking, Settings, Tracking
 from bench.console import one_line
 from bench.contracts import InputError, Unsupported
 from bench.datasets.source import Outline
+from bench.io.cache import Cache
 from bench.results.schema import flatten
 from bench.schema import checked, suggest
 from bench.stores.prepare import Data

@@ -21,7 +21,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.contracts import InputError
-from bench.disk import CONF
+from bench.io.disk import CONF
 from bench.schema import suggest
 
 

@@ -21,7 +21,7 @@ from bench.console import one_line
 from bench.contracts import InputError
 from bench.results.folder import CaseFolder
 from bench.trial.runner import run_case
-from bench.trial.team import Team
+from bench.trial.tasks import Team
 
 SCRATCH = ".scratch"
 _PAYLOAD = "hydra.frozen="  # Launchers leave overrides that start with `hydra.` out of their logs.

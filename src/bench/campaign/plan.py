@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
-from bench.cache import Cache
 from bench.campaign.build import Config, build_case, build_dataset, choose_store, resolve
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Point
 from bench.case import Case
 from bench.contracts import InputError
 from bench.datasets.source import Outline
-from bench.disk import digest
-from bench.report.tracking import tracking_uri
+from bench.io.cache import Cache
+from bench.io.disk import digest
 from bench.results.schema import Conditions, DatasetFacts, Result, Status, flatten
 from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
+from bench.tracking.tracker import tracking_uri
 
 _GROUPS = ("dataset", "store", "hardware", "workload")
 

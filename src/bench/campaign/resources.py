@@ -9,7 +9,7 @@ from bench.campaign.admit import bytes_to_write, expected_seconds
 from bench.campaign.plan import Planned
 from bench.console import warn
 from bench.contracts import InputError, Unsupported
-from bench.measure.host import Limits
+from bench.host import Limits
 from bench.schema import suggest
 from bench.slurm import commands
 

@@ -12,12 +12,12 @@ from bench.campaign.plan import Planned
 from bench.campaign.submit import Array, Submitter, arrays
 from bench.console import say
 from bench.contracts import InputError
-from bench.disk import human_size
+from bench.io.disk import human_size
 from bench.redact import redact
 from bench.report.terminal import outcome
 from bench.results.folder import INTERRUPTED, CaseFolder
 from bench.slurm import collect, commands
-from bench.slurm.fate import fate, is_alive
+from bench.slurm.job_state import fate, is_alive
 from bench.trial import server
 
 

@@ -19,7 +19,7 @@ from bench.campaign import job
 from bench.campaign.plan import Planned
 from bench.campaign.resources import Resources, for_preparing
 from bench.contracts import InputError
-from bench.disk import digest
+from bench.io.disk import digest
 from bench.results.folder import CaseFolder
 from bench.slurm.collect import LOGS
 

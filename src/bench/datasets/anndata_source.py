@@ -12,9 +12,9 @@ from pandas.api.types import union_categoricals
 from bench.contracts import InputError
 from bench.datasets.part import Part, reading
 from bench.datasets.source import Source
-from bench.libraries.anndata.frames import read_labels
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import Block, Matrix, Rows, by_part, stack
+from bench.io.anndata.frames import read_labels
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 
 type Join = Literal["inner", "outer"] | None
 

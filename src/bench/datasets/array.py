@@ -11,14 +11,15 @@ import pandas as pd
 import scipy.sparse as sp
 from pydantic import Field
 
-from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.datasets.anndata_source import AnnDataSource
+from bench.datasets.base import Dataset
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
-from bench.disk import digest
-from bench.libraries.anndata.matrix import Block
-from bench.libraries.anndata.write import Content, write_h5ad
+from bench.io.anndata.matrix import Block
+from bench.io.anndata.write import Content, write_h5ad
+from bench.io.cache import Cache, Recipe
+from bench.io.disk import digest
 from bench.schema import Amount, Count, Duration, Positive
 
 type Dtype = Literal["uint8", "uint16", "int16", "int32", "int64", "float32", "float64"]
@@ -29,7 +30,7 @@ _CLASSES = 10
 
 
 @dataclass(frozen=True)
-class Array:
+class Array(Dataset):
     shape: Annotated[tuple[Positive, ...], Field(min_length=2)]
     dtypes: Annotated[tuple[Dtype, ...], Field(min_length=1)]
     sparsity: Annotated[Amount, Field(lt=1)] = 0

@@ -4,19 +4,20 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.cache import Cache, Recipe, copying
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource, Join
-from bench.datasets.finding import find, is_collection
+from bench.datasets.base import Dataset
+from bench.datasets.file_search import find, is_collection
 from bench.datasets.part import Part, inspect
 from bench.datasets.source import Outline, Source
-from bench.disk import digest, stamp
-from bench.remote import is_remote
+from bench.io.cache import Cache, Recipe, copying
+from bench.io.disk import digest, stamp
+from bench.io.remote import is_remote
 from bench.schema import Duration, Positive
 
 
 @dataclass(frozen=True)
-class Files:
+class Files(Dataset):
     path: str | tuple[str, ...]
     layer: str | None = None
     label: str | None = None

@@ -9,16 +9,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
+from bench.datasets.base import Dataset
 from bench.datasets.counts import N_CELL_LINES, Counts
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
-from bench.disk import digest
-from bench.libraries.anndata.matrix import Block
-from bench.libraries.anndata.write import Content, write_h5ad
+from bench.io.anndata.matrix import Block
+from bench.io.anndata.write import Content, write_h5ad
+from bench.io.cache import Cache, Recipe
+from bench.io.disk import digest
 from bench.schema import Count, Duration, Positive
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
@@ -26,7 +27,7 @@ _BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Generated:
+class Generated(Dataset):
     n_obs: Positive
     n_vars: Positive
     nnz_per_row: Positive = 1400

@@ -9,16 +9,17 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from bench.cache import Cache, Recipe
 from bench.console import Advance, one_line
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.finding import in_order
+from bench.datasets.base import Dataset
+from bench.datasets.file_search import in_order
 from bench.datasets.part import inspect
 from bench.datasets.source import Outline, Source
-from bench.disk import digest, files_under, stamp
-from bench.libraries.anndata.matrix import Block
-from bench.libraries.anndata.write import Content, write_h5ad
+from bench.io.anndata.matrix import Block
+from bench.io.anndata.write import Content, write_h5ad
+from bench.io.cache import Cache, Recipe
+from bench.io.disk import digest, files_under, stamp
 from bench.schema import Count, Duration, Positive
 
 _VERSION = 1
@@ -27,7 +28,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
 
 @dataclass(frozen=True)
-class Images:
+class Images(Dataset):
     path: str | None = None
     size: Positive = 64
     n_obs: Positive | None = None

@@ -3,16 +3,17 @@
 import functools
 from dataclasses import dataclass, replace
 
-from bench.cache import Cache, Recipe
 from bench.datasets.anndata_source import Join
+from bench.datasets.base import Dataset
 from bench.datasets.files import Files
 from bench.datasets.source import Outline, Source
-from bench.libraries.lamin import find_collection
+from bench.io.cache import Cache, Recipe
+from bench.io.lamin import find_collection
 from bench.schema import Duration, Positive
 
 
 @dataclass(frozen=True)
-class Lamin:
+class Lamin(Dataset):
     instance: str
     key: str | None = None
     uid: str | None = None

@@ -12,11 +12,11 @@ import numpy as np
 
 from bench.console import one_line
 from bench.contracts import InputError
-from bench.disk import size_on_disk
-from bench.libraries.anndata import frames
-from bench.libraries.anndata.filters import check_filters
-from bench.libraries.anndata.groups import Node, is_array, open_group
-from bench.libraries.anndata.matrix import Matrix
+from bench.io.anndata import frames
+from bench.io.anndata.filters import check_filters
+from bench.io.anndata.groups import Node, is_array, open_group
+from bench.io.anndata.matrix import Matrix
+from bench.io.disk import size_on_disk
 from bench.schema import suggest
 
 _MOST_CATEGORIES = 10_000

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bench.libraries.anndata.matrix import Block, Rows
+from bench.io.anndata.matrix import Block, Rows
 
 
 @dataclass(frozen=True)

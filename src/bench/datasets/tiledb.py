@@ -7,22 +7,23 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.cache import Cache
 from bench.console import one_line
 from bench.contracts import InputError
+from bench.datasets.base import Dataset
 from bench.datasets.source import Outline, Source
-from bench.disk import digest, size_on_disk, stamp
-from bench.libraries.anndata.frames import as_labels
-from bench.libraries.anndata.matrix import Block, Rows, stack
-from bench.libraries.tiledb import KeyedArray, context
-from bench.remote import is_remote, locate
+from bench.io.anndata.frames import as_labels
+from bench.io.anndata.matrix import Block, Rows, stack
+from bench.io.cache import Cache
+from bench.io.disk import digest, size_on_disk, stamp
+from bench.io.remote import is_remote, locate
+from bench.io.tiledb import KeyedArray, context
 from bench.schema import Count, Duration
 
 _SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
-class TileDBArrays:
+class TileDBArrays(Dataset):
     x_uri: str
     y_uri: str
     x_key_dim: Count = 0

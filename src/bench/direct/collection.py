@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.finding import find
+from bench.datasets.file_search import find
 from bench.datasets.part import Part, inspect, reading
 from bench.direct.buffers import Buffer
 from bench.direct.gather import Spans
 from bench.direct.readers import Reader, open_reader
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import Rows
-from bench.remote import is_remote
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import Rows
+from bench.io.remote import is_remote
 
 
 class Collection:

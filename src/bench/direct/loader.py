@@ -19,7 +19,7 @@ from bench.direct.buffers import Buffers
 from bench.direct.collection import Collection
 from bench.direct.pipeline import read_batches
 from bench.direct.plan import Plan
-from bench.measure.host import allowed_cpus
+from bench.host import allowed_cpus
 
 type AnyPath = str | os.PathLike[str]
 

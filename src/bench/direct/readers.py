@@ -12,8 +12,8 @@ from bench.direct import hdf5, zarr
 from bench.direct.arrays import Array, Mapped
 from bench.direct.buffers import Buffer
 from bench.direct.gather import Spans, gather, sort_columns
-from bench.libraries.anndata.groups import Node
-from bench.libraries.anndata.matrix import Matrix, Rows
+from bench.io.anndata.groups import Node
+from bench.io.anndata.matrix import Matrix, Rows
 
 type Reader = Sparse | Dense | General
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.buffers import pinned_size
-from bench.libraries.anndata.groups import is_array, open_group
+from bench.io.anndata.groups import is_array, open_group
 from bench.loaders import snippets
+from bench.loaders.base import Loader
 from bench.loaders.rows import read_obs
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
@@ -21,7 +22,7 @@ _BUFFER_ROWS = 16_384
 
 
 @dataclass(frozen=True)
-class Annbatch:
+class Annbatch(Loader):
     chunk_size: Positive = 256
     preload_nchunks: Positive | None = None
     preload_to_gpu: bool | None = None

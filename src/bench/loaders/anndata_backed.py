@@ -9,13 +9,14 @@ import anndata
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Request, Stored
-from bench.libraries.anndata.matrix import by_part, stack
+from bench.io.anndata.matrix import by_part, stack
 from bench.loaders import snippets
+from bench.loaders.base import Loader
 from bench.loaders.rows import numbering, random_batches
 
 
 @dataclass(frozen=True)
-class AnndataBacked:
+class AnndataBacked(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")
     requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
 

@@ -10,14 +10,15 @@ from typing import ClassVar, Self
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
-from bench.libraries.anndata.matrix import Rows
+from bench.io.anndata.matrix import Rows
+from bench.loaders.base import Loader
 from bench.loaders.rows import pick, random_batches
 from bench.schema import Count, Positive
-from bench.stores.foreign import read_labels
+from bench.stores.library_formats import read_labels
 
 
 @dataclass(frozen=True)
-class Cellstream:
+class Cellstream(Loader):
     n_threads: Positive = 1
     prefetch: Count | None = None
 

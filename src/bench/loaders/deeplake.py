@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.libraries.deeplake import assemble, matrix_columns, open_dataset
+from bench.io.deeplake import assemble, matrix_columns, open_dataset
+from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
 from bench.loaders.rows import RandomBatches
 from bench.schema import Count, Positive
 
 
 @dataclass(frozen=True)
-class DeepLake:
+class DeepLake(Loader):
     framework: Framework = "pytorch"
     num_workers: Count = 0
     prefetch: Positive = 2
@@ -23,16 +24,16 @@ class DeepLake:
     streams: ClassVar[bool] = True
 
     @property
-    def formats(self) -> tuple[str, ...]:
+    def formats(self) -> tuple[str, ...]:  # type: ignore[override]
         """`.tensorflow()` of Deep Lake 4.7 fails on PNG columns, and on any whose length varies."""
         return ("deeplake", "deeplake_dense") if self.framework == "pytorch" else ("deeplake_dense",)
 
     @property
-    def requires(self) -> tuple[str, ...]:
+    def requires(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("deeplake",) if self.framework == "pytorch" else ("deeplake", "tensorflow")
 
     @property
-    def extra(self) -> str:
+    def extra(self) -> str:  # type: ignore[override]
         return ",".join(self.requires)
 
     def resolve(self, stored: Stored, request: Request) -> "DeepLake":

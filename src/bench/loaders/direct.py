@@ -10,12 +10,13 @@ from typing import ClassVar, Self
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.buffers import BATCHES_IN_FLIGHT, pinned_size
 from bench.loaders import snippets
+from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.schema import Positive
 
 
 @dataclass(frozen=True)
-class Direct:
+class Direct(Loader):
     block_size: Positive | None = None
     buffer_size: Positive | None = None
     threads: Positive | None = None

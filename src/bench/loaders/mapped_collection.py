@@ -7,13 +7,14 @@ from typing import ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
 from bench.loaders import snippets
+from bench.loaders.base import Loader
 from bench.loaders.rows import RandomBatches
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count
 
 
 @dataclass(frozen=True)
-class MappedCollection:
+class MappedCollection(Loader):
     num_workers: Count | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")

@@ -10,9 +10,10 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
-from bench.libraries.anndata.frames import read_codes
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import Matrix
+from bench.io.anndata.frames import read_codes
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import Matrix
+from bench.loaders.base import Loader
 from bench.loaders.rows import RandomBatches
 
 type Arrangement = Literal["arrays", "struct_scalar", "struct_shaped", "matrix_by_item", "matrix_by_batch", "tensor"]
@@ -22,7 +23,7 @@ _STEP_VALUES = 2**24
 
 
 @dataclass(frozen=True)
-class Memory:
+class Memory(Loader):
     arrangement: Arrangement = "tensor"
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "zarr")

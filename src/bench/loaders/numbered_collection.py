@@ -7,8 +7,8 @@ from lamindb.core import MappedCollection
 from torch.utils.data import default_collate
 
 from bench.contracts import Stored
-from bench.libraries.anndata.frames import label_text
-from bench.libraries.anndata.matrix import Rows
+from bench.io.anndata.frames import label_text
+from bench.io.anndata.matrix import Rows
 
 
 class NumberedCollection(MappedCollection):  # type: ignore[misc]

@@ -8,9 +8,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bench.contracts import Request, Stored
-from bench.libraries.anndata.frames import read_codes
-from bench.libraries.anndata.groups import Node, open_group
-from bench.libraries.anndata.matrix import Rows
+from bench.io.anndata.frames import read_codes
+from bench.io.anndata.groups import Node, open_group
+from bench.io.anndata.matrix import Rows
 
 
 def read_obs(root: Node, stored: Stored) -> pd.DataFrame:

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, Self
 import anndata
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import Block, Matrix, Rows, by_part, stack
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 from bench.loaders import snippets
+from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count, Positive
@@ -20,7 +21,7 @@ _FETCH_FACTOR = 16
 
 
 @dataclass(frozen=True)
-class ScDataset:
+class ScDataset(Loader):
     block_size: Positive = 16
     fetch_factor: Positive | None = None
     num_workers: Count | None = None

@@ -7,16 +7,17 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
-from bench.libraries.anndata.matrix import Rows
+from bench.io.anndata.matrix import Rows
+from bench.loaders.base import Loader
 from bench.loaders.rows import RandomBatches, pick
 from bench.loaders.workers import data_loader, default_workers
 from bench.schema import Count
-from bench.stores.foreign import read_labels
+from bench.stores.library_formats import read_labels
 from bench.stores.scdl import open_scdl
 
 
 @dataclass(frozen=True)
-class Scdl:
+class Scdl(Loader):
     num_workers: Count | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("scdl",)

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import stack
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import stack
+from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.schema import Count
 
 
 @dataclass(frozen=True)
-class Scvi:
+class Scvi(Loader):
     backed: bool = False
     load_sparse_tensor: bool = True
     num_workers: Count = 0

@@ -9,14 +9,15 @@ import numpy as np
 import scipy.sparse as sp
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.base import Loader
 from bench.loaders.rows import epoch_seed, pick
 from bench.schema import Positive
-from bench.stores.foreign import read_labels
+from bench.stores.library_formats import read_labels
 from bench.stores.slaf import COLUMNS, open_slaf
 
 
 @dataclass(frozen=True)
-class Slaf:
+class Slaf(Loader):
     n_scanners: Positive = 16
     prefetch_batch_size: Positive = 4_194_304
 

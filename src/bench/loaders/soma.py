@@ -8,14 +8,15 @@ from typing import ClassVar, Self
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.loaders.base import Loader
 from bench.loaders.rows import epoch_seed
 from bench.schema import Positive
-from bench.stores.foreign import code_column
+from bench.stores.library_formats import code_column
 from bench.stores.soma import LAYER, MEASUREMENT
 
 
 @dataclass(frozen=True)
-class Soma:
+class Soma(Loader):
     shuffle_chunk_size: Positive = 64
     io_batch_size: Positive = 65_536
     use_eager_fetch: bool = True

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.libraries.anndata.frames import label_text
-from bench.libraries.tiledb import COLUMNS, KeyedArray, context
+from bench.io.anndata.frames import label_text
+from bench.io.tiledb import COLUMNS, KeyedArray, context
+from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
 from bench.schema import Count, Positive
 
@@ -18,7 +19,7 @@ _KINDS = {"dense": "DENSE", "csr": "SPARSE_CSR", "coo": "SPARSE_COO"}
 
 
 @dataclass(frozen=True)
-class TileDBML:
+class TileDBML(Loader):
     framework: Framework = "pytorch"
     tensor_kind: Literal["dense", "csr", "coo"] | None = None
     shuffle_buffer_size: Positive | None = None
@@ -31,11 +32,11 @@ class TileDBML:
     streams: ClassVar[bool] = True
 
     @property
-    def requires(self) -> tuple[str, ...]:
+    def requires(self) -> tuple[str, ...]:  # type: ignore[override]
         return "tiledb-ml", "tiledb", "torchdata" if self.framework == "pytorch" else "tensorflow"
 
     @property
-    def extra(self) -> str:
+    def extra(self) -> str:  # type: ignore[override]
         return "tiledb" if self.framework == "pytorch" else "tiledb,tensorflow"
 
     def resolve(self, stored: Stored, request: Request) -> Self:

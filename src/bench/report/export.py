@@ -14,8 +14,8 @@ from bench.contracts import InputError
 from bench.report import page
 from bench.report.findings import Findings
 from bench.report.ranking import problems, ranking
-from bench.report.tracking import Tracker
 from bench.results.table import as_frame
+from bench.tracking.tracker import Tracker
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
 _IMAGES = ("svg", "png")

@@ -8,8 +8,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from bench.report.findings import Findings
+from bench.report.formatting import host_limits, rate
 from bench.report.plotting import Figure, Json, Palette, axis, layout, rows_axis, scale, text
-from bench.report.words import host_limits, rate
 from bench.results.limits import applying
 from bench.results.metrics import METRICS
 from bench.results.schema import Result

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from bench.report.formatting import CONDITIONS, FIGURES, listed, rate, unshared_conditions
 from bench.report.ranking import by_rate
-from bench.report.words import CONDITIONS, FIGURES, listed, rate, unshared_conditions
 from bench.results.finals import fold_finals
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result

@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 
 from bench.console import warn
-from bench.disk import human_size
+from bench.io.disk import human_size
 from bench.report import figures
 from bench.report.findings import Findings
+from bench.report.formatting import duration
 from bench.report.plotting import Figure, Palette
 from bench.report.ranking import problems, ranking
 from bench.report.sweep_figures import swept
-from bench.report.words import duration
 from bench.results.schema import flatten
 
 _ATLAS_ROWS = 100_000_000

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.console import shown
-from bench.report.words import FIGURES, host_limits, listed, share_of_limit, shared_conditions, unshared_conditions
+from bench.report.formatting import FIGURES, host_limits, listed, share_of_limit, shared_conditions, unshared_conditions
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.stats import tied

@@ -7,8 +7,8 @@ from typing import Any
 
 from bench.report.figures import error_bars
 from bench.report.findings import Findings
+from bench.report.formatting import short
 from bench.report.plotting import Figure, Json, Palette, axis, layout, scale, text
-from bench.report.words import short
 from bench.results.schema import Result, as_typed
 
 _MOST_MAPS_FOR_A_LOADER = 4

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bench.report.formatting import rate
 from bench.report.ranking import problems, ranking
-from bench.report.words import rate
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 

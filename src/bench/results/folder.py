@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from bench.console import warn
 from bench.contracts import InputError
-from bench.disk import write_atomically
+from bench.io.disk import write_atomically
 from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status
 

@@ -10,7 +10,7 @@ from bench.console import say
 from bench.contracts import InputError
 from bench.results.folder import CaseFolder, find_cases
 from bench.slurm import commands
-from bench.slurm.fate import fate, is_alive
+from bench.slurm.job_state import fate, is_alive
 
 LOGS = ".submitit"
 _PATIENCE_SECONDS = 600

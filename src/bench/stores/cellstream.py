@@ -12,16 +12,14 @@ import pandas as pd
 from bench.console import Advance
 from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
-from bench.stores import Read
-from bench.stores.foreign import csr_pieces, write_labels
+from bench.stores.base import Read, Store
+from bench.stores.library_formats import csr_pieces, write_labels
 from bench.stores.survey import survey
 
 
 @dataclass(frozen=True)
-class Cellstream:
+class Cellstream(Store):
     format: ClassVar[str] = "cellstream"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("cellstream",)
     extra: ClassVar[str] = "cellstream"
 

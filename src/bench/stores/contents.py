@@ -7,8 +7,8 @@ import numpy as np
 
 from bench.console import Advance
 from bench.datasets.source import Source
-from bench.libraries.anndata.matrix import Block, Rows
-from bench.libraries.anndata.write import Content
+from bench.io.anndata.matrix import Block, Rows
+from bench.io.anndata.write import Content
 
 ROW_COLUMN = "source_row"
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.

@@ -11,16 +11,14 @@ import numpy as np
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.deeplake import assemble, matrix_columns, open_dataset
-from bench.stores import Read
+from bench.io.deeplake import assemble, matrix_columns, open_dataset
+from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
 
 
 @dataclass(frozen=True)
-class DeepLake:
+class DeepLake(Store):
     format: ClassVar[str] = "deeplake"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("deeplake",)
     extra: ClassVar[str] = "deeplake"
     packs: ClassVar[bool] = True  # Images as PNG, and sparse rows as they are.

@@ -9,22 +9,20 @@ from typing import ClassVar
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.anndata.filters import H5adCompressor
-from bench.libraries.anndata.write import write_h5ad
+from bench.io.anndata.filters import H5adCompressor
+from bench.io.anndata.write import write_h5ad
 from bench.schema import Positive
-from bench.stores import Read
+from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
 
 
 @dataclass(frozen=True)
-class H5ad:
+class H5ad(Store):
     chunk_size: Positive | None = None
     compressor: H5adCompressor | None = None
 
     format: ClassVar[str] = "h5ad"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
 
     def row_bytes(self, outline: Outline) -> int:

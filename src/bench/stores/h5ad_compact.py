@@ -9,18 +9,16 @@ from typing import ClassVar
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.anndata.write import write_contiguous_h5ad
-from bench.stores import Read
+from bench.io.anndata.write import write_contiguous_h5ad
+from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
 from bench.stores.survey import survey
 
 
 @dataclass(frozen=True)
-class H5adCompact:
+class H5adCompact(Store):
     format: ClassVar[str] = "h5ad_compact"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
 
     def row_bytes(self, outline: Outline) -> int:

@@ -14,17 +14,15 @@ from bench.console import Advance
 from bench.contracts import Batch, InputError, Stored
 from bench.datasets.source import Outline, Source
 from bench.schema import Count
-from bench.stores import Read
+from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
 
 
 @dataclass(frozen=True)
-class Png:
+class Png(Store):
     compress_level: Annotated[Count, Field(le=9)] = 6
 
     format: ClassVar[str] = "png"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("pillow",)
 
     def row_bytes(self, outline: Outline) -> int:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from bench.cache import Cache, Recipe
 from bench.console import Advance
 from bench.contracts import InputError, Stored
-from bench.datasets import Dataset
+from bench.datasets.base import Dataset
 from bench.datasets.source import Outline, Source
-from bench.disk import digest, human_size, size_on_disk
-from bench.stores import Store
+from bench.io.cache import Cache, Recipe
+from bench.io.disk import digest, human_size, size_on_disk
+from bench.stores.base import Store
 
 
 @dataclass(frozen=True)

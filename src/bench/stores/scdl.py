@@ -12,15 +12,13 @@ import scipy.sparse as sp
 from bench.console import Advance
 from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
-from bench.stores import Read
-from bench.stores.foreign import as_one_h5ad, write_labels
+from bench.stores.base import Read, Store
+from bench.stores.library_formats import as_one_h5ad, write_labels
 
 
 @dataclass(frozen=True)
-class Scdl:
+class Scdl(Store):
     format: ClassVar[str] = "scdl"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("bionemo-scdl",)
     extra: ClassVar[str] = "scdl"
 

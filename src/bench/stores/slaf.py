@@ -15,20 +15,18 @@ from bench.console import Advance
 from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
 from bench.schema import Positive
-from bench.stores import Read
-from bench.stores.foreign import as_one_h5ad, write_labels
+from bench.stores.base import Read, Store
+from bench.stores.library_formats import as_one_h5ad, write_labels
 from bench.stores.survey import survey
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")
 
 
 @dataclass(frozen=True)
-class Slaf:
+class Slaf(Store):
     chunk_size: Positive = 5000
 
     format: ClassVar[str] = "slaf"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("slafdb",)
     extra: ClassVar[str] = "slaf"
 

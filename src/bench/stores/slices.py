@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from bench.contracts import Batch, Stored
-from bench.libraries.anndata.groups import open_group
-from bench.libraries.anndata.matrix import Matrix, by_part, stack
-from bench.stores import Read
+from bench.io.anndata.groups import open_group
+from bench.io.anndata.matrix import Matrix, by_part, stack
+from bench.stores.base import Read
 
 
 @contextmanager

@@ -14,19 +14,17 @@ from bench.console import Advance
 from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
 from bench.schema import Positive
-from bench.stores import Read
-from bench.stores.foreign import code_column, csr_pieces
+from bench.stores.base import Read, Store
+from bench.stores.library_formats import code_column, csr_pieces
 
 MEASUREMENT, LAYER = "RNA", "data"
 
 
 @dataclass(frozen=True)
-class Soma:
+class Soma(Store):
     chunk_size: Positive = 64
 
     format: ClassVar[str] = "soma"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("tiledbsoma",)
     extra: ClassVar[str] = "soma"
 

@@ -13,10 +13,10 @@ import scipy.sparse as sp
 from bench.console import Advance
 from bench.contracts import Batch, InputError, Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.anndata.matrix import Block
-from bench.libraries.tiledb import COLUMNS, KeyedArray, context
+from bench.io.anndata.matrix import Block
+from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.schema import Count, Positive
-from bench.stores import Read
+from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
 
 _ROW_TILE = 1024
@@ -24,14 +24,12 @@ _MOST_TILE_CELLS = 2**22
 
 
 @dataclass(frozen=True)
-class TileDB:
+class TileDB(Store):
     tiles: tuple[Positive, ...] | None = None
     key_dim: Count = 0
     sparse: bool | None = None
 
     format: ClassVar[str] = "tiledb"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("tiledb",)
     extra: ClassVar[str] = "tiledb"
 
@@ -39,7 +37,7 @@ class TileDB:
         return outline.row_bytes
 
     @property
-    def details(self) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:  # type: ignore[override]
         return {"x_key_dim": self.key_dim, "y_key_dim": 0} | ({} if self.sparse is None else {"sparse": self.sparse})
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:

@@ -11,10 +11,10 @@ import zarr
 from bench.console import Advance
 from bench.contracts import InputError, Stored
 from bench.datasets.source import Outline, Source
-from bench.libraries.anndata.groups import COLLECTION_ATTRS
-from bench.libraries.anndata.write import Content, ZarrCompressor, write_zarr
+from bench.io.anndata.groups import COLLECTION_ATTRS
+from bench.io.anndata.write import Content, ZarrCompressor, write_zarr
 from bench.schema import Positive
-from bench.stores import Read
+from bench.stores.base import Read, Store
 from bench.stores.contents import ROW_COLUMN, in_order, shuffled
 from bench.stores.slices import anndata_reader
 
@@ -23,14 +23,12 @@ _SHARD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Zarr:
+class Zarr(Store):
     chunk_size: Positive | None = None
     shard_size: Positive | None = None
     compressor: ZarrCompressor | None = None
 
     format: ClassVar[str] = "zarr"
-    version: ClassVar[int] = 1
-    row_column: ClassVar[str | None] = None
     requires: ClassVar[tuple[str, ...]] = ("zarr", "zarrs")
 
     def __post_init__(self) -> None:

@@ -22,11 +22,11 @@ import torch.distributed as dist
 from bench.console import one_line
 from bench.contracts import Invalid, Unsupported
 from bench.delivery.choose import open_delivery
-from bench.measure import page_cache
-from bench.measure.idle import wait_until_idle
+from bench.trial import page_cache
+from bench.trial.loop import Loop
+from bench.trial.monitors.idle import wait_until_idle
 from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, record_path
-from bench.workloads.loop import Loop
-from bench.workloads.steps import make_step
+from bench.trial.steps import make_step
 from bench.workloads.window import Hooks
 
 _MOST_IDLE_WAIT_SECONDS = 15

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from bench.measure.monitor import Monitor
+from bench.trial.monitors.monitor import Monitor
 from bench.trial.server import CONTEXT
 from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, TrialFailed
 

@@ -7,19 +7,19 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
+from bench import host
 from bench.case import Case
 from bench.console import one_line, say
 from bench.contracts import InputError, Invalid, Unsupported
-from bench.measure import host, page_cache
-from bench.measure.record import Record
+from bench.metrics.record import Record
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
-from bench.trial import scoring
+from bench.trial import page_cache, scoring
 from bench.trial.lock import measuring_alone
 from bench.trial.parent import run_ranks
 from bench.trial.setup import Setup, node_limits, set_up
 from bench.trial.spec import TrialFailed, record_path
-from bench.trial.team import Team
+from bench.trial.tasks import Team
 
 
 def run_case(build: Callable[[], Case], folder: CaseFolder, team: Team) -> None:

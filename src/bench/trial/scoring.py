@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from bench.datasets.source import Source
-from bench.measure import ceilings, page_cache
-from bench.measure.audit import audit
-from bench.measure.record import Record
-from bench.measure.shuffle import shuffle_metrics
-from bench.measure.timing import time_trial
+from bench.metrics import warnings as doubts
+from bench.metrics.audit import audit
+from bench.metrics.record import Record
+from bench.metrics.shuffle import shuffle_metrics
+from bench.metrics.timing import time_trial
 from bench.results.schema import Result, Trial
 from bench.results.stats import summarise
-from bench.trial import cuda, doubts
+from bench.trial import ceilings, cuda, page_cache
 from bench.trial.setup import Setup
 
 

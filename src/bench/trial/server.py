@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_ALWAYS = ("bench.trial.child", "bench.libraries.anndata.frames")
+_ALWAYS = ("bench.trial.child", "bench.io.anndata.frames")
 
 
 def start(modules: Iterable[str] = ()) -> None:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bench import host
 from bench.case import Case, Fit
 from bench.contracts import InputError
-from bench.measure import host, page_cache
 from bench.results.folder import CaseFolder
-from bench.stores.placing import staged, uploaded
 from bench.stores.prepare import Prepared
-from bench.trial import server
+from bench.stores.staging import staged, uploaded
+from bench.trial import page_cache, server
 from bench.trial.cuda import probe_cuda
 from bench.trial.spec import Spec
-from bench.trial.team import Team
+from bench.trial.tasks import Team
 
 
 @dataclass(frozen=True)

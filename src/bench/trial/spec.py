@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.contracts import Loader, Request, Stored
+from bench.contracts import Request, Stored
+from bench.loaders.base import Loader
 from bench.results.schema import Status
 from bench.workloads import Workload
 from bench.workloads.window import Window

@@ -15,8 +15,8 @@ import scipy.sparse as sp
 
 from bench.contracts import Batch, Epochs, Footprint, Invalid, Request, Stored, Unsupported
 from bench.datasets.source import Source
-from bench.disk import flush, size_on_disk
-from bench.libraries.anndata.matrix import Block
+from bench.io.anndata.matrix import Block
+from bench.io.disk import flush, size_on_disk
 from bench.stores.contents import pieces
 from bench.stores.prepare import Data
 from bench.workloads.stand_in import StoreAsLoader

@@ -1,0 +1,38 @@
+"""`bench cache`: list or remove generated datasets and converted stores."""
+
+import argparse
+from collections.abc import Sequence
+
+from bench.contracts import InputError
+from bench.io.cache import Cache
+from bench.io.disk import human_size
+from bench.schema import suggest
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bench cache", description="List or remove generated data and converted stores."
+    )
+    parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="what to remove, as the list names it")
+    parser.add_argument("--all", action="store_true", help="remove every entry")
+    parser.add_argument("--data-dir", help="default: BENCH_DATA_DIR, or else the user's cache folder")
+    options = parser.parse_intermixed_args(arguments)
+
+    cache = Cache.at(options.data_dir)
+    entries = {entry.name: entry for entry in cache.entries()}
+    if options.action == "list":
+        for entry in entries.values():
+            print(f"{entry.name:<40}{human_size(entry.size_bytes):>10}  {entry.description}")
+        total = human_size(sum(entry.size_bytes for entry in entries.values()))
+        print(f"{total} in {cache.root}." + " To remove some: bench cache remove NAME... (or --all)" * bool(entries))
+        return 0
+
+    if not options.names and not options.all:
+        raise InputError("Name what to remove, as `bench cache` lists it, or give --all.")
+    for name in set(options.names) - entries.keys():
+        raise InputError(f"There is no {name} in {cache.root}. {suggest(name, entries)}")
+    for name in options.names or entries:
+        cache.remove(entries[name])
+        print(f"Removed {name} ({human_size(entries[name].size_bytes)})")
+    return 0

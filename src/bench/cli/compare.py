@@ -1,0 +1,90 @@
+"""`bench compare`: did anything get slower?"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.console import warn
+from bench.contracts import InputError
+from bench.report.formatting import rate
+from bench.report.terminal import print_table
+from bench.results.comparison import changes, match
+from bench.results.folder import load_cases
+from bench.results.schema import Result, as_typed, flatten
+from bench.results.settings import INCIDENTAL
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bench compare",
+        description="Compare two campaigns. Exits 1 on a significant slowdown, or on a case that stopped being ok.",
+    )
+    parser.add_argument("old", type=Path, metavar="OLD")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument("--threshold", default="0.05", help="the slowdown to tolerate, as 0.05 (the default) or 5%%")
+    options = parser.parse_args(arguments)
+    threshold = _share(options.threshold)
+
+    matched = match(*(list(load_cases([folder]).values()) for folder in (options.old, options.new)))
+    pairs = [(old, new) for old, new in matched if old and new]
+    if not pairs:
+        raise InputError(f"No case is in both {options.old} and {options.new}. Run the same command for each.")
+    if not any(old.status == "ok" for old, _ in pairs):
+        raise InputError(f"None of the cases in both was ok in {options.old}, so there is nothing to compare with.")
+    both_ok = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
+    judged = dict(
+        zip((new.name for _, new in both_ok), changes([(old.rates, new.rates) for old, new in both_ok]), strict=True)
+    )
+
+    rows, regressions = [], []
+    for old, new in pairs:
+        sides = [rate(side.metrics["samples_per_sec"]) if side.status == "ok" else side.status for side in (old, new)]
+        if change := judged.get(new.name):
+            interval = "{:.2f}-{:.3g}".format(*change.interval) if change.interval else "needs repeats"
+            rows.append([new.name, *sides, f"{change.ratio:.2f}", interval, change.verdict])
+            if change.is_regression(threshold):
+                regressions.append(f"{new.name} is {1 - change.ratio:.0%} slower.")
+        else:
+            rows.append([new.name, *sides, "", "", "stopped being ok" if old.status == "ok" else ""])
+            if old.status == "ok":
+                regressions.append(f"{new.name} is now {new.status}: {new.reason}")
+    print_table(["case", "old", "new", "new / old", "95% interval", "verdict"], rows, numbers=range(1, 5), wrap=0)
+
+    if any(change.interval is None for change in judged.values()):
+        warn("A case with one trial on each side can never be found slower. Use repeats=3.")
+    print()
+    for side, folder in enumerate((options.old, options.new)):
+        if alone := [own.name for pair in matched if (own := pair[side]) and not pair[1 - side]]:
+            print(f"Only in {folder}: {'; '.join(alone)}")
+    differences = dict.fromkeys(line for old, new in both_ok for line in _differences(old, new))
+    print("\n  ".join(["What differed:", *differences]) if differences else "Settings, host and versions are the same.")
+    print(
+        "\n".join(f"Regression: {line}" for line in regressions)
+        or f"No significant slowdown past {100 * threshold:g}%."
+    )
+    return 1 if regressions else 0
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share < 1:
+        raise InputError(f"--threshold {text} should be a share below 1, such as 0.1, or a percentage, such as 10%.")
+    return share
+
+
+def _differences(old: Result, new: Result) -> list[str]:
+    def facts(result: Result) -> dict[str, object]:
+        about = {
+            "data": result.dataset.fingerprint,
+            "host": result.host,
+            "version": result.versions,
+            "commit": result.commit,
+        }
+        return {key: value for key, value in result.parameters.items() if key not in INCIDENTAL} | flatten(about)
+
+    before, after = facts(old), facts(new)
+    changed = (key for key in before | after if before.get(key) != after.get(key))
+    return [f"{key}: {as_typed(before.get(key))} -> {as_typed(after.get(key))}" for key in changed]

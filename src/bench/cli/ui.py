@@ -1,0 +1,83 @@
+"""`bench ui`: a light MLflow UI on loopback, and the links that open on something worth seeing."""
+
+import argparse
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from bench.console import say
+from bench.contracts import InputError
+from bench.tracking.tracker import Tracker
+
+_HOST = "127.0.0.1"
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="bench ui", description="Browse the runs in MLflow's UI.")
+    parser.add_argument("--port", type=int, help="default: 5000, or any free one if that is taken")
+    parser.add_argument("--tracking-uri", help="default: MLFLOW_TRACKING_URI, or else mlflow.db in this folder")
+    parser.add_argument("--experiment", default="loaderbench")
+    options = parser.parse_args(arguments)
+
+    tracker = Tracker(options.tracking_uri, options.experiment)
+    tracker.require()
+    if tracker.database and not tracker.database.exists():
+        raise InputError(f"There is no {tracker.database}. Run a benchmark here first, or give --tracking-uri.")
+    pages = tracker.pages()
+    if tracker.is_server:
+        _print_links(tracker.shown_uri.rstrip("/"), pages)
+        return 0
+
+    port = _free_port(options.port)
+    # The stock command starts 16 processes that take 2.4 GB. The URI goes by the environment, which `ps` does not show.
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": tracker.uri}
+    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            while server.poll() is None and not _answers(port):
+                time.sleep(0.2)
+            if server.poll() is None:
+                _print_links(f"http://{_HOST}:{port}", pages)
+                say(f"From another machine: ssh -N -L {port}:{_HOST}:{port} {socket.gethostname()}\nCtrl-C stops it.")
+                server.wait()
+            log.seek(0)
+            say(f"MLflow's server stopped: {(log.read().strip().splitlines() or ['no message'])[-1]}")
+            return 1
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+
+
+def _print_links(base: str, pages: dict[str, str]) -> None:
+    for title, page in pages.items():
+        print(f"{title + ':':<12}{base}/{page}", flush=True)
+
+
+def _free_port(asked: int | None) -> int:
+    for port in [asked] if asked else [5000, 0]:
+        with suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"Port {asked} is taken or not allowed. Give another --port, or none.")
+
+
+def _answers(port: int) -> bool:
+    with (
+        suppress(OSError, http.client.HTTPException),
+        closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as client,
+    ):
+        client.request("GET", "/health")
+        return client.getresponse().status == 200
+    return False

@@ -1,0 +1,30 @@
+"""The base class of every dataset."""
+
+from abc import ABC, abstractmethod
+
+from bench.datasets.source import Outline, Source
+from bench.io.cache import Cache, Recipe
+
+
+class Dataset(ABC):
+    """Where the rows come from. Write a frozen dataclass whose fields are the settings, with `outline` and `source`.
+
+    Attributes
+    ----------
+    default_seconds
+        The length of the timed window, if the user sets neither `max_seconds` nor `n_samples`.
+    """
+
+    default_seconds: float = 30
+
+    @abstractmethod
+    def outline(self) -> Outline:
+        """Check the dataset and describe it, without generating or downloading anything."""
+
+    @abstractmethod
+    def source(self, cache: Cache) -> Source:
+        """Open the rows. If the dataset has a `recipe`, this first makes it with `cache.ensure`."""
+
+    def recipe(self) -> Recipe | None:
+        """What must be generated or downloaded into the data folder before the rows can be read. By default nothing."""
+        return None

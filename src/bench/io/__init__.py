@@ -1,0 +1,1 @@
+"""Files: AnnData and other formats on disk, URLs, and the data folder."""

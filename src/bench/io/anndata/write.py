@@ -1,0 +1,134 @@
+"""Write an AnnData file from a stream of row blocks, holding no more than a shard of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+import zarr
+from numpy.typing import NDArray
+
+from bench.io.anndata.filters import H5adCompressor, compression_options
+from bench.io.anndata.groups import Node
+from bench.io.anndata.matrix import Block, Rows
+
+type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
+# From a name, a row's shape, a dtype and how many of its rows one row of the matrix takes: an array to fill.
+type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
+
+
+@dataclass(frozen=True)
+class Content:
+    """One file's worth of data. `values_per_row` is the mean number of non-zeros, or None if the blocks are dense."""
+
+    blocks: Iterable[Block]
+    rows: Rows
+    columns: Mapping[str, Any]
+    genes: Sequence[str]
+    dtype: np.dtype[Any]
+    values_per_row: float | None
+
+
+def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
+    """The default chunks are about as large as those that anndata picks."""
+    compression = compression_options(compressor)
+    # Without a chunk cache, a full disk fails the write. With one it fails the close, after which HDF5 2.0 crashes.
+    with h5py.File(path, "w", rdcc_nbytes=0) as root:
+
+        def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
+            chunks = (max(1, round(min(chunk_size, len(content.rows)) * scale)), *tail)
+            return root.create_dataset(name, (0, *tail), dtype, chunks=chunks, maxshape=(None, *tail), **compression)
+
+        _write(root, content, create, np.dtype(np.int32))
+
+
+def write_contiguous_h5ad(path: Path, content: Content, n_values: int) -> None:
+    """Without chunks, which needs the number of stored values beforehand, and with the narrowest type of index."""
+    with h5py.File(path, "w", alignment_threshold=2**16, alignment_interval=2**12) as root:
+
+        def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
+            return root.create_dataset(name, (len(content.rows), *tail) if tail else (n_values,), dtype)
+
+        _write(root, content, create, np.min_scalar_type(len(content.genes) - 1))
+
+
+def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, compressor: ZarrCompressor) -> None:
+    """Sharded zarr v3 as annbatch lays it out, with the narrowest type of index."""
+    codecs = {
+        "none": None,
+        "gzip": zarr.codecs.GzipCodec(level=4),
+        "lz4": zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle"),
+        "zstd": zarr.codecs.ZstdCodec(level=3),
+    }
+    root = zarr.open_group(path, mode="w", zarr_format=3)
+    chunk_size = min(chunk_size, len(content.rows))
+    chunks_per_shard = max(1, min(shard_size, len(content.rows)) // chunk_size)
+
+    def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
+        chunk = max(1, round(chunk_size * scale))
+        chunks, shards = (chunk, *tail), (chunk * chunks_per_shard, *tail)
+        return root.create_array(
+            name, shape=(0, *tail), dtype=dtype, chunks=chunks, shards=shards, compressors=codecs[compressor]
+        )
+
+    _write(root, content, create, np.min_scalar_type(len(content.genes)))
+
+
+def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[Any]) -> None:
+    root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+    if content.values_per_row is None:
+        x = _Appender(create("X", (len(content.genes),), content.dtype, 1))
+        for block in content.blocks:
+            x.append(block)
+        x.flush()
+        root["X"].attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+    else:
+        shape = [len(content.rows), len(content.genes)]
+        root.create_group("X").attrs.update(
+            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
+        )
+        data = _Appender(create("X/data", (), content.dtype, content.values_per_row))
+        indices = _Appender(create("X/indices", (), index_dtype, content.values_per_row))
+        lengths = [np.zeros(1, np.int32)]
+        for block in content.blocks:
+            data.append(block.data)
+            indices.append(block.indices)
+            lengths.append(np.diff(block.indptr))
+        data.flush()
+        indices.flush()
+        anndata.io.write_elem(root["X"], "indptr", np.cumsum(np.concatenate(lengths), dtype=np.int64))
+    # Rows are named by their number: the names in the source would cost more memory than they are worth here.
+    names = pd.Index(content.rows.astype(str), dtype=object)
+    anndata.io.write_elem(root, "obs", pd.DataFrame(content.columns, index=names))
+    anndata.io.write_elem(root, "var", pd.DataFrame(index=pd.Index(content.genes, dtype=object)))
+
+
+class _Appender:
+    """Fills or grows an array by whole shards or chunks, since writing part of one means reading it back."""
+
+    def __init__(self, array: Node) -> None:
+        self._array = array
+        self._unit = (getattr(array, "shards", None) or array.chunks or (1,))[0]
+        self._held: list[NDArray[Any]] = []
+        self._length = self._written = 0
+
+    def append(self, values: NDArray[Any]) -> None:
+        self._held.append(values.astype(self._array.dtype, copy=False))
+        self._length += len(values)
+        if self._length >= self._unit:
+            self.flush(keep=self._length % self._unit)
+
+    def flush(self, keep: int = 0) -> None:
+        if not self._length:
+            return
+        values = np.concatenate(self._held) if len(self._held) > 1 else self._held[0]
+        start, count = self._written, self._length - keep
+        self._written += count
+        if self._written > self._array.shape[0]:
+            self._array.resize((self._written, *values.shape[1:]))
+        self._array[start : self._written] = values[:count]
+        self._held, self._length = [values[count:].copy()], keep

@@ -1,0 +1,162 @@
+"""The data folder: each entry is built once, under a lock, and renamed into place when it is whole."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from bench.console import Advance, one_line, progress, say
+from bench.contracts import InputError
+from bench.io.disk import flush, human_size, size_on_disk
+from bench.io.remote import copy_all, is_remote, reaching
+
+_MANIFEST = "entry.json"
+_DRAFT = ".partial"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make an entry. `write` fills a folder, reports progress out of `steps`, and returns the parts in order."""
+
+    name: str
+    description: str
+    estimated_bytes: int
+    steps: int
+    write: Callable[[Path, Advance], Sequence[Path]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    description: str
+    paths: tuple[Path, ...]
+    size_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    @classmethod
+    def at(cls, data_dir: str | None) -> "Cache":
+        chosen = data_dir or os.environ.get("BENCH_DATA_DIR") or platformdirs.user_cache_dir("loaderbench")
+        return cls(Path(chosen).expanduser().absolute())
+
+    def find(self, name: str) -> Entry | None:
+        """The entry, unless it is absent or has lost files, as happens on scratch space that is purged by age."""
+        entry = self._read(name)
+        return entry if entry and size_on_disk(entry.paths) == entry.size_bytes else None
+
+    def entries(self) -> list[Entry]:
+        """Everything that takes up space here, with what a killed build left."""
+        whole = [self._read(path.parent.name) for path in sorted(self.root.glob(f"*/{_MANIFEST}"))]
+        drafts = [
+            Entry(path.name, "unfinished", (path,), size_on_disk([path]), 0)
+            for path in sorted(self.root.glob(f"*-{'[0-9a-f]' * 16}{_DRAFT}"))
+        ]
+        return [entry for entry in whole if entry and not entry.name.endswith(_DRAFT)] + drafts
+
+    def draft(self, name: str) -> Path:
+        """Where something is written that is of no use yet. If it is left behind, `bench cache` lists it."""
+        return self.root / (name + _DRAFT)
+
+    def ensure(self, recipe: Recipe) -> Entry:
+        if entry := self.find(recipe.name):
+            return entry
+        with self._locked(recipe.name):
+            return self.find(recipe.name) or self._build(recipe)
+
+    def remove(self, entry: Entry) -> None:
+        with self._locked(entry.name.removesuffix(_DRAFT)):
+            if (self.root / entry.name).exists():
+                shutil.rmtree(self.root / entry.name)
+
+    @property
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(folder for folder in (self.root, *self.root.parents) if folder.exists())).free
+
+    def check_room(self, n_bytes: int) -> None:
+        if n_bytes > (free := self.free_bytes):
+            raise InputError(
+                f"{self.root} has {human_size(free)} free, and this needs about {human_size(n_bytes)}. "
+                "Set data_dir=... to a larger disk, or make room with `bench cache`."
+            )
+
+    def _read(self, name: str) -> Entry | None:
+        try:
+            saved = json.loads((self.root / name / _MANIFEST).read_text(encoding="utf-8"))
+            paths = tuple(self.root / name / path for path in saved["paths"])
+            return Entry(name, saved["description"], paths, saved["size_bytes"], saved["seconds"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        lock = FileLock(self.root / ".locks" / name)
+        try:
+            (self.root / ".locks").mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(f"Waiting for another process that is preparing {name}")
+            lock.acquire()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.root}: {error.strerror}. Set data_dir=... to another folder."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _build(self, recipe: Recipe) -> Entry:
+        final, draft = self.root / recipe.name, self.draft(recipe.name)
+        for stale in (final, draft):
+            shutil.rmtree(stale, ignore_errors=True)
+        self.check_room(recipe.estimated_bytes)
+        try:
+            draft.mkdir()
+            started = time.perf_counter()
+            with progress(f"Writing {recipe.description}", recipe.steps) as advance:
+                paths = recipe.write(draft, advance)
+            flush(draft)
+            manifest = {
+                "version": 1,
+                "description": recipe.description,
+                "paths": [str(path.relative_to(draft)) for path in paths],
+                "size_bytes": size_on_disk(paths),
+                "seconds": time.perf_counter() - started,
+            }
+            (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+            draft.rename(final)
+        except InputError:
+            raise
+        except Exception as error:  # Each library has a type of its own for a full disk.
+            raise InputError(
+                f"Could not write {recipe.description} to {self.root} ({one_line(error)}). "
+                "If the disk or your quota is full, set data_dir=... or make room with `bench cache`."
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        entry = self._read(recipe.name)
+        assert entry is not None
+        return entry
+
+
+def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:
+    def write(folder: Path, advance: Advance) -> list[Path]:
+        copies = []
+        with reaching(originals[0]) if is_remote(originals[0]) else nullcontext():
+            for copy in copy_all(originals, folder):
+                copies.append(copy)
+                advance(1)
+        return copies
+
+    return Recipe(name, description, size_on_disk(originals), len(originals), write)

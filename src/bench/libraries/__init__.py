@@ -1,1 +1,0 @@
-"""What datasets, stores and loaders share of each library."""

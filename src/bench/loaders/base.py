@@ -1,0 +1,62 @@
+"""The base class of every loader."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import ClassVar, Self
+
+from bench.contracts import Epochs, Footprint, Request, Stored
+
+
+class Loader(ABC):
+    """A thin adapter over a library that reads batches.
+
+    Write a frozen dataclass whose fields are the settings, set `formats`, and write `open`. The constructor does no
+    I/O and imports no library, because it runs while a campaign is being planned.
+
+    Attributes
+    ----------
+    formats
+        The stores that it reads, with the preferred one first.
+    requires
+        The distributions that it needs. Without them its cases are skipped, and with them their versions are recorded.
+    extra
+        The extra of loaderbench that installs those, if there is one.
+    preload
+        Modules to import once for the whole campaign. Any other import counts towards `open_seconds` in every trial.
+    streams
+        Whether it can read `paths` that are URLs.
+    """
+
+    formats: ClassVar[tuple[str, ...]]
+    requires: ClassVar[tuple[str, ...]] = ()
+    extra: ClassVar[str | None] = None
+    preload: ClassVar[tuple[str, ...]] = ()
+    streams: ClassVar[bool] = False
+
+    @abstractmethod
+    def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
+        """Set up, yield a function from an epoch's number to its batches, and tear down."""
+
+    def resolve(self, stored: Stored, request: Request) -> Self:
+        """Return a copy with the automatic settings filled in, or raise `Unsupported`. By default nothing changes.
+
+        This runs before any data is converted, so `stored` has no paths or categories yet.
+        """
+        return self
+
+    def footprint(self, stored: Stored, request: Request) -> Footprint:
+        """Estimate what one rank holds at once, so that settings that cannot fit are skipped. By default, nothing."""
+        return Footprint()
+
+    def snippet(self, stored: Stored, request: Request) -> str:
+        """The Python that `bench tune` prints for its winner. By default it opens this adapter, as a trial does."""
+        return (
+            "from pathlib import PosixPath\n\n"
+            "from bench import Request, Stored\n"
+            f"from {type(self).__module__} import {type(self).__name__}\n\n"
+            f"stored = {stored!r}\n"
+            f"request = {request!r}\n"
+            f"with {self!r}.open(stored, request) as epochs:\n"
+            "    for batch in epochs(0):\n"
+            "        x = batch.x"
+        )

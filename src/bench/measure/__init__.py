@@ -1,1 +1,0 @@
-"""The instruments: the steady rate, the audit, shuffle quality and resources."""

@@ -1,0 +1,57 @@
+"""The base class of every store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar
+
+from bench.console import Advance
+from bench.contracts import Batch, Stored, Unsupported
+from bench.datasets.source import Outline, Source
+
+type Read = Callable[[int, int], Batch]  # Given a start and a stop, it returns the rows between them.
+
+
+class Store(ABC):
+    """An on-disk format, into which a dataset is converted once.
+
+    Write a frozen dataclass whose fields are the format's settings, set `format`, and write `write`. A dataset that
+    has the format already is read where it lies, unless a setting differs from its default.
+
+    Attributes
+    ----------
+    format
+        The name that loaders list in their `formats`. It is also the name of the store's YAML file.
+    version
+        Raise it when the same settings would give other files, so that the data is converted again. A store from
+        outside this package needs no version: any edit to its Python file has the same effect.
+    row_column
+        If the store changes the order of the rows, the column of `obs` that keeps each row's number in the source.
+    requires, extra
+        The distributions that it needs, and the extra of loaderbench that installs them.
+    details
+        Facts about the layout that its loaders need. They receive them as `Stored.details`.
+    """
+
+    format: ClassVar[str]
+    version: ClassVar[int] = 1
+    row_column: ClassVar[str | None] = None
+    requires: ClassVar[tuple[str, ...]] = ()
+    extra: ClassVar[str | None] = None
+    details: ClassVar[Mapping[str, Any]] = {}
+
+    @abstractmethod
+    def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> Sequence[Path]:
+        """Write all rows and these columns of `obs` into `folder`, and return the paths that become `Stored.paths`.
+
+        The source may be far larger than memory, so take it in pieces. Call `advance` with each piece's length.
+        """
+
+    def row_bytes(self, outline: Outline) -> int:
+        """Estimate a row's size on disk, to check that there is room. By default it is the row's size in memory."""
+        return outline.row_bytes
+
+    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
+        """Open the store for reading slices without a loader. Only `workload=read` and `workload=write` need this."""
+        raise Unsupported(f"The store {self.format} has no `reader` method, which this workload needs.")

@@ -1,0 +1,43 @@
+"""Put a copy of a store where it is to be measured: on the node's own disk, or in a bucket."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from bench.console import progress
+from bench.contracts import InputError
+from bench.io.cache import Cache, copying
+from bench.io.remote import copy_all, locate, reaching
+from bench.stores.prepare import Prepared
+
+_MANIFEST = "entry.json"
+
+
+def staged(prepared: Prepared, stage_dir: str) -> Prepared:
+    """Later cases on the node find the copy."""
+    folder = os.path.expandvars(stage_dir)
+    if "$" in folder:
+        raise InputError(f"hardware.stage_dir={stage_dir} uses a variable that is not set on this node.")
+    recipe = copying(f"staged-{prepared.name}", f"a copy of {prepared.name}", prepared.stored.paths)
+    return _at(prepared, Cache.at(folder).ensure(recipe).paths)
+
+
+def uploaded(prepared: Prepared, url: str) -> Prepared:
+    """In a folder of its own below `url`. The manifest is written last, and marks the copy as whole."""
+    folder, originals = locate(url) / prepared.name, prepared.stored.paths
+    with reaching(url):
+        try:
+            names = json.loads((folder / _MANIFEST).read_text())["paths"]
+        except FileNotFoundError:
+            names = []
+            with progress(f"Uploading to {folder}", len(originals)) as advance:
+                for copy in copy_all(originals, folder):
+                    names.append(copy.name)
+                    advance(1)
+            (folder / _MANIFEST).write_text(json.dumps({"version": 1, "paths": names}))
+    return _at(prepared, tuple(folder / name for name in names))
+
+
+def _at(prepared: Prepared, paths: tuple[Path, ...]) -> Prepared:
+    return replace(prepared, stored=replace(prepared.stored, paths=paths))

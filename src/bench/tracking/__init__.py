@@ -1,0 +1,1 @@
+"""Log results to MLflow and LaminDB."""

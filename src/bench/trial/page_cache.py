@@ -1,0 +1,73 @@
+"""Put a store into the page cache or out of it, without root, and judge by the bytes read whether that worked."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from bench.io.disk import files_under
+
+_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "9p", "fuse.", "virtiofs")
+
+
+def choose(asked: str, epoch_bytes: int, memory_bytes: int) -> str:
+    """What to attempt. Reading in a store that cannot stay in memory would only waste time."""
+    if asked == "auto":
+        return "warm" if epoch_bytes <= memory_bytes // 2 else "asis"
+    return "asis" if asked == "warm" and epoch_bytes > 0.9 * memory_bytes else asked
+
+
+def warm(paths: Iterable[Path]) -> None:
+    buffer = bytearray(2**20)
+    for path in files_under(paths):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def evict(paths: Iterable[Path]) -> None:
+    """tmpfs and what other processes have mapped stay, and so does everything on a system without posix_fadvise."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    files = list(files_under(paths))
+    _release_mapped({str(path.resolve()) for path in files})
+    for path in files:
+        with path.open("rb") as file:
+            with suppress(OSError):
+                os.fdatasync(file.fileno())  # Dirty pages cannot be dropped.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _release_mapped(names: set[str]) -> None:
+    """The kernel evicts no page that is mapped. This process's shared maps stay valid, and fault them in anew."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    with suppress(FileNotFoundError):
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+            extent, rights, *_, name = line.split(maxsplit=5)
+            if name in names and rights.endswith("s"):
+                start, stop = (int(address, 16) for address in extent.split("-"))
+                madvise(start, stop - start, mmap.MADV_DONTNEED)
+
+
+def reached(attempted: str, read_share: float | None, path: Path) -> str:
+    """The state that a case ran in, given its disk reads as a share of the stored size of the rows it delivered."""
+    if attempted == "asis":
+        return "asis"
+    if read_share is None:
+        return "unconfirmed"
+    if read_share < 0.05:
+        # Lustre and GPFS do not count their reads here, so that silence proves nothing.
+        return "unconfirmed" if attempted == "cold" and on_network(path) else "warm"
+    if read_share < 0.5:
+        return "mixed"
+    return "cold (client)" if on_network(path) else "cold"
+
+
+def on_network(path: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(_NETWORK)

@@ -1,1 +1,0 @@
-"""The commands that take ordinary options, one to a file."""

@@ -1,0 +1,102 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from bench import Request
+from bench.datasets.files import Files
+from bench.datasets.generated import Generated
+from bench.stores.prepare import Data
+from support import LOADERS, QUICK, counts, loader_named, need_module, results_in, runs_of, write
+from support.loading import built
+
+Search = need_module("bench.campaign.tune.search").Search
+
+TUNE = ["tune", *QUICK, "repeats=2", "hydra.sweep.dir=out"]
+
+
+def test_the_search_finds_a_smooth_peak_in_a_third_of_the_grid():
+    points = [("a", {"x": 2**x, "y": 2**y}) for x in range(8) for y in range(8)]
+    search, best = Search(points, seed=0), -99
+    for _ in range(len(points) // 3):
+        index = search.ask()
+        best = max(best, score := -((index // 8 - 5) ** 2) - (index % 8 - 2) ** 2)
+        search.tell(index, score)
+    assert best >= -1
+
+
+def test_every_loader_gets_a_turn_and_no_point_comes_twice():
+    points = [("a", {"x": x, "store": store}) for x in range(5) for store in ("h5ad", None)] + [("b", {})]
+    search = Search(points, seed=0)
+    order = [search.ask() for _ in points]
+    assert sorted(order) == list(range(11))
+    assert 10 in order[:2]
+
+
+def test_the_winner_keeps_to_the_limits_and_its_snippet_and_overrides_run(bench):
+    grid = [
+        "loader=scdataset",
+        "store=h5ad",
+        "loader.block_size=1,1024",
+        "loader.fetch_factor=1",
+        "loader.num_workers=0",
+    ]
+    outcome = bench(*TUNE, *grid, "tune.min_mixing=0.9")
+    results = outcome.all_ok(4)
+    assert [(r["config"]["loader"]["block_size"], r["config"]["seed"]) for r in results[2:]] == [(1, 1), (1, 2)]
+    assert len(runs_of(results[0]["campaign"])) == 4
+    assert "block_size=1 is the fastest that still shuffles well" in Path("out/report.html").read_text()
+
+    overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
+    Path("train.py").write_text(snippet)
+    assert runpy.run_path("train.py", run_name="__main__")["x"].shape[1] == 1000
+    assert bench(*overrides.split()).all_ok(1)[0]["config"]["loader"]["block_size"] == 1
+
+
+def test_a_study_outlives_failures_takes_turns_and_resumes(mine):
+    grid = ["loader=faulty", "loader.fault=null,segfault", "loader.delay_ms=1,40"]
+    first = mine(*TUNE, *grid, "tune.budget_seconds=0.1")
+    assert len(first.results) == 1
+    done = [result for result in first.results if result["status"] == "ok"]
+
+    outcome = mine(*TUNE, *grid, "resume=true")
+    results = results_in("out")
+    assert outcome.status == 1
+    assert all(result in results for result in done)
+    assert sorted(result["status"] for result in results[:4]) == ["failed", "failed", "ok", "ok"]
+    assert [result["config"]["loader"]["delay_ms"] for result in results[4:]] == [1, 40, 1, 40]
+    overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
+    assert "loader.delay_ms=1" in overrides.split()
+    Path("train.py").write_text(snippet)
+    assert runpy.run_path("train.py")["x"].shape[1] == 1000
+
+
+def test_a_memory_cap_that_no_point_keeps_gives_no_winner(mine):
+    outcome = mine(*TUNE, "loader=faulty", "tune.max_memory_mb=1")
+    assert outcome.status == 1
+    assert "No point kept to the limits" in outcome.out
+    assert "Overrides" not in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("tune.budget=5", "Did you mean budget_seconds?"),
+        ("tune.min_mixing=2", "less than or equal to 1"),
+        ("batch_size=8,16", "single"),
+    ],
+)
+def test_a_wrong_goal_is_refused(bench, setting, words):
+    assert bench(*TUNE, setting).refused(words)
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if hasattr(loader_named(name), "snippet")])
+def test_each_loaders_snippet_runs_on_each_of_its_formats(name, cache):
+    for dataset in (Generated(300, 40), Files(write("it's dense.h5ad", counts(300, 40)))):
+        for store in loader_named(name).formats:
+            stored, request = Data(dataset, built("store", store), cache).prepare().stored, Request(batch_size=64)
+            loader = loader_named(name)
+            loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
+            Path("train.py").write_text(snippet := loader.snippet(stored, request))
+            assert "bench" not in snippet.partition("folder =")[0].replace("bench.direct", "")
+            assert tuple(runpy.run_path("train.py", run_name="__main__")["x"].shape) == (300 % 64, 40)

@@ -1,0 +1,65 @@
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import torch
+
+from bench.trial.monitors import memory
+from bench.trial.monitors.gpus import GpuGauge
+from bench.trial.monitors.monitor import Monitor
+
+
+def test_what_the_system_cannot_tell_is_absent_and_the_rest_is_measured(monkeypatch):
+    monkeypatch.setattr(memory, "Path", lambda path: Path("/absent"))
+    monkeypatch.delattr(psutil.Process, "io_counters", raising=False)
+    monitor = Monitor([os.getpid()], os.getppid(), [0], ["absent"], lambda: 0)
+    monitor.mark_window()
+    busy_until = time.process_time() + 0.1
+    while time.process_time() < busy_until:
+        pass
+    monitor.mark_window()
+    assert monitor.metrics().keys() - {"other_cpus"} == {"cpu_seconds", "host_network_mb"}
+    assert monitor.metrics()["cpu_seconds"] >= 0.08
+
+
+def test_memory_that_grows_during_an_exact_reading_is_counted_once(monkeypatch):
+    held = [100]
+
+    def total(pids, file, names):
+        if file == "status":
+            return held[0] + 50  # 50 are shared, and so counted twice.
+        held[0] = 400
+        return held[0]
+
+    monkeypatch.setattr(memory, "_total", total)
+    monkeypatch.setattr(memory, "_BUDGET", 1e-12)  # The second reading is a cheap one.
+    gauge = memory.MemoryGauge()
+    assert [gauge.read([1, 2]), gauge.read([1, 2])] == [400, 400]
+
+
+@pytest.mark.parametrize("prefix", ["GPU", "MIG"])
+def test_a_whole_gpu_and_a_slice_of_one_are_both_found(prefix, monkeypatch):
+    def find(uuid):
+        if uuid != f"{prefix}-1234":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return "handle"
+
+    def unsupported(handle):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", find)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: SimpleNamespace(used=5e6))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", unsupported)
+    assert GpuGauge(["1234"]).read() == {"gpu_memory_mb": 5}
+
+
+@pytest.mark.gpu
+def test_nvml_sees_memory_on_the_gpu():
+    gauge = GpuGauge([str(torch.cuda.get_device_properties(0).uuid)])
+    held = torch.ones(250_000_000, device="cuda")
+    assert gauge.read()["gpu_memory_mb"] > held.nbytes / 1e6
