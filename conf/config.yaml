@@ -7,6 +7,7 @@ defaults:
   - workload: epoch
   - hardware: auto
   - sweep: null
+  - override hydra/sweeper: loaderbench  # It plans the cases of a command as one campaign.
   # The terminal shows progress, and each case has a log of its own.
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
@@ -43,5 +44,7 @@ lamin:
   key: loaderbench/results.parquet  # The artifact that gains the campaign's rows, in a new version.
 
 hydra:
+  job:
+    name: bench
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}

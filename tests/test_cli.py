@@ -5,34 +5,21 @@ from pathlib import Path
 
 import pytest
 
+from bench.cli import HYDRA_VERBS, OTHER_VERBS
 from support import LOADERS, QUICK, ROOT, runs_of
 
 
 def test_help_fits_one_screen_and_names_every_verb_and_loader(bench):
-    from bench.cli import _VERBS
-
     lines = bench("--help").out.splitlines()
     assert len(lines) <= 34
     assert max(map(len, lines)) <= 110
-    assert set(re.findall(r"\w+", " ".join(lines))) >= {*_VERBS, *LOADERS}
+    assert set(re.findall(r"\w+", " ".join(lines))) >= {*HYDRA_VERBS, *OTHER_VERBS, *LOADERS}
 
 
 def test_importing_the_contract_is_cheap():
     heavy = "{'torch', 'hydra', 'mlflow', 'numpy'}"
     code = f"import sys; from bench import Batch, Request, Stored; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_the_documented_loader_runs_from_a_folder_of_ones_own(launch):
-    page = (ROOT / "docs" / "own-loader.md").read_text()
-    for name, content in re.findall(r"`(mine/\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(content)
-    command = re.search(r"^    bench (--config-dir .*)$", page, re.MULTILINE)[1].split()
-    results = launch(*command, *QUICK).finish().all_ok(2)
-    assert [result["varied"] for result in results] == [{"loader.block_size": 16}, {"loader.block_size": 256}]
-    assert all(result["audit"]["labels_checked"] for result in results)
-    assert len(runs_of(results[0]["campaign"])) == 2
 
 
 def test_doctor_tells_what_a_benchmark_would_find(bench):

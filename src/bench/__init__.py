@@ -1,19 +1,22 @@
-"""An audited benchmark of data loaders: the names that a loader of your own needs, and `load_results`."""
+"""An audited benchmark of data loaders: the names that code of your own needs, and `load_results`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from bench.contracts import Batch, Footprint, Request, Stored, Unsupported
+from bench.loaders.base import Loader
 
 if TYPE_CHECKING:
     from bench.results.table import load_results
+    from bench.stores.base import Store
 
-__all__ = ["Batch", "Footprint", "Request", "Stored", "Unsupported", "load_results"]
+__all__ = ["Batch", "Footprint", "Loader", "Request", "Store", "Stored", "Unsupported", "load_results"]
+
+# These need pandas, which a loader's `import bench` should not wait for.
+_IMPORTED_ON_USE = {"Store": "bench.stores.base", "load_results": "bench.results.table"}
 
 
 def __getattr__(name: str) -> Any:
-    """`load_results` needs pandas, which a loader's `import bench` should not wait for."""
-    if name != "load_results":
+    if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
-    from bench.results.table import load_results
-
-    return load_results
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

@@ -1,120 +1,193 @@
-"""A case: one resolved config, as the objects that it names, and whether a machine can run it."""
+"""A case: one resolved config as the objects that it names, and whether a machine can run it."""
 
+import functools
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from bench.config import WHOLE_EPOCH, Hardware, Settings
-from bench.contracts import Footprint, Request, Unsupported
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.defaults import with_defaults
 from bench.delivery.buffers import BATCHES_HELD, pinned_size
 from bench.host import Limits, version_of
 from bench.io.disk import human_size
 from bench.loaders.base import Loader
 from bench.stores.prepare import Data
-from bench.workloads import Workload
+from bench.workloads.base import StoreWorkload, Workload
 from bench.workloads.window import Window
 
+type OpenEpochs = Callable[[Stored, Request], AbstractContextManager[Epochs]]
+
 _PROCESS_BYTES = 400 * 10**6  # Python with torch imported.
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A case on one machine: the loader with its automatic settings filled in, and what one node needs for it."""
-
-    loader: Loader
-    request: Request
-    output: str
-    workers: int
-    memory_bytes: int
+_TRIAL_OVERHEAD_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
 class Case:
+    """`loader` is None if the workload times the store itself. `on` fits `request` and `loader` to a machine."""
+
     data: Data
-    loader: Loader
+    loader: Loader | None
     workload: Workload
     hardware: Hardware
     settings: Settings
+    request: Request
+
+    def on(self, node: Limits, *, gpu: bool) -> "Case":
+        """This case with its share of a node, and with the loader's automatic settings filled in.
+
+        Raises `Unsupported` if a library is absent, refuses these settings, or would not fit.
+        """
+        ranks = self.hardware.ranks_per_node
+        request = replace(
+            self.request,
+            device="cuda:0" if gpu else "cpu",
+            pin_memory=gpu and self.hardware.transfer == "pinned",
+            cpus=max(1, min(node.cpus // ranks, self.hardware.cpus or node.cpus)),
+            memory_bytes=node.memory_bytes // ranks,
+        )
+        stored = self._sketch()
+        self._check_supported(stored)
+        self.workload.check(stored, request)
+        case = replace(self, request=request)
+        if self.loader is not None:
+            resolved = with_defaults(self.loader.resolve(stored, request), Loader)  # type: ignore[type-abstract]
+            case = replace(case, loader=resolved)
+        _check_room("memory", case.memory_bytes, node.memory_bytes)
+        _check_room("/dev/shm", ranks * case.footprint.shared_bytes, node.shared_bytes)
+        return case
 
     @property
-    def uses_loader(self) -> bool:
-        """Otherwise the store itself is timed, on the CPU, and nothing is asked of its rows but that they are right."""
-        return not hasattr(self.workload, "as_loader")
+    def on_gpu(self) -> bool:
+        return self.request.device != "cpu"
 
     @property
     def streams(self) -> bool:
+        """Whether the trial reads its rows over the network."""
         remote = self.settings.store_url is not None or (self.data.in_place and self.data.outline.remote)
         return remote and self.workload.reads_store and not self.hardware.stage_dir
 
     @property
+    def requires(self) -> tuple[str, ...]:
+        """The distributions whose work is timed."""
+        return self.data.store.requires if self.loader is None else self.loader.requires
+
+    @property
+    def preload(self) -> tuple[str, ...]:
+        return () if self.loader is None else self.loader.preload
+
+    @property
+    def open_epochs(self) -> OpenEpochs:
+        """The function that a trial calls for its batches."""
+        if isinstance(self.workload, StoreWorkload):
+            return functools.partial(self.workload.open, self.data)
+        assert self.loader is not None
+        return self.loader.open
+
+    @property
+    def footprint(self) -> Footprint:
+        if isinstance(self.workload, StoreWorkload):
+            return self.workload.footprint(self._sketch(), self.request)
+        assert self.loader is not None
+        return self.loader.footprint(self._sketch(), self.request)
+
+    @property
+    def workers(self) -> int:
+        """The worker processes of one rank. A loader with no footprint may still have a setting `num_workers`."""
+        return self.footprint.workers or getattr(self.loader, "num_workers", None) or 0
+
+    @property
+    def output(self) -> str:
+        """The layout in which a batch counts as delivered."""
+        if self.settings.output:
+            return self.settings.output
+        if self.on_gpu:
+            return "dense"
+        return "asis" if self.loader is None else "native"
+
+    @property
+    def memory_bytes(self) -> int:
+        """An estimate of the memory that the ranks on one node need together."""
+        stored, footprint = self._sketch(), self.footprint
+        rows = min(self.settings.batch_size, stored.shape[0])
+        dense_on_host = not self.on_gpu and (self.output == "dense" or self.workload.model is not None)
+        batch_bytes = rows * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
+        rank_bytes = _PROCESS_BYTES + 2 * batch_bytes + footprint.memory_bytes
+        if self.request.pin_memory:
+            pinned_row_bytes = stored.row_bytes if footprint.row_bytes is None else footprint.row_bytes
+            rank_bytes += BATCHES_HELD * pinned_size(rows * pinned_row_bytes)
+        return self.hardware.ranks_per_node * rank_bytes
+
+    @property
     def window(self) -> Window:
-        """For one rank."""
+        """When one rank's clock stops."""
         n_samples, seconds = self.settings.n_samples, self.settings.max_seconds
-        if not (n_samples or seconds or self.workload.reads_store):
-            n_samples = WHOLE_EPOCH  # Writing store after store for a set time could fill the disk.
-        window = Window(fresh_epoch=n_samples == WHOLE_EPOCH or self.settings.page_cache == "cold")
-        if n_samples == WHOLE_EPOCH:
-            window = replace(window, one_epoch=True)
-        elif n_samples:
-            window = replace(window, samples=n_samples / self.hardware.ranks)
-        if seconds or not n_samples:
-            window = replace(window, seconds=seconds or self.data.dataset.default_seconds)
-        return window
+        if n_samples is None and seconds is None:
+            if self.workload.reads_store:
+                seconds = self.data.dataset.default_seconds
+            else:
+                n_samples = WHOLE_EPOCH  # Writing store after store for a set time could fill the disk.
+        one_epoch = n_samples == WHOLE_EPOCH
+        return Window(
+            seconds=seconds or math.inf,
+            samples=n_samples / self.hardware.ranks if n_samples and not one_epoch else math.inf,
+            one_epoch=one_epoch,
+            fresh_epoch=one_epoch or self.settings.page_cache == "cold",
+        )
+
+    def expected_seconds(self, samples_per_sec: float) -> float:
+        """How long all its trials take. A window that is set in samples needs this guess at the rate."""
+        window = self.window
+        samples = self.data.outline.shape[0] / self.hardware.ranks if window.one_epoch else window.samples
+        timed = min(window.seconds, samples / samples_per_sec)
+        return self.settings.repeats * (timed + self.workload.warmup_seconds + _TRIAL_OVERHEAD_SECONDS)
 
     def trial_seed(self, trial: int) -> int:
+        """Halved to fit a signed 32-bit integer."""
         return int(np.random.SeedSequence([self.settings.seed, trial]).generate_state(1)[0]) // 2
 
-    def fit(self, node: Limits, *, gpu: bool) -> Fit:
-        """Raise `Unsupported` if the library is absent, refuses these settings, or would not fit."""
-        settings, ranks = self.settings, self.hardware.ranks_per_node
-        stored = replace(self.data.sketch(), remote=self.streams)
-        if absent := absent_libraries(self.loader):
+    def _sketch(self) -> Stored:
+        return replace(self.data.sketch(), remote=self.streams)
+
+    def _check_supported(self, stored: Stored) -> None:
+        loader, store, settings = self.loader, self.data.store, self.settings
+        if loader is not None:
+            if absent := absent_libraries(loader.requires, loader.extra):
+                raise Unsupported(absent)
+            if stored.format not in loader.formats:
+                raise Unsupported(f"This loader does not read {stored.format}. Use store={loader.formats[0]}.")
+            if stored.remote and not loader.streams:
+                raise Unsupported(
+                    "This loader reads only local files. Use dataset.stream=false, or hardware.stage_dir."
+                )
+        if (loader is None or not self.data.in_place) and (absent := absent_libraries(store.requires, store.extra)):
             raise Unsupported(absent)
-        if stored.format not in self.loader.formats:
-            raise Unsupported(f"This loader does not read {stored.format}. Use store={self.loader.formats[0]}.")
-        if stored.remote and not getattr(self.loader, "streams", False):
-            raise Unsupported("This loader reads only local files. Use dataset.stream=false, or hardware.stage_dir.")
         if settings.drop_last and stored.shape[0] // self.hardware.ranks < settings.batch_size:
             raise Unsupported(
                 f"drop_last=true leaves no batch of {settings.batch_size} in {stored.shape[0]} rows. Lower batch_size."
             )
-        request = Request(
-            batch_size=settings.batch_size,
-            shuffle=settings.shuffle,
-            device="cuda:0" if gpu else "cpu",
-            drop_last=settings.drop_last,
-            pin_memory=gpu and self.hardware.transfer == "pinned",
-            cpus=max(1, min(node.cpus // ranks, self.hardware.cpus or node.cpus)),
-            memory_bytes=node.memory_bytes // ranks,
-            world_size=self.hardware.ranks,
-        )
-        loader = self.loader.resolve(stored, request) if hasattr(self.loader, "resolve") else self.loader
-        footprint = loader.footprint(stored, request) if hasattr(loader, "footprint") else Footprint()
-        output = settings.output or ("dense" if gpu else "native" if self.uses_loader else "asis")
-        dense_on_host = not gpu and (output == "dense" or self.workload.model is not None)
-        rows = min(settings.batch_size, stored.shape[0])
-        batch = rows * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
-        to_pin = rows * (stored.row_bytes if footprint.row_bytes is None else footprint.row_bytes)
-        pinned = BATCHES_HELD * pinned_size(to_pin) if request.pin_memory else 0
-        memory = ranks * (_PROCESS_BYTES + 2 * batch + pinned + footprint.memory_bytes)
-        needs = [("memory", memory, node.memory_bytes), ("/dev/shm", ranks * footprint.shared_bytes, node.shared_bytes)]
-        for what, needed, there in needs:
-            if there is not None and needed > there:
-                raise Unsupported(
-                    f"These settings need about {human_size(needed)} of {what}, and there is {human_size(there)}. "
-                    "Lower batch_size, or the loader's workers or buffer."
-                )
-        return Fit(loader, request, output, footprint.workers or getattr(loader, "num_workers", 0) or 0, memory)
 
 
-def absent_libraries(loader: Loader) -> str | None:
-    """What a loader lacks, with the command that installs it."""
-    absent = [name for name in loader.requires if not version_of(name)]
+def absent_libraries(requires: Iterable[str], extra: str | None) -> str | None:
+    """A message that names the distributions that are not installed and the command to install them, or None."""
+    absent = [name for name in requires if not version_of(name)]
     if not absent:
         return None
-    command, checkout = f"pip install {' '.join(absent)}", Path(__file__).parents[2]
-    if extra := getattr(loader, "extra", None):
-        in_checkout = (checkout / "Makefile").exists()
-        command = f"make install EXTRAS={extra}" if in_checkout else f"{command} (the extra `{extra}`)"
+    command = f"pip install {' '.join(absent)}"
+    if extra and (Path(__file__).parents[2] / "Makefile").exists():
+        command = f"make install EXTRAS={extra}"
+    elif extra:
+        command += f" (the extra `{extra}`)"
     return f"Not installed: {', '.join(absent)}. Run: {command}"
+
+
+def _check_room(what: str, needed: int, available: int | None) -> None:
+    if available is not None and needed > available:
+        raise Unsupported(
+            f"These settings need about {human_size(needed)} of {what}, and there is {human_size(available)}. "
+            "Lower batch_size, or the loader's workers or buffer."
+        )

@@ -7,7 +7,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-type Advance = Callable[[int], None]
+type Advance = Callable[[int], None]  # Given the number of steps just done.
+
+_STEPS_IN_A_LOG = 5
 
 # Markup is off because messages quote the user's paths and names.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -35,7 +37,7 @@ def progress(title: str, total: int) -> Iterator[Advance]:
 
     def advance(amount: int) -> None:
         nonlocal done
-        if 5 * (done + amount) // total > 5 * done // total:
+        if _STEPS_IN_A_LOG * (done + amount) // total > _STEPS_IN_A_LOG * done // total:
             say(f" {(done + amount) / total:.0%}", end="")
         done += amount
 
@@ -47,12 +49,12 @@ def progress(title: str, total: int) -> Iterator[Advance]:
 
 
 def shown(path: Path) -> str:
-    """From the working folder, if it lies below it."""
+    """A path as the user should see it: relative to the working folder, if it lies below it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the telling line of its message, which in a relayed traceback is the last."""
+    """An exception's type and its first line, or its last line if a worker has put a traceback into the message."""
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if "Traceback" in str(error) else lines[0]
     return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")

@@ -27,8 +27,8 @@ type Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidat
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The nearest valid name if one is near, or else all of them."""
     names = sorted(choices)
-    for name in difflib.get_close_matches(word, names, n=1, cutoff=0.6):
-        return f"Did you mean {name}?"
+    if near := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
+        return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names) or '(none)'}."
 
 
@@ -36,8 +36,9 @@ def checked(cls: type, values: Mapping[str, Any], section: str = "") -> dict[str
     """Every field of `cls`, in its declared type, from `values` or else from its default."""
     prefix = f"{section}." if section else ""
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
-    for key in values.keys() - fields.keys():
-        raise InputError(f"There is no setting {prefix}{key}. {suggest(str(key), fields)}")
+    for key in values:
+        if key not in fields:
+            raise InputError(f"There is no setting {prefix}{key}. {suggest(str(key), fields)}")
     result = {}
     for name, field in fields.items():
         if name in values:

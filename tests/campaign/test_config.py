@@ -5,15 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.campaign.composer import Composer
+from bench.campaign.composer import open_composer
 from bench.campaign.expand import expand
-from bench.campaign.plan import plan
 from support import CONF, EVERY_LOADER, QUICK, ROOT, counts, write
-
-
-def planned(*arguments, config_dir=None):
-    composer = Composer(config_dir and Path(config_dir))
-    return plan(composer, expand(composer, arguments, multirun=True))
+from support.planning import planned
 
 
 def names(*arguments, **options):
@@ -49,7 +44,9 @@ def names(*arguments, **options):
         ("hardware.partition=gpu", ["hardware=slurm_gpu"]),
         ("hardware.stage_dir=${TMPDIR}", ["$NAME"]),
         ("loader=anndata_backed store.shard_size=64", ["h5ad", "store.shard_size"]),
-        ("hydra.job.chdir=true", ["Leave it off"]),
+        ("+batchsize=3", ["Did you mean batch_size?"]),
+        ("note=x", ["no setting note", "+note="]),
+        ("tune.budget_seconds=5", ["no setting tune.budget_seconds"]),
         ("resume=true", ["hydra.sweep.dir"]),
         ("detach=true", ["slurm"]),
         ("dry_run=true,false -m", ["cannot be swept"]),
@@ -124,7 +121,11 @@ def test_a_wrong_file_of_ones_own_is_refused(bench, name, content, words):
 def test_every_config_composes(file):
     choice = f"{file.parent.name}={file.stem}"
     needs_data = choice in ("dataset=files", "dataset=tiledb", "dataset=lamin", "dataset=tahoe100m")
-    assert expand(Composer(), [choice], multirun=True) if needs_data else planned(choice)
+    if needs_data:
+        with open_composer() as composer:
+            assert expand(composer, [choice])
+    else:
+        assert planned(choice)
 
 
 def test_a_setting_goes_to_the_loaders_that_have_it():

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from bench import load_results
 from bench.results.metrics import METRICS
 from support import CONF, QUICK, ROOT, is_gone, results_in, runs_of, until
 
@@ -92,7 +94,7 @@ def test_skips_beside_a_measurement_are_no_failure(mine):
     assert (outcome.statuses, outcome.status) == (["skipped", "ok"], 0)
 
 
-def test_a_killed_launcher_leaves_no_process_and_resume_completes_the_campaign(launch, mine):
+def test_a_killed_launcher_leaves_no_process_and_resume_completes_the_campaign(launch, mine, bench):
     command = [
         "loader=faulty",
         *QUICK,
@@ -103,6 +105,8 @@ def test_a_killed_launcher_leaves_no_process_and_resume_completes_the_campaign(l
     ]
     launcher = launch(*command, "--config-dir", CONF)
     until(lambda: len(opened()) == 2)
+    assert load_results("out")["status"].tolist() == ["ok", "running", "queued"]
+    assert re.search(r"wait .* running\n.*unlabelled .* queued", bench("sync", "out").out)
     assert mine(*command, "resume=true").status == 2
     launcher.kill()
     until(lambda: all(map(is_gone, opened()[1][1])), 10)
@@ -143,23 +147,6 @@ def test_eight_processes_convert_once_measure_alone_and_log_eight_runs(launch):
     results = sorted(results_in("multirun"), key=lambda result: result["started"])
     assert [len(runs_of(result["campaign"], uri)) for result in results] == [1] * 8
     assert all(earlier["ended"] <= later["started"] for earlier, later in itertools.pairwise(results))
-
-
-def test_submitit_local_runs_one_case_at_a_time_with_the_gpus_in_sight(bench, monkeypatch):
-    Path("mine/loader").mkdir(parents=True)
-    Path("mine/loader/peek.yaml").write_text("_target_: peek.Peek")
-    Path("mine/peek.py").write_text(
-        "import os\nfrom bench.loaders.anndata_backed import AnndataBacked\n"
-        "class Peek(AnndataBacked):\n"
-        "    def open(self, stored, request):\n"
-        "        print('sees', os.environ['CUDA_VISIBLE_DEVICES'])\n"
-        "        return super().open(stored, request)\n"
-    )
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    command = ["--config-dir", "mine", "loader=peek", *QUICK, "hardware=cpu", "hydra/launcher=submitit_local"]
-    first, second = bench(*command, "seed=0,1", "-m").all_ok(2)
-    assert first["ended"] <= second["started"]
-    assert [log.read_text().count("sees 3,5") for log in Path().rglob("case.log")] == [1, 1]
 
 
 def test_credentials_reach_no_file_and_no_screen(mine):

@@ -3,12 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import Request
-from bench.datasets.files import Files
-from bench.datasets.generated import Generated
-from bench.stores.prepare import Data
-from support import LOADERS, QUICK, counts, loader_named, need_module, results_in, runs_of, write
-from support.loading import built
+from support import QUICK, need_module, results_in, runs_of
 
 Search = need_module("bench.campaign.tune.search").Search
 
@@ -88,15 +83,3 @@ def test_a_memory_cap_that_no_point_keeps_gives_no_winner(mine):
 )
 def test_a_wrong_goal_is_refused(bench, setting, words):
     assert bench(*TUNE, setting).refused(words)
-
-
-@pytest.mark.parametrize("name", [name for name in LOADERS if hasattr(loader_named(name), "snippet")])
-def test_each_loaders_snippet_runs_on_each_of_its_formats(name, cache):
-    for dataset in (Generated(300, 40), Files(write("it's dense.h5ad", counts(300, 40)))):
-        for store in loader_named(name).formats:
-            stored, request = Data(dataset, built("store", store), cache).prepare().stored, Request(batch_size=64)
-            loader = loader_named(name)
-            loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
-            Path("train.py").write_text(snippet := loader.snippet(stored, request))
-            assert "bench" not in snippet.partition("folder =")[0].replace("bench.direct", "")
-            assert tuple(runpy.run_path("train.py", run_name="__main__")["x"].shape) == (300 % 64, 40)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import load_results
 from support import CONF, QUICK, results_in, runs_of, until
 from support.cluster import running_cluster
 
@@ -102,6 +103,7 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
     assert "bench sync out" in detached.out
     assert "2 of 2 cases are still queued or running" in submit("sync", "out").finish().err
     until(faults)
+    assert load_results("out")["status"].tolist() == ["running", "queued"]
     cluster.ask("scontrol", "update", f"JobId={job_of(0)}", "EndTime=now+1")
     until(lambda: not cluster.ask("squeue", "-h"), 200)
     collected = submit("sync", "out").finish()

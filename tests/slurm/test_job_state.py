@@ -7,7 +7,7 @@ import pytest
 
 from bench.results.folder import CaseFolder
 from bench.slurm import commands
-from bench.slurm.job_state import fate, is_alive
+from bench.slurm.job_state import how_it_ended, is_alive
 from support.results import made_up
 
 
@@ -31,14 +31,14 @@ from support.results import made_up
 def test_a_dead_job_gets_its_reason_with_or_without_a_record_of_it(state, log, words, monkeypatch):
     monkeypatch.setenv("PATH", "")
     Path("7_0_log.out").write_text(log)
-    queue = {"7": (state, "None")} if state else {}
+    queue = {"7": commands.QueueEntry(state, "None")} if state else {}
     assert not is_alive("7", queue)
-    assert words in fate("7", queue, Path()).reason
+    assert words in how_it_ended("7", queue, Path()).reason
 
 
 def test_a_colleagues_job_is_not_given_up_for_being_absent_from_ones_own_queue(bench, monkeypatch):
     folder = CaseFolder(Path("0").absolute())
-    folder.begin(made_up([], status="failed"))
+    folder.begin(made_up([], status=None, state="queued", collected=False))
     folder.record_job("7")
     monkeypatch.setattr(commands, "queue", dict)
     with monkeypatch.context() as colleague:
@@ -52,4 +52,4 @@ def test_accounting_is_asked_once_the_queue_has_forgotten(monkeypatch):
     Path("sacct").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
     assert commands.accounted_state("7") == "CANCELLED"
-    assert fate("7", {}, Path()).reason == "SLURM job 7 was cancelled."
+    assert how_it_ended("7", {}, Path()).reason == "SLURM job 7 was cancelled."

@@ -34,7 +34,8 @@ def loader_named(name, **settings):
 LOADERS = [
     name
     for name in EVERY_LOADER
-    if (HAS_DEEPLAKE or name != "deeplake") and (os.environ.get("CI") or not absent_libraries(loader_named(name)))
+    if (HAS_DEEPLAKE or name != "deeplake")
+    and (os.environ.get("CI") or not absent_libraries(loader_named(name).requires, None))
 ]
 
 

@@ -4,15 +4,15 @@ import numpy as np
 from hydra.utils import instantiate
 
 from bench import Request
+from bench.campaign.composer import open_composer
 from bench.delivery.choose import open_delivery
 from bench.stores.prepare import Data
 from support import LOADERS, loader_named
 
 
 def built(group, name, **settings):
-    from bench.campaign.composer import Composer
-
-    return instantiate(Composer().group_config(group, name), **settings)
+    with open_composer() as composer:
+        return instantiate(composer.group_config(group, name), **settings)
 
 
 def loaders_for(x, turn=None):
@@ -36,7 +36,7 @@ def one_epoch(loader, dataset, store, cache, **request):
     """The matrix and the labels as text, both put back in the source's order."""
     stored = Data(dataset, store, cache).prepare().stored
     request = Request(**{"batch_size": 16, **request})
-    loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
+    loader = loader.resolve(stored, request)
     with loader.open(stored, request) as epochs:
         delivered = open_delivery("cpu", "dense").deliver(epochs(0))
         batches = [(batch.x.numpy().copy(), batch.rows, batch.given_labels) for batch in delivered]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.trial import ceilings, cuda, setup
+from bench.trial import ceilings, cuda, machine
 from support import LOADERS, QUICK, loader_named, need
 
 BUS = 1e6  # Far below any other limit.
@@ -17,7 +17,7 @@ BUS = 1e6  # Far below any other limit.
 
 @pytest.fixture
 def on_the_double(mine, monkeypatch):
-    monkeypatch.setattr(setup, "probe_cuda", lambda: cuda.Cuda(("a test double",) * 2))
+    monkeypatch.setattr(machine, "probe_cuda", lambda: cuda.Cuda(("a test double",) * 2))
     monkeypatch.setattr(cuda, "bus_bytes_per_sec", lambda device: BUS)
     monkeypatch.setattr(ceilings, "LEAST_STORE_BYTES", 0)
     return lambda *more: mine(*QUICK, "loader=on_the_double", "hardware=gpu", "batch_size=200", *more)
@@ -45,7 +45,7 @@ def test_the_result_says_how_batches_crossed_the_bus_and_how_near_its_limit(on_t
 
 
 def test_ranks_on_gpus_meet_without_nccl_and_have_a_bus_each(on_the_double, monkeypatch):
-    monkeypatch.setattr(setup.Setup, "device", lambda self, rank: "cuda:0")  # The double is one GPU in each process.
+    monkeypatch.setattr(machine, "device_of", lambda case, rank: "cuda:0")  # The double is one GPU in each process.
     [result] = on_the_double("hardware.ranks=2").all_ok(1)
     assert result["metrics"]["host_bus_mb_per_sec"] == 2 * BUS / 1e6
 
@@ -80,10 +80,9 @@ int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
 """
 FORK_A_CHILD = """
 import sys
-from bench.trial import server
-server.start(sys.argv[1:])
-child = server.CONTEXT.Process(target=exec, args=(f"import sys; assert sys.modules.keys() >= {set(sys.argv[1:])}",))
-child.start()
+from bench.trial.server import SERVER
+SERVER.start(sys.argv[1:])
+child = SERVER.fork(exec, f"import sys; assert sys.modules.keys() >= {set(sys.argv[1:])}")
 child.join()
 sys.exit(child.exitcode)
 """
@@ -103,7 +102,5 @@ def test_cuda_stays_uninitialised_in_the_fork_server():
 
     Path("asks.py").write_text("import torch\nassert torch.cuda.is_available()")
     Path("starts.py").write_text("import torch\ntorch._C._cuda_getDeviceCount()")
-    assert not starts_cuda(
-        "asks", *(module for name in LOADERS for module in getattr(loader_named(name), "preload", ()))
-    )
+    assert not starts_cuda("asks", *(module for name in LOADERS for module in loader_named(name).preload))
     assert starts_cuda("starts")

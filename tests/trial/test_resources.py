@@ -8,12 +8,9 @@ import numpy as np
 import pytest
 
 from bench import Unsupported, host
-from bench.campaign.build import build_case
-from bench.campaign.composer import Composer
-from bench.campaign.expand import expand
-from bench.campaign.plan import plan
 from bench.trial import page_cache
 from support import QUICK, runs_of
+from support.planning import planned
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -105,13 +102,11 @@ def test_limits_are_those_of_the_tightest_cgroup(tmp_path):
 
 
 def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estimate():
-    composer = Composer()
-    [planned] = plan(composer, expand(composer, ["loader=mapped_collection", "dataset=tahoe_like"], multirun=False))
-    case = build_case(planned.config)
+    case = planned("loader=mapped_collection", "dataset=tahoe_like")[0].case
     machines = [host.Limits(1, 2**36), host.Limits(64, 2**36), host.Limits(64, 2**32)]
-    assert [case.fit(machine, gpu=False).workers for machine in machines] == [0, 8, 2]
+    assert [case.on(machine, gpu=False).workers for machine in machines] == [0, 8, 2]
     with pytest.raises(Unsupported, match=r"about 1\.0 GB of /dev/shm, and there is 64 MB"):
-        case.fit(host.Limits(2, 2**36, 64 * 10**6), gpu=False)
+        case.on(host.Limits(2, 2**36, 64 * 10**6), gpu=False)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +118,7 @@ def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estim
     ],
 )
 def test_footprints_count_pinned_memory_in_powers_of_two(loader, more_bytes):
-    composer, machine = Composer(), host.Limits(4, 2**36)
-    command = [f"loader={loader}", "dataset=tahoe_like", "hardware.transfer=pinned,sync"]
-    pinned, blocking = (planned.case for planned in plan(composer, expand(composer, command, multirun=True)))
-    assert pinned.fit(machine, gpu=True).memory_bytes - blocking.fit(machine, gpu=True).memory_bytes == more_bytes
+    machine = host.Limits(4, 2**36)
+    cases = planned(f"loader={loader}", "dataset=tahoe_like", "hardware.transfer=pinned,sync")
+    pinned, blocking = (each.case for each in cases)
+    assert pinned.on(machine, gpu=True).memory_bytes - blocking.on(machine, gpu=True).memory_bytes == more_bytes

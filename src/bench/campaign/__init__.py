@@ -1,1 +1,1 @@
-"""All the cases of one command: expand, check, prepare, launch, collect. The only layer that knows Hydra."""
+"""From a command's overrides to its results: expand them into cases, plan, run, and sum up. `run` is the entry."""

@@ -1,6 +1,9 @@
 """Check a composed config against its schemas, and instantiate the objects that it names."""
 
 import dataclasses
+import difflib
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 from hydra.errors import HydraException
@@ -8,36 +11,127 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from bench.campaign.composer import Composer
 from bench.case import Case
 from bench.config import Hardware, LaminTracking, Settings, Tracking
 from bench.console import one_line
-from bench.contracts import InputError, Unsupported
+from bench.contracts import InputError, Request, Unsupported
+from bench.datasets.base import Dataset
 from bench.datasets.source import Outline
+from bench.defaults import missing_members, with_defaults
 from bench.io.cache import Cache
+from bench.loaders.base import Loader
+from bench.redact import HIDDEN
 from bench.results.schema import flatten
 from bench.schema import checked, suggest
+from bench.stores.base import Store
 from bench.stores.prepare import Data
+from bench.workloads.base import StoreWorkload, Workload
 
 type Config = dict[str, Any]
 
-_TARGETED = ("dataset", "store", "loader", "workload")
-_SECTIONS = {"hardware": Hardware, "mlflow": Tracking, "lamin": LaminTracking}
+# The sections that name a class in `_target_`, with the base class of each, and those with a fixed schema.
+TARGETED: dict[str, type] = {"dataset": Dataset, "store": Store, "loader": Loader, "workload": Workload}
+_FIXED = {"hardware": Hardware, "mlflow": Tracking, "lamin": LaminTracking}
+_SETTINGS = [field.name for field in dataclasses.fields(Settings)]
+_TOP_LEVEL = [*TARGETED, *_FIXED, "sweep", *_SETTINGS]
+
+logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # It logs the import errors that it also raises.
 
 
-def settings_of(config: DictConfig, section: str) -> set[str]:
+def settings_of(section: str, node: Mapping[Any, Any]) -> set[str]:
     """The keys that this choice of a group takes: its class's fields, whether or not its YAML lists them."""
-    node = config.get(section) or {}
+    names = set(node) - {"_target_"}
     target = _target(section, node) if "_target_" in node else None
-    fields = dataclasses.fields(target) if dataclasses.is_dataclass(target) else ()
-    return {*node, *(field.name for field in fields)} - {"_target_"}
+    if dataclasses.is_dataclass(target):
+        names |= {field.name for field in dataclasses.fields(target)}
+    return names
+
+
+def unknown_setting(key: str, config: DictConfig) -> InputError:
+    plain: Any = OmegaConf.to_container(config)
+    hint = _likely_meant(key, plain) or f"{suggest(key, _TOP_LEVEL)} To keep a note with the results, write +{key}=..."
+    return InputError(f"There is no setting {key}. {hint}")
 
 
 def resolve(composed: DictConfig) -> Config:
     """Plain values, of the types that the schemas declare. The store may still be `auto`."""
+    config = _interpolated(composed)
+    for section in (*TARGETED, *_FIXED):
+        if not isinstance(config.get(section), dict):
+            raise InputError(f"{section} should be a group of settings, such as {section}.key=value.")
+    for key, value in flatten(config).items():
+        if isinstance(value, str) and (value == HIDDEN or f"{HIDDEN}@" in value or f"={HIDDEN}" in value):
+            raise InputError(f"The credentials in {key} were not saved with this config. Add {key}=... again.")
+    # A user may add keys of their own, such as +note=x. They are kept with the result, and have no other effect.
+    notes = {key: value for key, value in config.items() if key not in _TOP_LEVEL}
+    for key in notes:
+        if hint := _likely_meant(key, config):
+            raise InputError(f"There is no setting {key}. {hint}")
+
+    workload = _target("workload", config["workload"])
+    has_loader = not (isinstance(workload, type) and issubclass(workload, StoreWorkload))
+    return {
+        "dataset": checked_section("dataset", config["dataset"]),
+        "store": checked_section("store", config["store"]) if "_target_" in config["store"] else config["store"],
+        "loader": checked_section("loader", config["loader"]) if has_loader else {},
+        "workload": checked_section("workload", config["workload"]),
+        **{section: checked(schema, config[section], section) for section, schema in _FIXED.items()},
+        **checked(Settings, {key: value for key, value in config.items() if key in _SETTINGS}),
+        **notes,
+    }
+
+
+def checked_section(section: str, node: Config) -> Config:
+    """With defaults filled in and numbers in their declared types. Richer values stay as the YAML has them."""
+    arguments = _arguments(section, node)
+    return node | {key: value for key, value in arguments.items() if isinstance(value, int | float | str | None)}
+
+
+def build(section: str, node: Config) -> Any:
+    """The object that a section's `_target_` names, with its base class's defaults for any member that it lacks."""
+    arguments = _arguments(section, node)
     try:
-        task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in ("hydra", "sweep")])
-        config: Config = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+        # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
+        instance = instantiate({"_target_": node["_target_"], "_partial_": True})(**arguments)
+    except (HydraException, TypeError, ValueError, Unsupported) as error:
+        raise InputError(f"Cannot build the {section} {node['_target_']}: {one_line(error)}") from None
+    base = TARGETED[section]
+    if missing := missing_members(instance, base):
+        names = " and ".join(f"`{name}`" for name in missing)
+        raise InputError(
+            f"The {section} {node['_target_']} lacks {names}. See the base class {base.__module__}.{base.__name__}."
+        )
+    instance = with_defaults(instance, base)
+    _check_tuples(instance, section, node["_target_"])
+    return instance
+
+
+def build_case(config: Config, outline: Outline | None = None) -> Case:
+    settings = Settings(**checked(Settings, {name: config[name] for name in _SETTINGS}))
+    hardware = Hardware(**checked(Hardware, config["hardware"], "hardware"))
+    workload = build("workload", config["workload"])
+    data = Data(
+        dataset=build("dataset", config["dataset"]),
+        store=build("store", config["store"]),
+        cache=Cache.at(settings.data_dir),
+        converts=workload.reads_store,
+        known_outline=outline,
+    )
+    request = Request(
+        batch_size=settings.batch_size,
+        shuffle=settings.shuffle,
+        drop_last=settings.drop_last,
+        world_size=hardware.ranks,
+    )
+    if isinstance(workload, StoreWorkload):
+        return Case(data, None, workload, dataclasses.replace(hardware, device="cpu"), settings, request)
+    return Case(data, build("loader", config["loader"]), workload, hardware, settings, request)
+
+
+def _interpolated(composed: DictConfig) -> Config:
+    task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in ("hydra", "sweep")])
+    try:
+        config: Any = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no default. Add {error.full_key}=...") from None
     except OmegaConfBaseException as error:
@@ -45,65 +139,18 @@ def resolve(composed: DictConfig) -> Config:
         raise InputError(
             f"Cannot resolve {error.full_key}: {cause}. Write a shell variable as $NAME, without braces."
         ) from None
-
-    groups = (*_TARGETED, *_SECTIONS)
-    top = {key: value for key, value in config.items() if key not in groups}
-    known = {*groups, "sweep", *(field.name for field in dataclasses.fields(Settings))}
-    for key in top.keys() - known:
-        dotted = [name for name in flatten(config) if name.endswith(f".{key}")]
-        raise InputError(
-            f"There is no setting {key}. {f'Did you mean {dotted[0]}?' if dotted else suggest(key, known)}"
-        )
-    for section in groups:
-        if not isinstance(config.get(section), dict):
-            raise InputError(f"{section} should be a group of settings, such as {section}.key=value.")
-    has_loader = not hasattr(_target("workload", config["workload"]), "as_loader")
-    return {
-        **{section: _checked_section(section, config[section]) for section in _TARGETED},
-        **({} if has_loader else {"loader": {}}),
-        **{section: checked(schema, config[section], section) for section, schema in _SECTIONS.items()},
-        **checked(Settings, top),
-    }
+    return dict(config)
 
 
-def choose_store(composer: Composer, config: Config, formats_in_place: tuple[str, ...]) -> tuple[str, Config]:
-    """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
-    formats = _instance("loader", config["loader"]).formats if config["loader"] else (*formats_in_place, "h5ad")
-    name = next((name for name in formats if name in formats_in_place), formats[0])
-    if name not in composer.options("store"):
-        raise InputError(f"The loader's first format, {name}, is no store. {suggest(name, composer.options('store'))}")
-    defaults: Config = OmegaConf.to_container(composer.group_config("store", name), resolve=True)  # type: ignore[assignment]
-    given = {key: value for key, value in config["store"].items() if value is not None and key in defaults}
-    return name, _checked_section("store", defaults | given)
+def _likely_meant(key: str, config: Config) -> str | None:
+    """A hint, if an unknown top-level key looks like a mistyped setting, or like one that has lost its section."""
+    sections = {name: config[name] for name in (*TARGETED, *_FIXED) if name in config}
+    candidates = [name for name in flatten(sections) if name.endswith(f".{key}")]
+    candidates += difflib.get_close_matches(key, _TOP_LEVEL, n=1, cutoff=0.8)
+    return f"Did you mean {candidates[0]}?" if candidates else None
 
 
-def build_dataset(config: Config) -> Any:
-    return _instance("dataset", config["dataset"])
-
-
-def build_case(config: Config, outline: Outline | None = None) -> Case:
-    settings = Settings(**checked(Settings, {field.name: config[field.name] for field in dataclasses.fields(Settings)}))
-    workload, hardware = (
-        _instance("workload", config["workload"]),
-        Hardware(**checked(Hardware, config["hardware"], "hardware")),
-    )
-    data = Data(
-        build_dataset(config),
-        _instance("store", config["store"]),
-        Cache.at(settings.data_dir),
-        workload.reads_store,
-        outline,
-    )
-    return Case(
-        data=data,
-        loader=_instance("loader", config["loader"]) if config["loader"] else workload.as_loader(data),
-        workload=workload,
-        hardware=hardware if config["loader"] else dataclasses.replace(hardware, device="cpu"),
-        settings=settings,
-    )
-
-
-def _target(section: str, node: Any) -> Any:
+def _target(section: str, node: Mapping[Any, Any]) -> Any:
     if "_target_" not in node:
         raise InputError(f"The {section}'s YAML has no _target_. Add a line such as `_target_: my_module.MyClass`.")
     try:
@@ -116,33 +163,27 @@ def _target(section: str, node: Any) -> Any:
 
 
 def _arguments(section: str, node: Config) -> Config:
+    """The constructor's arguments. If the target is a dataclass, they are checked against its fields."""
     target = _target(section, node)
     given = {
         key: instantiate(value) if isinstance(value, dict) and "_target_" in value else value
         for key, value in node.items()
         if key != "_target_"
     }
-    return checked(target, given, section) if isinstance(target, type) and dataclasses.is_dataclass(target) else given
+    if isinstance(target, type) and dataclasses.is_dataclass(target):
+        return checked(target, given, section)
+    return given
 
 
-def _checked_section(section: str, node: Config) -> Config:
-    """With defaults filled in and numbers in their declared types. Richer values stay as the YAML has them."""
-    if section == "store" and "_target_" not in node:
-        return node
-    plain = int | float | str | None
-    return node | {key: value for key, value in _arguments(section, node).items() if isinstance(value, plain)}
-
-
-def _instance(section: str, node: Config) -> Any:
-    # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
-    try:
-        instance = instantiate({"_target_": node.get("_target_"), "_partial_": True})(**_arguments(section, node))
-    except (HydraException, TypeError, ValueError, Unsupported) as error:
-        raise InputError(f"Cannot build the {section} {node.get('_target_')}: {one_line(error)}") from None
-    for name in ("formats", "requires", "open") if section == "loader" else ():
-        if not hasattr(instance, name) or isinstance(getattr(instance, name), str) or not instance.formats:
-            raise InputError(
-                f"{node['_target_']} needs an `open` method, and the tuples `formats` and `requires`. "
-                "See docs/own-loader.md."
-            )
-    return instance
+def _check_tuples(instance: Any, section: str, target: str) -> None:
+    """`("h5ad")` is an easy slip for `("h5ad",)`, and would be read letter by letter."""
+    members = {}
+    if section == "loader":
+        members = {"formats": instance.formats, "requires": instance.requires, "preload": instance.preload}
+        if not instance.formats:
+            raise InputError(f"`formats` of {target} is empty. Name the stores that it reads, as in ('h5ad',).")
+    elif section == "store":
+        members = {"requires": instance.requires}
+    for name, value in members.items():
+        if isinstance(value, str):
+            raise InputError(f"`{name}` of {target} should be a tuple. Write ({value!r},) with the comma.")

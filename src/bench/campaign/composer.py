@@ -1,95 +1,112 @@
-"""Hydra's config loader over conf/ and the user's own folder, with errors of one line."""
+"""Hydra's config loader, with a cache and with errors of one line."""
 
-import codecs
 import functools
-import logging
 import re
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from hydra.version import setbase
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.campaign.overrides import key_of
+from bench.campaign.search_path import CONFIG_DIR
 from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.schema import suggest
 
 
+# Composing takes a tenth of a second, and the step before Hydra and the sweeper both ask for the same config.
+_composed: dict[tuple[str, ...], DictConfig] = {}
+
+
 class Composer:
-    def __init__(self, config_dir: Path | None = None, config_name: str = "config") -> None:
-        self.config_dir, self.config_name = config_dir and config_dir.expanduser().absolute(), config_name
-        search_path = create_config_search_path(str(CONF))
-        if self.config_dir:
-            self._mended = tempfile.TemporaryDirectory()
-            _check_and_mend(self.config_dir, Path(self._mended.name))
-            for folder in (self._mended.name, self.config_dir):
-                search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-            make_importable(self.config_dir)
-        logging.getLogger("hydra").setLevel(logging.CRITICAL)  # It logs the import errors that it also raises.
-        setbase("1.3")
-        GlobalHydra.instance().clear()
-        self.hydra = Hydra.create_main_hydra2("bench", search_path)
-        self.options = functools.cache(self.hydra.config_loader.get_group_options)
-        self._compose = functools.cache(self._load)
+    def __init__(self, loader: ConfigLoader, config_name: str) -> None:
+        self._loader = loader
+        self._config_name = config_name
+        self.options = functools.cache(self._options)
+        self.group_config = functools.cache(self._group_config)
+
+    def compose(self, overrides: Sequence[str]) -> DictConfig:
+        """The result is shared between callers, so copy it before changing it."""
+        hydras_last = sorted(overrides, key=lambda override: key_of(override).startswith("hydra"))
+        return self._load(self._config_name, hydras_last)
 
     def choose(self, group: str, typed: str) -> str:
         """The option that was meant: `scDataset` and `MappedCollection` are how their authors spell them."""
         options = self.options(group)
-        for option in sorted(options, key=typed.__ne__):
-            if re.sub(r"[-_]", "", option.lower()) == re.sub(r"[-_]", "", typed.lower()):
+        if typed in options:
+            return typed
+        for option in options:
+            if _bare(option) == _bare(typed):
                 return option
         hint = suggest(typed, options)
         if group == "dataset" and re.search(r"[./]", typed):
             hint = f"For your own files, use dataset=files dataset.path={typed}"
         raise InputError(f"There is no {group}={typed}. {hint}")
 
-    def compose(self, overrides: Sequence[str]) -> DictConfig:
-        """Shared between callers: copy it before changing it."""
-        return self._compose(self.config_name, tuple(overrides))
+    @property
+    def user_folders(self) -> dict[str, Path]:
+        """The folders that the user gave, by their flags."""
+        flags = {"main": "--config-path", CONFIG_DIR: CONFIG_DIR}
+        folders = {
+            flags[entry.provider]: Path(entry.path.removeprefix("file://"))
+            for entry in self._loader.get_search_path().get_path()
+            if entry.provider in flags
+        }
+        return {flag: folder for flag, folder in folders.items() if folder != CONF}
 
-    def group_config(self, group: str, option: str) -> DictConfig:
-        section: DictConfig = self._compose(f"{group}/{option}", ())[group]
+    @property
+    def flags(self) -> list[str]:
+        """The part of a command line that leads to the same config files."""
+        flags = []
+        for flag, folder in self.user_folders.items():
+            flags += [flag, str(folder)]
+        if self._config_name != "config":
+            flags += ["--config-name", self._config_name]
+        return flags
+
+    def _options(self, group: str) -> list[str]:
+        """The names of a group's files, or none if it is no group. Hydra's own method copies all its sources first."""
+        sources = [source for source in self._loader.get_sources() if source.is_group(group)]
+        return sorted({name for source in sources for name in source.list(group, ObjectType.CONFIG)})
+
+    def _group_config(self, group: str, option: str) -> DictConfig:
+        """One file of a group, such as store/zarr.yaml. It is empty if the file puts its settings elsewhere."""
+        section: DictConfig = self._load(f"{group}/{option}", []).get(group, DictConfig({}))
         return section
 
-    def _load(self, name: str, overrides: tuple[str, ...]) -> DictConfig:
-        try:
-            return self.hydra.config_loader.load_configuration(name, list(overrides), RunMode.RUN)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-            lines = (str(error) or str(error.__cause__)).split("\n\n")[0].splitlines()
-            raise InputError(
-                f"Cannot compose {' '.join(overrides) or name}: {' '.join(map(str.strip, lines[:4]))}"
-            ) from None
+    def _load(self, name: str, overrides: list[str]) -> DictConfig:
+        key = (name, *overrides)
+        if key not in _composed:
+            try:
+                _composed[key] = self._loader.load_configuration(name, overrides, RunMode.RUN)
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+                raise InputError(f"Cannot compose {name}: {first_paragraph(error)}") from None
+        return _composed[key]
 
 
-def make_importable(config_dir: Path) -> None:
-    """A user's module may lie at the top of their folder, or beside its YAML."""
-    sys.path.extend(folder for folder in (str(config_dir), str(config_dir / "loader")) if folder not in sys.path)
+@contextmanager
+def open_composer(config_path: Path = CONF, config_name: str = "config") -> Iterator[Composer]:
+    """For code that runs outside `@hydra.main`. Each command starts with this, and reads the files afresh."""
+    _composed.clear()
+    with initialize_config_dir(str(config_path), job_name="bench", version_base="1.3"):
+        yield Composer(GlobalHydra.instance().config_loader(), config_name)
 
 
-def _check_and_mend(config_dir: Path, mended: Path) -> None:
-    """Copy the files that Hydra would overlook or misread to `mended`, which is searched first."""
-    if not config_dir.is_dir():
-        raise InputError(f"--config-dir {config_dir} is not a folder.")
-    for file in (file for pattern in ("*.y*ml", "*/*.y*ml") for file in config_dir.glob(pattern)):
-        name = file.relative_to(config_dir).with_suffix(".yaml")
-        if (CONF / name).exists() and not CONF.samefile(config_dir):
-            hint = ", and give --config-name" * (len(name.parts) == 1)
-            raise InputError(
-                f"{file} has the name of a built-in config, which Hydra would use instead. Rename it{hint}."
-            )
-        raw = file.read_bytes()
-        encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        # A byte-order mark hides a `# @package` line.
-        if encoding == "utf-16" or raw.startswith(codecs.BOM_UTF8) or file.suffix == ".yml":
-            (mended / name).parent.mkdir(exist_ok=True)
-            (mended / name).write_text(raw.decode(encoding, errors="replace"), encoding="utf-8")
+def first_paragraph(error: Exception) -> str:
+    """The start of one of Hydra's long messages, on one line."""
+    message = str(error) or str(error.__cause__)
+    lines = message.partition("\n\n")[0].splitlines()
+    return " ".join(line.strip() for line in lines[:4])
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_]", "", name.lower())

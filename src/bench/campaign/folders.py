@@ -1,100 +1,158 @@
-"""Where a campaign lands, and which of its cases an earlier run there has dealt with."""
+"""Where a campaign and each of its cases land, and what an earlier command left there."""
 
-import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
-from bench.campaign.plan import Planned
+from bench.campaign.jobs import job_config
+from bench.campaign.overrides import key_of, overrides_in
 from bench.contracts import InputError
+from bench.plan import Plan, PlannedCase
 from bench.redact import redact
-from bench.results.folder import LAUNCHER_LOCK, CaseFolder, find_cases, read_all
+from bench.results.folder import CAMPAIGN_MARKER, LAUNCHER_LOCK, CaseFolder, find_cases, read_all
 from bench.results.schema import Result
 
+type Earlier = dict[str, tuple[CaseFolder, Result]]  # By the cases' keys.
 
-class Folders:
-    def __init__(self, cases: Sequence[Planned]) -> None:
-        hydra, resume = cases[0].hydra, cases[0].case.settings.resume
-        typed = {override.partition("=")[0].lstrip("+") for override in hydra.overrides.hydra}
-        if "hydra.sweep.subdir" in typed:
-            raise InputError("Cases are numbered, so hydra.sweep.subdir cannot be set. Each result names what varied.")
-        if hydra.job.chdir:
-            raise InputError("hydra.job.chdir would change what relative paths mean. Leave it off.")
-        as_run = "hydra.run.dir" in typed and "hydra.sweep.dir" not in typed
-        self.root = Path(str(hydra.run.dir if as_run else hydra.sweep.dir)).expanduser().absolute()
-        self._chosen = as_run or "hydra.sweep.dir" in typed or (resume and self.root.is_dir())
-        self._flat = as_run and len(cases) == 1
-        self._resume = resume
-        if resume and not self._chosen:
-            raise InputError("resume=true needs the campaign to resume. Add hydra.sweep.dir=multirun/...")
+_HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+_NUMBERED = "${hydra.job.num}"
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Create the folder, and keep other launchers out of it."""
-        try:
-            self._create()
-            lock = FileLock(self.root / LAUNCHER_LOCK)
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise InputError(
-                f"Another campaign is running in {self.root}. Wait for it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.root}: {error.strerror}. Set hydra.sweep.dir=... to another folder."
-            ) from None
-        try:
-            self.earlier()  # Another campaign may have come and gone since this one was planned.
-            self._chosen = self._resume = True  # Whatever is there from now on is its own.
-            yield
-        finally:
-            lock.release()
 
-    def earlier(self) -> dict[str, tuple[CaseFolder, Result]]:
-        """By key, the cases that are there already."""
-        below = find_cases([self.root]) if self._chosen and self.root.is_dir() else []
-        own = [folder for folder in below if self.root.resolve() in (folder.path, folder.path.parent)]
-        if own and not self._resume:
+def choose_root(composed: DictConfig, *, in_run_dir: bool, resume: bool) -> tuple[Path, bool]:
+    """The campaign's folder, and whether it must have exactly that name."""
+    hydra = composed.hydra
+    root = Path(_resolved(hydra.run if in_run_dir else hydra.sweep, "dir")).expanduser().absolute()
+    is_fixed = in_run_dir or "hydra.sweep.dir" in _typed_keys(composed) or (resume and root.is_dir())
+    if resume and not is_fixed:
+        raise InputError("resume=true needs the campaign to resume. Add hydra.sweep.dir=multirun/...")
+    if is_fixed and not resume and earlier_cases(root):
+        raise InputError(f"{root} holds results already. Add resume=true to complete them, or choose another folder.")
+    return root, is_fixed
+
+
+def uses_run_dir(composed: DictConfig, *, is_single_run: bool) -> bool:
+    """Whether the user has set `hydra.run.dir`: on the command line, or in a config for a command without -m."""
+    typed = _typed_keys(composed)
+    if "hydra.sweep.dir" in typed:
+        return False
+    is_set_in_config = dict(composed.hydra.run.items_ex(resolve=False))["dir"] != _HYDRAS_RUN_DIR
+    return "hydra.run.dir" in typed or (is_set_in_config and is_single_run)
+
+
+def earlier_cases(root: Path) -> Earlier:
+    """The cases of the campaign in this folder, but not those of other campaigns further down."""
+    below = find_cases([root]) if root.is_dir() else []
+    ours = [folder for folder in below if root.resolve() in (folder.campaign_root, folder.path)]
+    return {result.key: (folder, result) for folder, result in read_all(ours).items()}
+
+
+def assign_folders(cases: Sequence[PlannedCase], root: Path, earlier: Earlier, *, fresh: bool) -> list[PlannedCase]:
+    """Give each case its earlier folder, or the next number and the folder that `hydra.sweep.subdir` names for it.
+
+    With `fresh`, the campaign will get a new folder, so whatever is in `root` now is no obstacle.
+    """
+    assigned = []
+    named: dict[Path, PlannedCase] = {}
+    number = len(earlier)
+    for planned in cases:
+        if planned.result.key in earlier:
+            subdir = earlier[planned.result.key][0].path.relative_to(root.resolve())
+            first_number = int(subdir.name) if subdir.name.isdigit() else list(earlier).index(planned.result.key)
+            assigned.append(replace(planned, number=first_number, subdir=subdir))
+            continue
+        subdir = _subdir(planned, number)
+        if subdir in named:
             raise InputError(
-                f"{self.root} holds results already. Add resume=true to complete them, or choose another folder."
+                f"hydra.sweep.subdir puts both {named[subdir].result.name} and {planned.result.name} in {subdir}. "
+                "Add what they differ in, or ${hydra.job.num}."
             )
-        return {result.key: (folder, result) for folder, result in read_all(own).items()}
-
-    def assign(self, cases: Sequence[Planned]) -> list[CaseFolder]:
-        """Each case's earlier folder, or the next free number."""
-        earlier = self.earlier()
-        free = (path for number in itertools.count() if not (path := self.root / str(number)).exists())
-        folders = []
-        for planned in cases:
-            if earlier:
-                planned.result.campaign = next(iter(earlier.values()))[1].campaign
-            if planned.result.key in earlier:
-                folders.append(earlier[planned.result.key][0])
-            else:
-                folders.append(CaseFolder(self.root if self._flat and not earlier else next(free)))
-        return folders
-
-    def _create(self) -> None:
-        stem = self.root
-        while True:
-            try:
-                return self.root.mkdir(parents=True, exist_ok=self._chosen)
-            except FileExistsError:
-                if self._chosen:
-                    raise
-                self.root = stem.with_name(f"{stem.name}-{uuid.uuid4().hex[:4]}")  # Another began in the same second.
+        named[subdir] = planned
+        while not fresh and _is_taken(root / subdir):
+            number += 1
+            name = _subdir(planned, number)
+            subdir = name if name not in named else Path(f"{name}-{number}")
+        assigned.append(replace(planned, number=number, subdir=subdir))
+        number += 1
+    return assigned
 
 
-def begin(planned: Planned, folder: CaseFolder) -> None:
-    """Hydra would save these two files itself, but with the credentials in them."""
-    folder.begin(planned.result)
-    (folder.path / ".hydra").mkdir(exist_ok=True)
-    for name, content in {"config": planned.result.config, "overrides": planned.result.arguments}.items():
-        text = yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
-        (folder.path / ".hydra" / f"{name}.yaml").write_text(text, encoding="utf-8")
-    if planned.ruled_out:
-        folder.save(planned.result)
+@contextmanager
+def claim(plan: Plan) -> Iterator[Plan]:
+    """Create the campaign's folder, keep other commands out of it, and yield the plan with the folder's final name."""
+    try:
+        root = _create(plan.root, exactly=plan.root_is_fixed)
+        lock = FileLock(root / LAUNCHER_LOCK)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another campaign is running in {plan.root}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {plan.root}: {error.strerror}. Set hydra.sweep.dir=... to another folder."
+        ) from None
+    try:
+        if {result.id for _, result in earlier_cases(root).values()} != plan.earlier_ids:
+            raise InputError(f"Another campaign has written to {root} in the meantime. Run the command again.")
+        (root / CAMPAIGN_MARKER).touch()
+        yield replace(plan, root=root, root_is_fixed=True)
+    finally:
+        lock.release()
+
+
+def begin(planned: PlannedCase, folder: CaseFolder) -> None:
+    """Make the case's folder, with the case in it as queued, or as ended if it will not run."""
+    result = planned.result
+    folder.begin(result.model_copy(update={"collected": planned.runner != "slurm" or not planned.will_run}))
+    if subdir := planned.hydra["output_subdir"]:  # Hydra would save these itself, but with the credentials in them.
+        (folder.path / subdir).mkdir(parents=True, exist_ok=True)
+        replayable = result.config | {"resume": False}
+        for name, content in {"config.yaml": replayable, "overrides.yaml": result.arguments}.items():
+            text = yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
+            (folder.path / subdir / name).write_text(text, encoding="utf-8")
+    if result.state == "ended":
+        folder.save(result)
+
+
+def _typed_keys(composed: DictConfig) -> set[str]:
+    return {key_of(override) for override in overrides_in(composed.hydra.overrides.hydra)}
+
+
+def _resolved(node: DictConfig, key: str) -> str:
+    try:
+        return str(node[key])
+    except OmegaConfBaseException as error:
+        raise InputError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _subdir(planned: PlannedCase, number: int) -> Path:
+    if planned.hydra["sweep"]["subdir"] == _NUMBERED:  # Building the job's config takes 20 ms for each case.
+        return Path(str(number))
+    config = job_config(replace(planned, number=number, config=redact(planned.config)))
+    subdir = Path(_resolved(config.hydra.sweep, "subdir") or str(number))
+    if subdir.is_absolute() or ".." in subdir.parts:
+        raise InputError(f"hydra.sweep.subdir comes to {subdir}, which is outside the campaign's folder. Change it.")
+    return subdir
+
+
+def _is_taken(path: Path) -> bool:
+    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+
+def _create(root: Path, *, exactly: bool) -> Path:
+    candidate = root
+    while True:
+        try:
+            candidate.mkdir(parents=True, exist_ok=exactly)
+            return candidate
+        except FileExistsError:
+            if exactly:
+                raise
+            candidate = root.with_name(f"{root.name}-{uuid.uuid4().hex[:4]}")  # Another began in the same second.

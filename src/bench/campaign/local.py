@@ -1,34 +1,140 @@
-"""Run cases on this machine through Hydra's launcher, one at a time, whatever the launcher would do by itself."""
+"""The runner for this machine. It gives Hydra's launcher one case at a time, so that no two are measured at once."""
 
+import dataclasses
+import functools
+import os
 import shutil
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from hydra.core.plugins import Plugins
+from hydra.types import TaskFunction
+from omegaconf import DictConfig
 from submitit.core.utils import UncompletedJobError
 
-from bench.campaign.job import SCRATCH, frozen, launcher_setup
-from bench.campaign.plan import Planned
-from bench.console import one_line
-from bench.results.folder import CaseFolder
+from bench import host
+from bench.campaign.app import HydraApp
+from bench.campaign.jobs import job_config, make_launcher
+from bench.campaign.overrides import key_of
+from bench.console import one_line, say
+from bench.contracts import InputError, Unsupported
+from bench.plan import Plan, PlannedCase
+from bench.redact import redact
+from bench.report.terminal import outcome
+from bench.results.folder import SCRATCH, CaseFolder
+from bench.runner import Runner
+from bench.trial.machine import usable_gpus
+from bench.trial.server import SERVER
 
-_NO_TIME_LIMIT_MIN = 525_600
+_A_YEAR_IN_MINUTES = 525_600
 
 
-def run_local(planned: Planned, folder: CaseFolder, root: Path, config_dir: Path | None) -> None:
-    shutil.rmtree(folder.path / SCRATCH, ignore_errors=True)
-    setup = launcher_setup(planned, root, config_dir)
-    if planned.launcher == "LocalLauncher" and not any(
-        "timeout_min=" in typed for typed in planned.hydra.overrides.hydra
-    ):
-        setup["config"].hydra.launcher.timeout_min = _NO_TIME_LIMIT_MIN  # `timeout_seconds` guards against a hang.
-    launcher = Plugins.instance().instantiate_launcher(**setup)
+class LocalRunner(Runner):
+    def __init__(self, app: HydraApp) -> None:
+        self._app = app
+
+    def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
+        for planned in cases:
+            _refuse_slurm_settings(planned)
+        on_gpus = [planned for planned in cases if planned.case.hardware.device == "cuda"]
+        if on_gpus:
+            _start_server(cases)  # Asking about the GPUs would start it without their libraries.
+        for planned in on_gpus:
+            usable_gpus(planned.case, needed=planned.case.hardware.ranks)
+        return [_skipped_if_unsupported(planned) for planned in cases]
+
+    def describe(self, plan: Plan, *, measuring: bool) -> list[str]:
+        return []
+
+    def prepare(self, plan: Plan) -> None:
+        for planned in plan.to_prepare("local"):
+            planned.case.data.prepare()
+
+    def start(self, plan: Plan) -> None:
+        if cases := plan.to_run("local"):
+            _start_server(cases)
+
+    def finish(self, plan: Plan) -> Iterator[CaseFolder]:
+        cases = plan.to_run("local")
+        for position, planned in enumerate(cases, 1):
+            counter = f"[{position}/{len(cases)}] " if len(cases) > 1 else ""
+            say(f"{counter}{redact(planned.result.name)} ", end="")
+            folder = plan.folder(planned)
+            self._run(planned, folder)
+            say(f" {outcome(folder.read())}")
+            yield folder
+
+    def cancel(self, plan: Plan) -> None:
+        """There is nothing to do, since a trial's processes die with this one."""
+
+    def _run(self, planned: PlannedCase, folder: CaseFolder) -> None:
+        shutil.rmtree(folder.path / SCRATCH, ignore_errors=True)
+        config, task = job_config(planned), self._app.task
+        if config.hydra.launcher._target_.endswith(".LocalLauncher"):  # This is hydra/launcher=submitit_local.
+            task = functools.partial(_with_gpus_visible, os.environ.get("CUDA_VISIBLE_DEVICES"), task)
+            if "hydra.launcher.timeout_min" not in map(key_of, planned.hydra["overrides"]["hydra"]):
+                config.hydra.launcher.timeout_min = _A_YEAR_IN_MINUTES  # `timeout_seconds` guards against a hang.
+        launcher = make_launcher(self._app, config, folder, task)
+        try:
+            [job] = launcher.launch([planned.hydra["overrides"]["task"]], initial_job_idx=planned.number)
+            job.return_value  # noqa: B018 (this raises what the job raised)
+            reason = "Its job ended without a result."
+        except UncompletedJobError:
+            reason = "Its job was killed before it could write a result."
+        except Exception as error:
+            reason = one_line(error)
+        if not folder.ended:
+            folder.end_without_result("failed", reason)
+
+
+def write_stores(plan: Plan) -> Plan:
+    """Write the data that local cases need. A store that cannot be written fails its cases, if any others are left."""
+    for planned in plan.to_prepare("local"):
+        if planned not in plan.to_run():  # Its dataset could not be generated for an earlier store.
+            continue
+        try:
+            planned.case.data.prepare()
+        except InputError as error:
+            unwritten = {recipe.name for recipe in planned.case.data.missing()[:1]}
+            local = plan.to_run("local")
+            lost = [other for other in local if any(r.name in unwritten for r in other.case.data.missing())]
+            # These two may mean a full disk, after which HDF5 can crash in any later call.
+            if isinstance(error.__cause__, OSError | RuntimeError) or not lost or lost == local:
+                raise
+            cases = [other.ended_as("failed", str(error)) if other in lost else other for other in plan.cases]
+            plan = replace(plan, cases=tuple(cases))
+    return plan
+
+
+def _refuse_slurm_settings(planned: PlannedCase) -> None:
+    hardware = planned.case.hardware
+    if planned.case.settings.detach:
+        raise InputError("detach=true needs hardware=slurm_gpu or slurm_cpu.")
+    for field in dataclasses.fields(hardware):
+        is_for_slurm = field.default is not dataclasses.MISSING
+        if is_for_slurm and getattr(hardware, field.name) != field.default:
+            raise InputError(f"hardware.{field.name} is a setting for SLURM. Add hardware=slurm_gpu or slurm_cpu.")
+
+
+def _skipped_if_unsupported(planned: PlannedCase) -> PlannedCase:
     try:
-        for job in launcher.launch([frozen(planned, folder)], initial_job_idx=0):
-            job.return_value  # noqa: B018 (raises what the job raised)
-        reason = "Its job ended without a result."
-    except UncompletedJobError:
-        reason = "Its job was killed before it could write a result."
-    except Exception as error:
-        reason = one_line(error)
-    if not folder.ended:
-        folder.end_without_result("failed", reason)
+        # For `auto`, a GPU is the lenient guess. The case is fitted again when it runs.
+        planned.case.on(host.limits(), gpu=planned.case.hardware.device != "cpu")
+    except Unsupported as refusal:
+        return planned.ended_as("skipped", str(refusal))
+    return planned
+
+
+def _start_server(cases: Sequence[PlannedCase]) -> None:
+    """In the background, with the first case's variables and every case's libraries."""
+    SERVER.set_variables(cases[0].hydra["job"]["env_set"])  # If they hold a ${...}, the job restarts it.
+    SERVER.start(module for planned in cases for module in planned.case.preload)
+
+
+def _with_gpus_visible(visible: str | None, task: TaskFunction, config: DictConfig) -> Any:
+    """submitit's local jobs start with CUDA_VISIBLE_DEVICES blank. This puts back the launcher's value."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        if visible is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    return task(config)

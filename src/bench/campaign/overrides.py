@@ -2,83 +2,121 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import ListConfig, OmegaConf
 
 from bench.contracts import InputError
 
 _PARSER = OverridesParser.create()
+_WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+# These do not belong in the command line of a single case: the step before Hydra adds them, or they make a sweep.
+_NOT_TO_TYPE_AGAIN = ("hydra/sweeper", "hydra.sweeper.params", "hydra/hydra_logging", "hydra/job_logging")
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A key, without its `prefix` of `+`, `++` or `~`, and its one or more values, as Hydra reads them."""
+    """A key and its one or more values, spelled as Hydra reads them. `prefix` is `+`, `++`, `~` or empty."""
 
     prefix: str
     key: str
     values: tuple[str, ...]
 
     @property
-    def is_hydras(self) -> bool:
+    def section(self) -> str:
+        """The key's first part, such as `loader` in `loader.chunk_size`."""
+        return self.key.partition(".")[0]
+
+    @property
+    def is_hydra_setting(self) -> bool:
         return self.key.startswith(("hydra.", "hydra/"))
 
     def override(self, value: str) -> str:
         return f"~{self.key}" if self.prefix == "~" else f"{self.prefix}{self.key}={value}"
+
+    def __str__(self) -> str:
+        return self.override(",".join(self.values))
 
 
 def parse(argument: str) -> Axis:
     key, equals, text = argument.partition("=")
     if not equals and not key.startswith("~"):
         raise InputError(f"Cannot read {argument}: settings are written key=value, without spaces. See `bench --help`.")
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) and ",0" in text:
+    if _WITH_THOUSANDS_SEPARATORS.fullmatch(text) and ",0" in text:
         raise InputError(
             f"{argument} would be a sweep over {text.replace(',', ' and ')}. Write {key}={text.replace(',', '')}."
         )
-    is_path = key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
-    override = (None if is_path else _try(argument)) or _try(f"{key}={_quoted(text, whole=is_path)}")
+    # os.path, because pathlib raises on text that is too long for a name, or that starts with an unknown ~user.
+    if key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        override = _parse_strictly(f"{key}={_quote(text)}")
+    else:
+        override = _parse_strictly(argument) or _parse_strictly(f"{key}={_quote_each(text)}")
     if override is None:
         raise InputError(f"Cannot read {argument}: settings are written key=value. See `bench --help`.")
-    name = override.get_key_element()
-    bare = name.lstrip("+~")
-    if override.is_delete():
-        return Axis("~", bare, ("",))
-    if not override.is_sweep_override():
-        return Axis(name.removesuffix(bare), bare, (override.get_value_element_as_str(),))
-    if not override.is_discrete_sweep() or override.is_hydra_override():
-        raise InputError(f"Cannot sweep {argument}. List the values of a setting, as in key=1,2,3 or key=range(1,4).")
-    if override.value_type is not None and override.value_type.name == "GLOB_CHOICE_SWEEP":
-        return Axis(name.removesuffix(bare), bare, (text,))
-    values = tuple(override.sweep_string_iterator())
-    if not values:
-        raise InputError(f"{argument} has no values.")
-    return Axis(name.removesuffix(bare), bare, values)
+    prefixed = override.get_key_element()
+    key = prefixed.lstrip("+~")
+    return Axis(prefixed.removesuffix(key), key, _values(override, argument))
 
 
 def value_of(text: str) -> Any:
     return _PARSER.parse_override(f"key={text}").value()
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def glob_filter(text: str, options: list[str]) -> list[str] | None:
     """The options that `glob(...)` picks, or None if `text` is something else."""
-    pattern = value_of(text) if text.startswith("glob(") else None
-    return None if pattern is None else list(pattern.filter(options))
+    pattern = value_of(text)
+    return pattern.filter(options) if isinstance(pattern, Glob) else None
 
 
-def _try(argument: str) -> Override | None:
+def overrides_in(node: ListConfig) -> list[str]:
+    """One of the lists under `hydra.overrides`. Reading it item by item would resolve any `${...}` in it."""
+    return [str(override) for override in OmegaConf.to_container(node) or ()]
+
+
+def as_the_user_would_type(overrides: Iterable[str]) -> list[str]:
+    """Without what `bench.cli.arguments` added for Hydra."""
+    kept = [override for override in overrides if not key_of(override).startswith(_NOT_TO_TYPE_AGAIN)]
+    return [override if key_of(override).startswith("hydra") else override.removeprefix("++") for override in kept]
+
+
+def _values(override: Override, argument: str) -> tuple[str, ...]:
+    if override.is_delete():
+        return ("",)
+    if not override.is_sweep_override():
+        return (override.get_value_element_as_str(),)
+    if not override.is_discrete_sweep() or override.is_hydra_override():
+        raise InputError(f"Cannot sweep {argument}. List the values of a setting, as in key=1,2,3 or key=range(1,4).")
+    if isinstance(override.value(), Glob):
+        return (argument.partition("=")[2],)  # `glob_filter` expands it, once the group's options are known.
+    values = tuple(override.sweep_string_iterator())
+    if not values:
+        raise InputError(f"{argument} has no values.")
+    return values
+
+
+def _parse_strictly(argument: str) -> Override | None:
     try:
         return _PARSER.parse_override(argument)
     except HydraException:
         return None
 
 
-def _quoted(text: str, *, whole: bool) -> str:
-    """Hydra refuses `~`, accents, brackets and `=` outside quotes. Commas still make a list or a sweep."""
-    if whole:
-        return QuotedString(text, Quote.single).with_quotes()
+def _quote(text: str) -> str:
+    """Hydra refuses `~`, accents, brackets and `=` outside quotes."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _quote_each(text: str) -> str:
+    """Quote the items of a list or a sweep one by one, so that it stays a list or a sweep."""
     if text.startswith("[") and text.endswith("]"):
-        return f"[{_quoted(text[1:-1], whole=False)}]"
-    return ",".join(_quoted(item.strip(), whole=True) for item in text.split(","))
+        return f"[{_quote_each(text[1:-1])}]"
+    return ",".join(_quote(item.strip()) for item in text.split(","))

@@ -1,95 +1,93 @@
-"""Pick the verb. Each is imported only when it is used, so that `--help` and the light ones start at once."""
+"""The command line: pick the verb, and for those that take overrides, call the Hydra application.
+
+Each verb is imported only when it is used, so that `--help` and the light ones start at once.
+"""
 
 import atexit
 import gc
 import importlib
 import os
 import sys
-import textwrap
 import warnings
 from collections.abc import Sequence
 
 from bench.contracts import InputError
 from bench.redact import redact
 
-_VERBS = {
-    "prepare": "bench.cli.measure:prepare",
-    "tune": "bench.cli.tune:main",
-    "report": "bench.cli.report:main",
-    "compare": "bench.cli.compare:main",
-    "sync": "bench.cli.sync:main",
-    "ui": "bench.cli.ui:main",
-    "doctor": "bench.cli.doctor:main",
-    "cache": "bench.cli.cache:main",
-}
-
-_HELP = """\
-Which data loader feeds your GPU fastest? Times real libraries, audits their batches, logs to MLflow.
-
-usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; -m sweeps over key=a,b
-       bench prepare [key=value ...]      only generate and convert the data
-       bench tune [key=value ...]         search for the best settings: tune.budget_seconds=600,
-                                          tune.min_mixing=0.8, tune.max_memory_mb=N
-       bench report DIR... [--format F]   write report.html, results.csv and results.parquet
-       bench compare OLD NEW              exit 1 if anything got slower
-       bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
-       bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
-
-  bench loader=annbatch,scdataset,mapped_collection -m
-  bench loader=annbatch loader.chunk_size=64,256 -m
-  bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
-  bench sweep=workers hardware=slurm_gpu hardware.partition=gpu dry_run=true
-
-{groups}
-
-  batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
-  max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
-  page_cache=auto|warm|cold|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
-  resume=true hydra.sweep.dir=DIR  dry_run=true  detach=true
-
-`bench loader=scdataset --cfg job` lists every setting. Exit status: 0 ok, 1 a case failed, 2 bad input."""
+HYDRA_VERBS = ("prepare", "tune")  # With no verb, the command measures.
+OTHER_VERBS = ("report", "compare", "sync", "ui", "doctor", "cache")  # Each is a module here, with a `main`.
+_FOR_HYDRA_ALONE = {"--hydra-help", "--shell-completion", "-sc"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 if all went well, 1 if a case failed, and 2 for bad input."""
     if arguments is None:
+        arguments = sys.argv[1:]
         atexit.register(gc.freeze)  # Or Python spends a second collecting all that the libraries imported.
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Libraries' warnings about old files would bury the progress. A trial has them in its case's log.
     warnings.simplefilter("ignore")
-    verb = arguments[0] if arguments else ""
+    warnings.filterwarnings("default", message="Callback ")  # This is how Hydra reports a callback that raised.
     try:
-        if verb in ("help", "--version") or (
-            verb not in _VERBS.keys() - {"prepare", "tune"} and {"-h", "--help"} & {*arguments}
-        ):
-            sys.stdout.write(f"{_version() if verb == '--version' else _help()}\n")  # At once, in case of `| head`.
-            return 0
-        if verb.isalpha() and verb not in _VERBS and arguments[1:2] != ["="]:
-            from bench.schema import suggest
-
-            raise InputError(f"There is no command {verb}. {suggest(verb, _VERBS)} Settings are written key=value.")
-        module, _, function = _VERBS.get(verb, "bench.cli.measure:measure").partition(":")
-        status: int = getattr(importlib.import_module(module), function)(arguments[verb in _VERBS :])
+        return _dispatch(list(arguments))
     except InputError as error:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1
-    return status
 
 
-def _help() -> str:
-    from bench.io.disk import CONF
+def _dispatch(arguments: list[str]) -> int:
+    verb = arguments[0] if arguments else ""
+    if verb in OTHER_VERBS:
+        status: int = importlib.import_module(f"bench.cli.{verb}").main(arguments[1:])
+        return status
+    if verb in ("help", "--version") or "-h" in arguments or "--help" in arguments:
+        from bench.cli import usage
 
-    lines = []
-    for group in ("loader", "dataset", "store", "sweep", "hardware", "workload"):
-        names = " ".join(sorted(file.stem for file in (CONF / group).glob("*.yaml")))
-        lines.append(textwrap.fill(names, 104, initial_indent=f"  {group + '=':<10}", subsequent_indent=" " * 12))
-    return _HELP.format(groups="\n".join(lines))
+        text = usage.version() if verb == "--version" else usage.help_text()
+        sys.stdout.write(f"{text}\n")  # In one write, in case of `| head`.
+        return 0
+    if _FOR_HYDRA_ALONE.intersection(arguments):
+        return _call_hydra(arguments)
+    if verb in HYDRA_VERBS:
+        return _run_application(verb, arguments[1:])
+    if verb.isalpha() and arguments[1:2] != ["="]:
+        from bench.schema import suggest
+
+        hint = suggest(verb, HYDRA_VERBS + OTHER_VERBS)
+        raise InputError(f"There is no command {verb}. {hint} Settings are written key=value.")
+    return _run_application("measure", arguments)
 
 
-def _version() -> str:
-    from bench.host import version_of
+def _run_application(command: str, arguments: list[str]) -> int:
+    from bench.campaign.composer import open_composer
+    from bench.campaign.search_path import searching
+    from bench.cli.arguments import hydra_commands, parse_options
 
-    return f"loaderbench {version_of('loaderbench') or '(not installed, run from its source)'}"
+    options = parse_options(arguments)
+    with searching(options.config_path, options.config_dir):
+        with open_composer(options.config_path, options.config_name) as composer:
+            command_lines = hydra_commands(command, options, composer)
+        return max(map(_call_hydra, command_lines))
+
+
+def _call_hydra(arguments: list[str]) -> int:
+    """`@hydra.main` reads `sys.argv`, and lets errors through only with HYDRA_FULL_ERROR."""
+    from hydra.errors import HydraException
+
+    from bench.campaign.composer import first_paragraph
+    from bench.main import main as application
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    argv, sys.argv = sys.argv, ["bench", *arguments]
+    try:
+        application()
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 1
+    except HydraException as error:
+        raise InputError(f"Hydra cannot use this command: {first_paragraph(error)}") from None
+    finally:
+        sys.argv = argv
+    return 0

@@ -25,13 +25,15 @@ def main(arguments: Sequence[str]) -> int:
         for entry in entries.values():
             print(f"{entry.name:<40}{human_size(entry.size_bytes):>10}  {entry.description}")
         total = human_size(sum(entry.size_bytes for entry in entries.values()))
-        print(f"{total} in {cache.root}." + " To remove some: bench cache remove NAME... (or --all)" * bool(entries))
+        hint = " To remove some: bench cache remove NAME... (or --all)" if entries else ""
+        print(f"{total} in {cache.root}.{hint}")
         return 0
 
     if not options.names and not options.all:
         raise InputError("Name what to remove, as `bench cache` lists it, or give --all.")
-    for name in set(options.names) - entries.keys():
-        raise InputError(f"There is no {name} in {cache.root}. {suggest(name, entries)}")
+    for name in options.names:
+        if name not in entries:
+            raise InputError(f"There is no {name} in {cache.root}. {suggest(name, entries)}")
     for name in options.names or entries:
         cache.remove(entries[name])
         print(f"Removed {name} ({human_size(entries[name].size_bytes)})")

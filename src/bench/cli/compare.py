@@ -25,44 +25,56 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     threshold = _share(options.threshold)
 
-    matched = match(*(list(load_cases([folder]).values()) for folder in (options.old, options.new)))
+    matched = match(list(load_cases([options.old]).values()), list(load_cases([options.new]).values()))
     pairs = [(old, new) for old, new in matched if old and new]
     if not pairs:
         raise InputError(f"No case is in both {options.old} and {options.new}. Run the same command for each.")
     if not any(old.status == "ok" for old, _ in pairs):
         raise InputError(f"None of the cases in both was ok in {options.old}, so there is nothing to compare with.")
-    both_ok = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
-    judged = dict(
-        zip((new.name for _, new in both_ok), changes([(old.rates, new.rates) for old, new in both_ok]), strict=True)
-    )
+    regressions = _print_changes(pairs, threshold)
+    print()
+    only_old = [old.name for old, new in matched if old and not new]
+    only_new = [new.name for old, new in matched if new and not old]
+    for folder, names in ((options.old, only_old), (options.new, only_new)):
+        if names:
+            print(f"Only in {folder}: {'; '.join(names)}")
+    differences = [line for old, new in pairs if old.status == new.status == "ok" for line in _differences(old, new)]
+    if differences:
+        print("\n  ".join(["What differed:", *dict.fromkeys(differences)]))
+    else:
+        print("Settings, host and versions are the same.")
+    for regression in regressions:
+        print(f"Regression: {regression}")
+    if not regressions:
+        print(f"No significant slowdown past {100 * threshold:g}%.")
+    return 1 if regressions else 0
 
+
+def _print_changes(pairs: Sequence[tuple[Result, Result]], threshold: float) -> list[str]:
+    """Print a row for each case, and return a sentence for each regression."""
+    both_ok = {new.name: (old.rates, new.rates) for old, new in pairs if old.status == new.status == "ok"}
+    change_of = dict(zip(both_ok, changes(list(both_ok.values())), strict=True))
     rows, regressions = [], []
     for old, new in pairs:
-        sides = [rate(side.metrics["samples_per_sec"]) if side.status == "ok" else side.status for side in (old, new)]
-        if change := judged.get(new.name):
+        row = [new.name, _rate_or_outcome(old), _rate_or_outcome(new)]
+        if change := change_of.get(new.name):
             interval = "{:.2f}-{:.3g}".format(*change.interval) if change.interval else "needs repeats"
-            rows.append([new.name, *sides, f"{change.ratio:.2f}", interval, change.verdict])
+            rows.append([*row, f"{change.ratio:.2f}", interval, change.verdict])
             if change.is_regression(threshold):
                 regressions.append(f"{new.name} is {1 - change.ratio:.0%} slower.")
+        elif old.status == "ok":
+            rows.append([*row, "", "", "stopped being ok"])
+            regressions.append(f"{new.name} is now {new.outcome}: {new.reason or 'it has not ended.'}")
         else:
-            rows.append([new.name, *sides, "", "", "stopped being ok" if old.status == "ok" else ""])
-            if old.status == "ok":
-                regressions.append(f"{new.name} is now {new.status}: {new.reason}")
+            rows.append([*row, "", "", ""])
     print_table(["case", "old", "new", "new / old", "95% interval", "verdict"], rows, numbers=range(1, 5), wrap=0)
-
-    if any(change.interval is None for change in judged.values()):
+    if any(change.interval is None for change in change_of.values()):
         warn("A case with one trial on each side can never be found slower. Use repeats=3.")
-    print()
-    for side, folder in enumerate((options.old, options.new)):
-        if alone := [own.name for pair in matched if (own := pair[side]) and not pair[1 - side]]:
-            print(f"Only in {folder}: {'; '.join(alone)}")
-    differences = dict.fromkeys(line for old, new in both_ok for line in _differences(old, new))
-    print("\n  ".join(["What differed:", *differences]) if differences else "Settings, host and versions are the same.")
-    print(
-        "\n".join(f"Regression: {line}" for line in regressions)
-        or f"No significant slowdown past {100 * threshold:g}%."
-    )
-    return 1 if regressions else 0
+    return regressions
+
+
+def _rate_or_outcome(result: Result) -> str:
+    return rate(result.metrics["samples_per_sec"]) if result.status == "ok" else result.outcome
 
 
 def _share(text: str) -> float:

@@ -3,12 +3,12 @@
 import argparse
 import importlib.util
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hydra.utils import instantiate
 
 from bench import host
-from bench.campaign.composer import Composer
+from bench.campaign.composer import open_composer
 from bench.case import absent_libraries
 from bench.io.cache import Cache
 from bench.io.disk import human_size
@@ -29,18 +29,14 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--data-dir", help="default: BENCH_DATA_DIR, or else the user's cache folder")
     options = parser.parse_args(arguments)
 
-    cuda, limits, cache = probe_cuda(), host.limits(), Cache.at(options.data_dir)
-    shared = f", {human_size(limits.shared_bytes)} free in /dev/shm" if limits.shared_bytes is not None else ""
-    entries = cache.entries()
-    cure = " Install a torch built for it, as in: make install TORCH=cu126" * ("too old" in cuda.problem)
+    limits = host.limits()
     facts = {
-        "Device": ", ".join(cuda.gpus) or f"the CPU. CUDA is unusable: {cuda.problem}.{cure}",
+        "Device": _device(),
         "CPUs": f"{limits.cpus} usable ({host.describe(limits)['cpu']})",
-        "Memory": f"{human_size(limits.memory_bytes)} usable{shared}",
-        "Python": ", ".join(f"{name} {version}" for name, version in host.versions(()).items()),
+        "Memory": _memory(limits),
+        "Python": _with_versions(host.versions(())),
         "SLURM": shutil.which("sbatch") or "not on this machine",
-        "Data": f"{cache.root}: {human_size(sum(entry.size_bytes for entry in entries))} in {len(entries)} entries "
-        f"(`bench cache` lists them), {human_size(cache.free_bytes)} free",
+        "Data": _data_folder(Cache.at(options.data_dir)),
         "Tracking": Tracker(None, "").health(),
     }
     if absent := [f"{name} ({use})" for name, use in _OPTIONAL.items() if not importlib.util.find_spec(name)]:
@@ -48,11 +44,35 @@ def main(arguments: Sequence[str]) -> int:
     for title, fact in facts.items():
         print(f"{title:<10}{fact}")
     print("Loaders")
-    composer = Composer()
-    for name in composer.options("loader"):
-        loader = instantiate(composer.group_config("loader", name))
-        requires = loader.requires
-        print(
-            f"  {name:<20}{absent_libraries(loader) or ', '.join(f'{own} {host.version_of(own)}' for own in requires)}"
-        )
+    with open_composer() as composer:
+        for name in composer.options("loader"):
+            loader = instantiate(composer.group_config("loader", name))
+            installed = _with_versions({library: host.version_of(library) for library in loader.requires})
+            print(f"  {name:<20}{absent_libraries(loader.requires, loader.extra) or installed}")
     return 0
+
+
+def _device() -> str:
+    cuda = probe_cuda()
+    if cuda.gpus:
+        return ", ".join(cuda.gpus)
+    cure = " Install a torch built for it, as in: make install TORCH=cu126" if "too old" in cuda.problem else ""
+    return f"the CPU. CUDA is unusable: {cuda.problem}.{cure}"
+
+
+def _memory(limits: host.Limits) -> str:
+    text = f"{human_size(limits.memory_bytes)} usable"
+    if limits.shared_bytes is not None:
+        text += f", {human_size(limits.shared_bytes)} free in /dev/shm"
+    return text
+
+
+def _data_folder(cache: Cache) -> str:
+    entries = cache.entries()
+    used = human_size(sum(entry.size_bytes for entry in entries))
+    free = human_size(cache.free_bytes)
+    return f"{cache.root}: {used} in {len(entries)} entries (`bench cache` lists them), {free} free"
+
+
+def _with_versions(versions: Mapping[str, str | None]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

@@ -30,8 +30,9 @@ def main(arguments: Sequence[str]) -> int:
 
     formats = [name.strip().lower() for names in options.format for name in names.split(",")]
     formats = [{"md": "markdown", "yml": "yaml"}.get(name, name) for name in formats]
-    for name in set(formats) - set(FORMATS):
-        raise InputError(f"There is no format {name}. {suggest(name, FORMATS)}")
+    for name in formats:
+        if name not in FORMATS:
+            raise InputError(f"There is no format {name}. {suggest(name, FORMATS)}")
     if not 0 <= options.min_mixing <= 1:
         raise InputError(f"--min-mixing {options.min_mixing:g} should lie between 0 and 1.")
 
@@ -42,6 +43,9 @@ def main(arguments: Sequence[str]) -> int:
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
     for answer in findings.answers:
-        print(answer.text + (f"\n  {answer.command}\n" if answer.command else "\n"))
+        print(answer.text)
+        if answer.command:
+            print(f"  {answer.command}")
+        print()
     print("\n".join(map(shown, files)))
     return 0

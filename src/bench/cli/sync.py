@@ -9,14 +9,17 @@ from pathlib import Path
 from bench.console import say, shown, warn
 from bench.contracts import InputError
 from bench.redact import HIDDEN
-from bench.report.export import publish
 from bench.report.findings import Findings
 from bench.report.terminal import print_results
 from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands
 from bench.tracking.lamin_run import track_in_lamin
+from bench.tracking.publish import publish
 from bench.tracking.tracker import Tracker, database_of
+
+type Cases = dict[CaseFolder, Result]
+type Destination = tuple[str | None, str]  # A tracking URI, or None for the default, and an experiment.
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,30 +34,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--experiment", help="default: the campaign's own")
     options = parser.parse_args(arguments)
 
-    cases = load_cases(options.folders)
-    _collect(
-        [
-            folder
-            for folder, result in cases.items()
-            if not folder.ended or (folder.job_id and result.overlapping_jobs is None)
-        ]
-    )
+    found = load_cases(options.folders)
+    _collect([folder for folder, result in found.items() if not _is_final(result)])
+    cases = read_all(found)
+    final = {folder: result for folder, result in cases.items() if _is_final(result)}
+    destinations = _destinations(cases, options.tracking_uri, options.experiment)
+    print_results(cases)
 
-    destinations: dict[tuple[str | None, str], list[CaseFolder]] = {}
-    results = read_all(cases)
-    ran_here = {result.campaign for folder, result in results.items() if _was_launched_here(folder, result)}
-    for folder, result in results.items():
-        if folder.ended and (not folder.job_id or result.overlapping_jobs is not None):
-            saved = result.config["mlflow"]
-            uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or _saved_uri(result, ran_here)
-            if uri and HIDDEN in uri:
-                raise InputError(
-                    f"The credentials of {uri} were not saved. Set MLFLOW_TRACKING_URI, or give --tracking-uri."
-                )
-            destinations.setdefault((uri, options.experiment or saved["experiment"]), []).append(folder)
-
-    ended = [folder for folders in destinations.values() for folder in folders]
-    print_results(read_all(ended))
     all_logged = True
     for (uri, experiment), folders in destinations.items():
         tracker = Tracker(uri, experiment)
@@ -65,19 +51,46 @@ def main(arguments: Sequence[str]) -> int:
             if not tracker.is_installed:
                 warn("MLflow is not installed, so nothing was logged. Run this on a machine that has it.")
         for root in dict.fromkeys(folder.campaign_root for folder in folders):
-            own = read_all(folder for folder in cases if folder.campaign_root == root)
-            if all(folder.ended for folder in own):
-                track_in_lamin(own)
-            stale = tracker.n_new or not (root / "report.html").exists()
-            if stale and all(folder.ended for folder in own) and (report := publish(Findings(own), root, tracker)):
-                print(f"Report: {shown(report)}")
-    if len(ended) < len(cases):
-        say(f"{len(cases) - len(ended)} of {len(cases)} cases are still queued or running. Run this again later.")
-    return int(not all_logged or bool(ended and exit_status(read_all(ended).values())))
+            campaign = {folder: result for folder, result in cases.items() if folder.campaign_root == root}
+            _publish_if_ended(campaign, root, tracker)
+    if len(final) < len(cases):
+        say(f"{len(cases) - len(final)} of {len(cases)} cases are still queued or running. Run this again later.")
+    if not all_logged:
+        return 1
+    return exit_status(final.values()) if final else 0
+
+
+def _is_final(result: Result) -> bool:
+    return result.state == "ended" and result.collected
+
+
+def _destinations(cases: Cases, uri: str | None, experiment: str | None) -> dict[Destination, list[CaseFolder]]:
+    """The cases that can be logged by now, under where each is to go."""
+    ran_here = {result.campaign for folder, result in cases.items() if _was_launched_here(folder, result)}
+    destinations: dict[Destination, list[CaseFolder]] = {}
+    for folder, result in cases.items():
+        if not _is_final(result):
+            continue
+        chosen = uri or os.environ.get("MLFLOW_TRACKING_URI") or _saved_uri(result, ran_here)
+        if chosen and HIDDEN in chosen:
+            raise InputError(
+                f"The credentials of {chosen} were not saved. Set MLFLOW_TRACKING_URI, or give --tracking-uri."
+            )
+        destinations.setdefault((chosen, experiment or result.config["mlflow"]["experiment"]), []).append(folder)
+    return destinations
+
+
+def _publish_if_ended(campaign: Cases, root: Path, tracker: Tracker) -> None:
+    if any(result.state != "ended" for result in campaign.values()):
+        return
+    track_in_lamin(campaign)
+    is_up_to_date = not tracker.n_new and (root / "report.html").exists()
+    if not is_up_to_date and (report := publish(Findings(campaign), root, tracker)):
+        print(f"Report: {shown(report)}")
 
 
 def _was_launched_here(folder: CaseFolder, result: Result) -> bool:
-    """A job's host is a compute node, so there the one who submitted it has to do."""
+    """A SLURM job records a compute node as its host, so there it is enough that this user submitted it."""
     return folder.is_mine if folder.job_id else result.host.get("name") == platform.node()
 
 
@@ -90,16 +103,16 @@ def _saved_uri(result: Result, ran_here: set[str]) -> str | None:
     return uri if result.campaign in ran_here and database.parent.is_dir() else None
 
 
-def _collect(unsettled: Sequence[CaseFolder]) -> None:
-    for folder in unsettled:
+def _collect(unfinished: Sequence[CaseFolder]) -> None:
+    """Close those of these cases that nothing is working on any more."""
+    for folder in unfinished:
         if not folder.job_id and not folder.has_launcher:
             folder.end_without_result("failed", INTERRUPTED)
     # The queue shows only this user's jobs, so it says nothing of a colleague's.
-    if submitted := [folder for folder in unsettled if folder.job_id and (folder.ended or folder.is_mine)]:
+    if submitted := [folder for folder in unfinished if folder.job_id and (folder.ended or folder.is_mine)]:
         try:
             queue = commands.queue()
         except commands.SlurmUnreachable as error:
             warn(f"Cannot ask SLURM about unfinished jobs: {error}.")
             submitted, queue = [folder for folder in submitted if folder.ended], {}
-        for _ in collect.close_ended(submitted, queue):
-            pass
+        collect.collect_ended(submitted, queue)

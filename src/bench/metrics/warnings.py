@@ -14,12 +14,15 @@ _MOST_OTHER_SHARE = 0.10
 
 
 def of_timing(timing: Timing) -> list[str]:
-    cure = "Raise max_seconds or n_samples."
-    return [f"The window holds too few refills of the loader's buffer to trust the rate. {cure}"] * timing.too_short
+    if not timing.too_short:
+        return []
+    return [
+        "The window holds too few refills of the loader's buffer to trust the rate. Raise max_seconds or n_samples."
+    ]
 
 
 def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> list[str]:
-    found, n_obs = [], source.shape[0]
+    found = []
     if source.labels is not None and not any(len(record.labels) for record in records):
         found.append(
             "The loader delivered no labels, so it did less work than others. Add them, or set dataset.label=null."
@@ -29,7 +32,8 @@ def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> li
             "The loader delivered only the first attribute, so it did less work than others. Use a single one."
         )
     largest = max(record.sizes.max() for record in records)
-    if largest > batch_size or largest < min(batch_size, n_obs // len(records) // 2):
+    half_a_shard = source.shape[0] // len(records) // 2  # In a small dataset, no batch may be full.
+    if largest > batch_size or largest < min(batch_size, half_a_shard):
         found.append(
             f"The largest batch had {largest} rows, not batch_size={batch_size}. Use request.batch_size in the loader."
         )
@@ -37,8 +41,10 @@ def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> li
 
 
 def of_streaming(result: Result, row_mb: float) -> list[str]:
-    cached = any(trial.metrics.get("host_network_mb", math.inf) < trial.samples * row_mb / 2 for trial in result.trials)
-    return ["Most rows came from the loader's own cache, and not over the network. Use more rows."] * cached
+    for trial in result.trials:
+        if trial.metrics.get("host_network_mb", math.inf) < trial.samples * row_mb / 2:
+            return ["Most rows came from the loader's own cache, and not over the network. Use more rows."]
+    return []
 
 
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:
@@ -50,26 +56,33 @@ def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]
         found.append(
             f"Something else kept {others:.1f} of the CPUs busy. Stop it, or set hardware.exclusive=true on SLURM."
         )
+    if warning := _of_page_cache(result.conditions.page_cache, cache_asked, cache_attempted):
+        found.append(warning)
+    return found
 
-    state, wanted = result.conditions.page_cache, cache_attempted if cache_asked == "auto" else cache_asked
-    if state == "cold (client)" and wanted == "cold":
-        found.append(
+
+def _of_page_cache(reached: str | None, asked: str, attempted: str) -> str | None:
+    wanted = attempted if asked == "auto" else asked
+    if reached == wanted:
+        return None
+    if reached == "cold (client)" and wanted == "cold":
+        return (
             "Only this client's cache was cold: the file server may have had the data in memory. "
             "Use hardware.stage_dir for a local disk."
         )
-    elif state == "unconfirmed":
-        if cache_asked != "auto":
-            found.append(
-                f"page_cache={wanted} could not be confirmed, since disk reads are not counted here. "
-                "Use a local disk on Linux."
-            )
-    elif state == "remote":
-        if cache_asked in ("warm", "cold"):
-            found.append(f"page_cache={cache_asked} does nothing for a store that is streamed. Leave it out.")
-    elif state != wanted:
-        cure = {
-            "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
-            "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
-        }
-        found.append(f"page_cache={wanted} was not reached: it was {state}. {cure[wanted]}")
-    return found
+    if reached == "unconfirmed":
+        if asked == "auto":
+            return None
+        return (
+            f"page_cache={wanted} could not be confirmed, since disk reads are not counted here. "
+            "Use a local disk on Linux."
+        )
+    if reached == "remote":
+        if asked not in ("warm", "cold"):
+            return None
+        return f"page_cache={asked} does nothing for a store that is streamed. Leave it out."
+    cure = {
+        "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
+        "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
+    }
+    return f"page_cache={wanted} was not reached: it was {reached}. {cure[wanted]}"

@@ -9,13 +9,12 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
-from bench.console import one_line, warn
+from bench.console import one_line
 from bench.contracts import InputError
 from bench.report import page
 from bench.report.findings import Findings
 from bench.report.ranking import problems, ranking
 from bench.results.table import as_frame
-from bench.tracking.tracker import Tracker
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
 _IMAGES = ("svg", "png")
@@ -61,17 +60,6 @@ def write_report(findings: Findings, folder: Path, formats: Sequence[str] = DEFA
             files.append(folder / ("report.html" if name == "html" else "report.md"))
             files[-1].write_text(page.render(findings) if name == "html" else _markdown(findings), encoding="utf-8")
     return files
-
-
-def publish(findings: Findings, folder: Path, tracker: Tracker) -> Path | None:
-    """Write a campaign's report, and put it in MLflow with its fastest case. A full disk must not hide the results."""
-    try:
-        files = write_report(findings, folder)
-    except OSError as error:
-        warn(f"Cannot write the report to {folder}: {error.strerror}. Try `bench report` with --output.")
-        return None
-    tracker.attach((findings.measured or list(findings.cases.values()))[0], files)
-    return files[0]
 
 
 def _markdown(findings: Findings) -> str:

@@ -16,7 +16,7 @@ _LEAST_WRAPPED_WIDTH = 24
 
 
 def outcome(result: Result) -> str:
-    return f"{rate(result.metrics['samples_per_sec'])} samples/s" if result.status == "ok" else result.status
+    return f"{rate(result.metrics['samples_per_sec'])} samples/s" if result.status == "ok" else result.outcome
 
 
 def print_results(cases: Mapping[CaseFolder, Result]) -> None:

@@ -18,8 +18,13 @@ from bench.io.disk import write_atomically
 from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status
 
-RESULT, PENDING, LAUNCHER_LOCK = "result.json", "pending.json", ".launcher.lock"
+RESULT = "result.json"
+PENDING = "pending.json"
 ARTIFACTS = "artifacts"
+SCRATCH = ".scratch"
+# These two lie in the campaign's folder.
+CAMPAIGN_MARKER = ".campaign"
+LAUNCHER_LOCK = ".launcher.lock"
 INTERRUPTED = "The campaign was interrupted. Complete it with resume=true."
 
 
@@ -33,7 +38,7 @@ class CaseFolder:
 
     @property
     def ended(self) -> bool:
-        """By listing the folder, since NFS remembers for a minute that it found a file absent."""
+        """Whether it holds a result. This lists the folder, since NFS remembers for a minute that a file was absent."""
         return self.path.is_dir() and self.path / RESULT in self.path.iterdir()
 
     @property
@@ -43,14 +48,17 @@ class CaseFolder:
 
     @property
     def job_id(self) -> str | None:
-        """In a file of its own, since the job may be writing its result by the time that sbatch returns."""
+        """The SLURM job. It has a file to itself, since the job may be writing its result before sbatch returns."""
         file = self.path / "job_id"
         return file.read_text() if file.exists() else None
 
     @property
     def campaign_root(self) -> Path:
-        """A single case in `hydra.run.dir` has no numbered folder."""
-        return self.path.parent if self.path.name.isdigit() and not (self.path / LAUNCHER_LOCK).exists() else self.path
+        """The campaign's folder. For a single case in `hydra.run.dir` it is the case's folder too."""
+        for folder in (self.path, *self.path.parents):
+            if any(os.access(folder / name, os.F_OK) for name in (CAMPAIGN_MARKER, LAUNCHER_LOCK)):
+                return folder
+        return self.path.parent if self.path.name.isdigit() else self.path  # A copy may have lost the hidden files.
 
     @property
     def has_launcher(self) -> bool:
@@ -65,6 +73,10 @@ class CaseFolder:
     def record_job(self, job_id: str) -> None:
         write_atomically(self.path / "job_id", job_id)
 
+    def add_to_log(self, text: str) -> None:
+        with self.log.open("a", encoding="utf-8") as log:
+            log.write(redact(text))
+
     def trial_arrays(self, trial: int) -> Path:
         return self.path / f"trial-{trial}.npz"
 
@@ -75,7 +87,7 @@ class CaseFolder:
         """The result, or else the case as far as it has come."""
         for name in (RESULT if self.ended else PENDING, RESULT):  # The job may end in between.
             try:
-                return read_result(self.path / name)
+                return self._with_state(read_result(self.path / name), is_pending=name == PENDING)
             except FileNotFoundError:
                 continue
         raise InputError(f"{self.path} holds no {RESULT}.")
@@ -99,15 +111,26 @@ class CaseFolder:
         """Close a case that could not do so itself. The trials that it finished are kept."""
         result = self.read()
         if result.status != "ok":
-            ended = result.ended or (time.time() if result.started else None)
-            self.save(
-                result.model_copy(update={"status": status, "reason": reason, "job_id": self.job_id, "ended": ended})
-            )
+            result.job_id = self.job_id
+            result.collected |= result.job_id is None  # It was never submitted.
+            if result.started and not result.ended:
+                result.ended = time.time()
+            self.save(result.ended_as(status, reason))
+
+    def _with_state(self, result: Result, *, is_pending: bool) -> Result:
+        """Release 0.1.0 saved neither `state` nor `collected`, and called a case that had not ended "failed"."""
+        if "state" in result.model_fields_set:
+            return result
+        if is_pending:
+            result.state = "running" if result.started else "queued"
+            result.status = result.reason = None
+        if self.job_id and result.overlapping_jobs is None:
+            result.collected = False
+        return result
 
     def _write(self, name: str, result: Result) -> None:
-        fields = {
-            key: value for key, value in result.model_dump(mode="json").items() if value is not None or key == "reason"
-        }
+        fields = result.model_dump(mode="json")
+        fields = {key: value for key, value in fields.items() if value is not None or key in ("status", "reason")}
         write_atomically(self.path / name, json.dumps(redact(fields), indent=2, ensure_ascii=False) + "\n")
 
 
@@ -123,7 +146,7 @@ def read_result(path: Path) -> Result:
 
 
 def read_all(folders: Iterable[CaseFolder]) -> dict[CaseFolder, Result]:
-    """A result that cannot be read is named and passed over."""
+    """A result that cannot be read is named in a warning and left out."""
     results = {}
     for folder in folders:
         try:

@@ -1,12 +1,13 @@
 """The layout of `result.json`. Add only fields with defaults: every released version must keep opening."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat
 
 SCHEMA_VERSION = 1
 
+type State = Literal["queued", "running", "ended"]
 type Status = Literal["ok", "skipped", "invalid", "failed", "timeout"]
 
 
@@ -47,15 +48,32 @@ class Conditions(BaseModel):
 
 
 class Result(BaseModel):
-    """One case. `key` is the same for every attempt at it, and `id` is this attempt's alone."""
+    """One case, from the moment it is planned.
+
+    Attributes
+    ----------
+    id, key
+        `key` is the same for every attempt at the case, and `id` belongs to this attempt alone.
+    repeat_of
+        If `bench tune` measured a finalist again with this case, the finalist's key.
+    state, status, reason
+        How far it has come, and once it has ended, how it went and why.
+    collected
+        False for a SLURM job until the side that submitted it has seen it leave the queue. Only then is it known
+        whether the scheduler ended it, and how many jobs overlapped with it.
+    varied, arguments
+        The settings that set it apart within its campaign, and the command line that runs it alone.
+    """
 
     schema_version: int = SCHEMA_VERSION
     id: str
     key: str
     campaign: str
-    repeat_of: str | None = None  # The key of the case that a search measured again with this one.
-    status: Status
+    repeat_of: str | None = None
+    state: State = "ended"
+    status: Status | None
     reason: str | None = None
+    collected: bool = True
     loader: str
     workload: str = "epoch"
     varied: dict[str, Any] = Field(default_factory=dict)
@@ -75,10 +93,18 @@ class Result(BaseModel):
     started: float | None = None
     ended: float | None = None
 
+    def ended_as(self, status: Status, reason: str | None) -> Self:
+        return self.model_copy(update={"state": "ended", "status": status, "reason": reason})
+
+    @property
+    def outcome(self) -> str:
+        """The status, or the state if there is no status yet."""
+        return self.status or self.state
+
     def variation(self, besides: str = "") -> str:
         """What sets this case apart from the others of its campaign, other than its loader."""
-        varied = (item for item in self.varied.items() if item[0] != besides)
-        return " ".join(f"{key.removeprefix('loader.')}={as_typed(value)}" for key, value in varied)
+        varied = {key.removeprefix("loader."): value for key, value in self.varied.items() if key != besides}
+        return " ".join(f"{key}={as_typed(value)}" for key, value in varied.items())
 
     @property
     def name(self) -> str:
@@ -116,12 +142,17 @@ def as_typed(value: object) -> str:
         return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return "null" if value is None else str(value)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

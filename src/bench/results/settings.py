@@ -33,10 +33,15 @@ def measured(result: Result) -> Settings:
 
 
 def varying(cases: Sequence[Settings]) -> list[Settings]:
-    """For each case, its settings that differ in others. A group's own count among cases with that choice of it."""
+    """For each case, its settings that have another value in some other case.
+
+    A setting of a group, such as `loader.num_workers`, is compared only among the cases with the same choice of that
+    group. So two loaders whose defaults differ do not make it vary.
+    """
 
     def scope(case: Settings, key: str) -> tuple[str, object]:
-        return key, case.get(key.partition(".")[0]) if "." in key else None
+        group, dot, _ = key.partition(".")
+        return key, case.get(group) if dot else None
 
     values: dict[tuple[str, object], set[str]] = {}
     for case in cases:
@@ -49,14 +54,13 @@ def varying(cases: Sequence[Settings]) -> list[Settings]:
 
 
 def renamed(results: Sequence[Result]) -> list[Result]:
-    """Named by what varies among these, which may come from several campaigns. The store is shown apart."""
-    varied = varying([measured(result) for result in results])
+    """Copies that are named by what varies among them, which matters when they come from several campaigns."""
     stores: dict[str, set[str]] = {}
     for result in results:
         stores.setdefault(result.loader, set()).add(result.conditions.store)
-    return [
-        result.model_copy(
-            update={"varied": {k: v for k, v in own.items() if k != "store" or len(stores[result.loader]) > 1}}
-        )
-        for result, own in zip(results, varied, strict=True)
-    ]
+    copies = []
+    for result, varied in zip(results, varying([measured(result) for result in results]), strict=True):
+        if len(stores[result.loader]) == 1:  # The store has its own column, and does not tell these cases apart.
+            varied.pop("store", None)
+        copies.append(result.model_copy(update={"varied": varied}))
+    return copies

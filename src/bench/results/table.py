@@ -31,7 +31,8 @@ def as_frame(cases: Mapping[CaseFolder, Result]) -> pd.DataFrame:
 def one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
     """Parquet wants one type for a column, and a setting may be a number for one loader and text for another."""
     for name in frame.columns[frame.dtypes == "object"]:
-        if len(kinds := set(map(type, frame[name].dropna()))) > 1 or list in kinds:
+        types = set(map(type, frame[name].dropna()))
+        if len(types) > 1 or list in types:
             frame[name] = frame[name].map(as_typed, na_action="ignore")
     return frame
 
@@ -39,7 +40,8 @@ def one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
 def _row(folder: CaseFolder, result: Result) -> dict[str, Any]:
     return {
         "name": result.name,
-        "status": result.status,
+        "status": result.outcome,
+        "state": result.state,
         "reason": result.reason,
         **result.metrics,
         **result.parameters,

@@ -1,1 +1,1 @@
-"""Asking SLURM about its nodes and jobs."""
+"""The SLURM runner: what to ask for, submitting, and following jobs to their end."""

@@ -1,92 +1,104 @@
-"""Close the cases whose jobs have ended, whatever became of them."""
+"""Close the cases whose jobs have left the queue, whatever became of them."""
 
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from bench.console import say
 from bench.contracts import InputError
-from bench.results.folder import CaseFolder, find_cases
+from bench.results.folder import SCRATCH, CaseFolder, find_cases
+from bench.results.schema import Result
 from bench.slurm import commands
-from bench.slurm.job_state import fate, is_alive
+from bench.slurm.commands import Queue
+from bench.slurm.job_state import how_it_ended, is_alive
 
 LOGS = ".submitit"
-_PATIENCE_SECONDS = 600
+_MOST_SILENT_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15
+# A job that is pending for one of these reasons waits only for the campaign itself.
+_ORDINARY_WAITS = frozenset({"None", "Dependency", "JobArrayTaskLimit", "BeginTime"})
 
-type Queue = dict[str, tuple[str, str]]
 
-
-def poll(done: Callable[[Queue], bool]) -> None:
-    """Look at the queue, ever less often, until `done`. A controller that restarts is waited for, but not for ever."""
-    started = answered = time.monotonic()
+def watch_queue() -> Iterator[Queue]:
+    """Yield the queue again and again, ever less often. A controller that restarts is waited for, but not for ever."""
+    started = last_answer = time.monotonic()
     while True:
         try:
-            queue, answered = commands.queue(), time.monotonic()
+            queue = commands.queue()
         except commands.SlurmUnreachable:
-            if time.monotonic() - answered > _PATIENCE_SECONDS:
+            if time.monotonic() - last_answer > _MOST_SILENT_SECONDS:
                 raise
         else:
-            if done(queue):
-                return
-        time.sleep(min(1 + (time.monotonic() - started) / 60, _LONGEST_POLL_SECONDS))
+            last_answer = time.monotonic()
+            yield queue
+        minutes_waited = (time.monotonic() - started) / 60
+        time.sleep(min(1 + minutes_waited, _LONGEST_POLL_SECONDS))
 
 
-def follow(folders: Sequence[CaseFolder], on_end: Callable[[CaseFolder], None]) -> None:
-    waiting, told = list(folders), {"None", "Dependency", "JobArrayTaskLimit", "BeginTime"}
-
-    def done(queue: Queue) -> bool:
-        for folder in close_ended(waiting, queue):
+def follow(folders: Sequence[CaseFolder]) -> Iterator[CaseFolder]:
+    """Wait for these cases' jobs, and yield each case once it is collected."""
+    waiting = list(folders)
+    reasons_told = set(_ORDINARY_WAITS)
+    queues = watch_queue()
+    while waiting:
+        queue = next(queues)
+        for folder in collect_ended(waiting, queue):
             waiting.remove(folder)
-            on_end(folder)
-        for state, reason in (queue.get(folder.job_id or "", ("", "")) for folder in waiting):
-            if state == "PENDING" and reason not in told:
-                told.add(reason)
-                say(f"Waiting in the queue ({reason})")
-        return not waiting
-
-    poll(done)
+            yield folder
+        for folder in waiting:
+            entry = queue.get(folder.job_id or "")
+            if entry and entry.state == "PENDING" and entry.reason not in reasons_told:
+                reasons_told.add(entry.reason)
+                say(f"Waiting in the queue ({entry.reason})")
 
 
-def close_ended(folders: Sequence[CaseFolder], queue: Queue) -> Iterator[CaseFolder]:
-    """Yield each case whose job is gone, with a result that says why if it left none, and how many jobs overlapped."""
+def collect_ended(folders: Sequence[CaseFolder], queue: Queue) -> list[CaseFolder]:
+    """Complete the result of each case whose job is gone, and return those cases."""
     gone = [folder for folder in folders if folder.job_id and not is_alive(folder.job_id, queue)]
     for folder in gone:
-        result, job_id = folder.read(), folder.job_id or ""
-        if result.status != "ok" and result.overlapping_jobs is None:
-            outcome = fate(job_id, queue, folder.campaign_root / LOGS / job_id)
-            if outcome.imposed or not folder.ended:
-                folder.end_without_result(outcome.status, outcome.reason)
-        for scratch in folder.path.glob(".scratch*"):
+        _explain_failure(folder, queue)
+        for scratch in folder.path.glob(f"{SCRATCH}*"):
             shutil.rmtree(scratch, ignore_errors=True)
-
-    spans = {root: _spans(find_cases([root])) for root in {folder.campaign_root for folder in gone}}
+    # Only now do all of them have an end time.
+    started_in = {root: _started_cases(root) for root in {folder.campaign_root for folder in gone}}
     for folder in gone:
         result = folder.read()
-        if result.overlapping_jobs is None:
-            start, end = result.started or math.inf, result.ended or math.inf
-            others = [
-                span
-                for key, span in spans[folder.campaign_root].items()
-                if key[0] == result.campaign and key[1] != result.key
-            ]
-            result.job_id, result.overlapping_jobs = folder.job_id, sum(a < end and start < b for a, b in others)
-            if result.overlapping_jobs and result.status == "ok":
-                result.warnings.append(
-                    "Other jobs of this campaign ran beside it, and may have shared its storage. "
-                    "Use hardware.max_jobs=1."
-                )
-            folder.save(result)
-        yield folder
+        if result.collected:  # Another `bench sync` was quicker.
+            continue
+        result.collected = True
+        result.job_id = folder.job_id
+        result.overlapping_jobs = sum(_overlap(result, other) for other in started_in[folder.campaign_root])
+        if result.overlapping_jobs and result.status == "ok":
+            result.warnings.append(
+                "Other jobs of this campaign ran beside it, and may have shared its storage. Use hardware.max_jobs=1."
+            )
+        folder.save(result)
+    return gone
 
 
-def _spans(folders: Sequence[CaseFolder]) -> dict[tuple[str, str], tuple[float, float]]:
-    spans = {}
-    for folder in folders:
+def _explain_failure(folder: CaseFolder, queue: Queue) -> None:
+    """Give a case the reason why its job ended, if it left no result or the scheduler ended it."""
+    result = folder.read()
+    if result.status == "ok" or result.collected or folder.job_id is None:
+        return
+    ending = how_it_ended(folder.job_id, queue, folder.campaign_root / LOGS / folder.job_id)
+    if ending.by_scheduler or not folder.ended:
+        folder.end_without_result(ending.status, ending.reason)
+
+
+def _started_cases(root: Path) -> list[Result]:
+    results = []
+    for folder in find_cases([root]):
         with suppress(InputError):
-            result = folder.read()
-            if result.started:
-                spans[result.campaign, result.key] = result.started, result.ended or math.inf
-    return spans
+            results.append(folder.read())
+    return [result for result in results if result.started]
+
+
+def _overlap(result: Result, other: Result) -> bool:
+    """Whether another case of the campaign was measuring at some moment when this one was."""
+    if other.campaign != result.campaign or other.key == result.key or not (result.started and other.started):
+        return False
+    return other.started < (result.ended or math.inf) and result.started < (other.ended or math.inf)

@@ -5,10 +5,11 @@ import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 class SlurmUnreachable(Exception):
-    pass
+    """The message is the reason, without a full stop."""
 
 
 @dataclass(frozen=True)
@@ -20,28 +21,43 @@ class Partition:
     minutes: int | None
 
 
+class QueueEntry(NamedTuple):
+    state: str
+    reason: str
+
+
+type Queue = dict[str, QueueEntry]  # By job id.
+
+
 def partition(name: str | None) -> Partition | None:
-    """The named partitions or the default one. None if SLURM does not know them."""
-    rows = [line.split("|") for line in _run("sinfo", "-h", "-N", "-o", "%P|%c|%m|%l")]
-    rows = [row for row in rows if (row[0].rstrip("*") in name.split(",") if name else row[0].endswith("*"))]
-    if not rows:
+    """The named partitions, separated by commas, or the default one. None if SLURM does not know them."""
+    nodes = []
+    for line in _run("sinfo", "-h", "-N", "-o", "%P|%c|%m|%l"):
+        label, cpus, memory_mb, time_limit = line.split("|")
+        is_wanted = label.rstrip("*") in name.split(",") if name else label.endswith("*")  # A star marks the default.
+        if is_wanted:
+            nodes.append(Partition(int(cpus.rstrip("+")), int(memory_mb.rstrip("+")), _minutes(time_limit)))
+    if not nodes:
         return None
-    limits = [_minutes(row[3]) for row in rows]
-    most_cpus, most_memory = (max(int(row[column].rstrip("+")) for row in rows) for column in (1, 2))
-    return Partition(most_cpus, most_memory, None if None in limits else max(filter(None, limits), default=None))
+    limits = [node.minutes for node in nodes if node.minutes is not None]
+    return Partition(
+        cpus=max(node.cpus for node in nodes),
+        memory_mb=max(node.memory_mb for node in nodes),
+        minutes=max(limits) if len(limits) == len(nodes) else None,
+    )
 
 
 def partition_names() -> list[str]:
     return sorted({line.rstrip("*") for line in _run("sinfo", "-h", "-o", "%P")})
 
 
-def queue() -> dict[str, tuple[str, str]]:
-    """The state and reason of each of this user's jobs. SLURM keeps those that ended for about five minutes."""
-    rows = (
-        line.split("|", 2)
-        for line in _run("squeue", "-h", "-a", "-r", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r")
-    )
-    return {job: (state, reason) for job, state, reason in rows}
+def queue() -> Queue:
+    """This user's jobs. SLURM keeps those that have ended for about five minutes."""
+    jobs = {}
+    for line in _run("squeue", "-h", "-a", "-r", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r"):
+        job_id, state, reason = line.split("|", 2)
+        jobs[job_id] = QueueEntry(state, reason)
+    return jobs
 
 
 def accounted_state(job_id: str) -> str | None:
@@ -74,9 +90,9 @@ def _run(*command: str) -> list[str]:
 
 
 def _minutes(limit: str) -> int | None:
+    """From [days-][hours:]minutes:seconds. None for "infinite"."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit)
-    return (
-        None
-        if match is None
-        else sum(int(part or 0) * unit for part, unit in zip(match.groups(), (1440, 60, 1), strict=True))
-    )
+    if match is None:
+        return None
+    days, hours, minutes = (int(part or 0) for part in match.groups())
+    return (24 * days + hours) * 60 + minutes

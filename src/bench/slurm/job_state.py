@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.contracts import InputError
 from bench.results.schema import Status
 from bench.slurm import commands
+from bench.slurm.commands import Queue
 
 _CAUSES: dict[str, tuple[Status, str]] = {
     "CANCELLED": ("failed", "was cancelled."),
@@ -25,32 +27,42 @@ _IN_LOG = {
     "oom_kill": "OUT_OF_MEMORY",
     "*** JOB ": "CANCELLED",
 }
+_LOG_TAIL = 20_000  # Characters.
 
 
 @dataclass(frozen=True)
-class Fate:
-    """`imposed` tells that the scheduler ended the job, which outranks whatever the job made of that itself."""
+class Ending:
+    """If the scheduler ended the job, that explains more than whatever the job made of it itself."""
 
     status: Status
     reason: str
-    imposed: bool
+    by_scheduler: bool
 
 
-def is_alive(job_id: str, queue: dict[str, tuple[str, str]]) -> bool:
-    return job_id in queue and queue[job_id][0] not in _ENDED
+def ask_queue() -> Queue:
+    try:
+        return commands.queue()
+    except commands.SlurmUnreachable as error:
+        raise InputError(f"Cannot ask SLURM about this campaign's jobs: {error}.") from None
 
 
-def fate(job_id: str, queue: dict[str, tuple[str, str]], logs: Path) -> Fate:
-    text = "".join(file.read_text(errors="replace")[-20_000:] for file in sorted(logs.glob("*_log.*"))).strip()
-    state = queue[job_id][0] if job_id in queue else commands.accounted_state(job_id)
-    state = state or next((state for sign, state in _IN_LOG.items() if sign in text), None)
+def is_alive(job_id: str, queue: Queue) -> bool:
+    return job_id in queue and queue[job_id].state not in _ENDED
+
+
+def how_it_ended(job_id: str, queue: Queue, logs: Path) -> Ending:
+    """For a job that is not ok. The queue is asked first, then accounting, and then the job's log."""
+    text = "".join(file.read_text(errors="replace")[-_LOG_TAIL:] for file in sorted(logs.glob("*_log.*"))).strip()
+    state = queue[job_id].state if job_id in queue else commands.accounted_state(job_id)
+    if state is None:
+        state = next((logged for phrase, logged in _IN_LOG.items() if phrase in text), None)
     if state in _CAUSES:
         status, cause = _CAUSES[state]
-        return Fate(status, f"SLURM job {job_id} {cause}", imposed=True)
+        return Ending(status, f"SLURM job {job_id} {cause}", by_scheduler=True)
     if not text:
         cause = "was cancelled before it started, or its node cannot write to this folder: it left no log."
     elif ": Killed" in text:
         cause = "was killed (SIGKILL)."
     else:
         cause = f"ended without a result. Its log in {logs} ends: {text.splitlines()[-1][:200]}"
-    return Fate("failed", f"SLURM job {job_id} {cause}", imposed=False)
+    return Ending("failed", f"SLURM job {job_id} {cause}", by_scheduler=False)

@@ -1,21 +1,33 @@
 """Get a dataset into a store: in place if it has the format already, or else converted into the cache."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+import inspect
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from bench.console import Advance
 from bench.contracts import InputError, Stored
 from bench.datasets.base import Dataset
 from bench.datasets.source import Outline, Source
+from bench.defaults import original
 from bench.io.cache import Cache, Recipe
 from bench.io.disk import digest, human_size, size_on_disk
 from bench.stores.base import Store
 
+_OBS_BYTES_PER_ROW = 64
+_NOT_USERS = {"bench", *sys.stdlib_module_names}
+
 
 @dataclass(frozen=True)
 class Prepared:
-    """`epoch_bytes` is what one epoch must read: less than the size, where a user's file holds other matrices too."""
+    """A store that is ready to be read, and the source to check it against.
+
+    `epoch_bytes` is what one epoch must read. It is less than `size_bytes` if a user's file holds other matrices too.
+    """
 
     name: str
     source: Source
@@ -27,13 +39,24 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Data:
-    """Without `converts`, the store is only named, and the source stays as it is."""
+    """A dataset in a store, which may not have been written yet.
+
+    Attributes
+    ----------
+    converts
+        False for a workload that writes the store itself. Then the source stays as it is.
+    known_outline
+        The dataset's outline, if the caller has it. Inspecting the files again for each case would take minutes.
+    working_dir
+        The folder that the dataset's relative paths start from.
+    """
 
     dataset: Dataset
     store: Store
     cache: Cache
     converts: bool = True
-    known_outline: Outline | None = None  # Inspecting the files again for each of many cases would take minutes.
+    known_outline: Outline | None = None
+    working_dir: Path = field(default_factory=Path.cwd)
 
     @cached_property
     def outline(self) -> Outline:
@@ -41,8 +64,11 @@ class Data:
 
     @property
     def in_place(self) -> bool:
-        has_format = self.store.format in self.outline.formats and self.store == type(self.store)()
-        return has_format or not self.converts
+        """Whether the dataset's own files are read, with no conversion."""
+        if not self.converts:
+            return True
+        is_customised = _changed_settings(self.store) or _users_code(self.store)
+        return self.store.format in self.outline.formats and not is_customised
 
     def sketch(self) -> Stored:
         """The store as it will be, but for its paths and categories."""
@@ -57,14 +83,15 @@ class Data:
             item_shape=self.outline.item_shape,
             extras=self.outline.extras,
             images=self.outline.images,
-            details=self.outline.details if self.in_place else getattr(self.store, "details", {}),
+            details=self.outline.details if self.in_place else self.store.details,
         )
 
     def missing(self) -> list[Recipe]:
+        """What must still be written to the data folder: the dataset if it is generated, and then its store."""
         recipes = [self.dataset.recipe(), None if self.in_place else self._conversion()]
         return [recipe for recipe in recipes if recipe and not self.cache.find(recipe.name)]
 
-    def whereabouts(self) -> str:
+    def describe_location(self) -> str:
         recipe = self.dataset.recipe() if self.in_place else self._conversion()
         if recipe is None:
             return f"{self.outline.description}: read where it lies, as {self.store.format}"
@@ -73,32 +100,69 @@ class Data:
         return f"{recipe.description}: {self.cache.root / recipe.name} ({facts})"
 
     def prepare(self) -> Prepared:
+        """Write whatever is missing."""
         source = self.dataset.source(self.cache)
-        if self.in_place:
-            name, paths = f"source-{self.outline.fingerprint}", source.paths
-            sizes, seconds = (size_on_disk(paths), source.disk_bytes), None
-        else:
-            entry = self.cache.ensure(self._conversion())
-            name, paths, sizes, seconds = entry.name, entry.paths, (entry.size_bytes, entry.size_bytes), entry.seconds
         categories = () if source.labels is None else tuple(source.labels.categories)
-        return Prepared(name, source, replace(self.sketch(), paths=paths, categories=categories), *sizes, seconds)
+        stored = replace(self.sketch(), categories=categories)
+        if self.in_place:
+            return Prepared(
+                name=f"source-{self.outline.fingerprint}",
+                source=source,
+                stored=replace(stored, paths=source.paths),
+                size_bytes=size_on_disk(source.paths),
+                epoch_bytes=source.disk_bytes,
+                conversion_seconds=None,
+            )
+        entry = self.cache.ensure(self._conversion())
+        return Prepared(
+            name=entry.name,
+            source=source,
+            stored=replace(stored, paths=entry.paths),
+            size_bytes=entry.size_bytes,
+            epoch_bytes=entry.size_bytes,
+            conversion_seconds=entry.seconds,
+        )
 
     def _conversion(self) -> Recipe:
         outline, store = self.outline, self.store
-        settings = {name: value for name, value in vars(store).items() if value != getattr(type(store), name, None)}
+        settings = _changed_settings(store)
+        code = _users_code(store)
 
         def write(folder: Path, advance: Advance) -> list[Path]:
             paths = store.write(self.dataset.source(self.cache), outline.columns, folder, advance)
+            if not isinstance(paths, Iterable) or isinstance(paths, str):
+                raise InputError(f"The `write` method of the store {store.format} should return a list of its paths.")
+            paths = list(map(Path, paths))
             if self.dataset.outline() != outline:
                 raise InputError(f"{outline.description} changed while it was converted. Run the command again.")
-            return list(paths)
+            return paths
 
+        spelled = [f"{name}={value}" for name, value in settings.items()]
         return Recipe(
-            name=f"{store.format}-{digest(outline.fingerprint, outline.columns, settings, store.version)}",
-            description=" ".join(
-                [f"{outline.description} as {store.format}", *(f"{k}={v}" for k, v in settings.items())]
-            ),
-            estimated_bytes=outline.shape[0] * (store.row_bytes(outline) + 64),
+            name=f"{store.format}-{digest(outline.fingerprint, outline.columns, settings, store.version, *code)}",
+            description=" ".join([outline.description, "as", store.format, *spelled]),
+            estimated_bytes=outline.shape[0] * (store.row_bytes(outline) + _OBS_BYTES_PER_ROW),
             steps=outline.shape[0],
             write=write,
         )
+
+
+def _changed_settings(store: Store) -> dict[str, Any]:
+    """The store's fields that differ from their defaults."""
+    store = original(store)
+    return {name: value for name, value in vars(store).items() if value != getattr(type(store), name, None)}
+
+
+def _users_code(store: Store) -> list[str]:
+    """The source of the modules outside this package that define the store. A built-in store has none.
+
+    It goes into the store's name, so that what an earlier writer left is never taken for the present one's work.
+    """
+    modules = [inspect.getmodule(cls) for cls in type(original(store)).__mro__]
+    return [_source_of(module) for module in modules if module and module.__name__.partition(".")[0] not in _NOT_USERS]
+
+
+@cache
+def _source_of(module: ModuleType) -> str:
+    """Read once, so that an edit in the middle of a campaign does not rename the store."""
+    return inspect.getsource(module)

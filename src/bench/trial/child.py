@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import fcntl
 import functools
+import importlib
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -25,29 +27,30 @@ from bench.delivery.choose import open_delivery
 from bench.trial import page_cache
 from bench.trial.loop import Loop
 from bench.trial.monitors.idle import wait_until_idle
-from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, record_path
+from bench.trial.spec import Event, TrialSpec, record_path
 from bench.trial.steps import make_step
 from bench.workloads.window import Hooks
 
 _MOST_IDLE_WAIT_SECONDS = 15
 
 
-def main(spec: Spec, environment: dict[str, str], parent: Connection, progress: ctypes.c_int64) -> None:
+def main(spec: TrialSpec, environment: dict[str, str], parent: Connection, progress: ctypes.c_int64) -> None:
     try:
         _detach(spec, environment)
+        _import(spec.preload)
         _measure(spec, parent, progress)
-    except Unsupported as refusal:
-        parent.send((FAILED, ("skipped", str(refusal))))
-    except Invalid as finding:
-        parent.send((FAILED, ("invalid", str(finding))))
+    except Unsupported as error:
+        parent.send((Event.FAILED, ("skipped", str(error))))
+    except Invalid as error:
+        parent.send((Event.FAILED, ("invalid", str(error))))
     except BaseException as error:
         traceback.print_exc()
-        parent.send((FAILED, ("failed", one_line(error))))
+        parent.send((Event.FAILED, ("failed", one_line(error))))
     parent.recv()  # Until the parent ends this process group. Exiting would wait for the library's threads.
 
 
-def _detach(spec: Spec, environment: dict[str, str]) -> None:
-    """Become a process of one's own: its group, its log, its CPUs, and today's environment and not the server's."""
+def _detach(spec: TrialSpec, environment: dict[str, str]) -> None:
+    """Leave the fork server behind: take a new process group, the case's log, and the job's environment and CPUs."""
     os.setsid()
     if hasattr(fcntl, "F_SETSIG") and (parent := multiprocessing.parent_process()):
         # When the parent dies this pipe closes, and the kernel kills the whole group, even one stuck in C code.
@@ -63,6 +66,7 @@ def _detach(spec: Spec, environment: dict[str, str]) -> None:
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     os.environ.clear()
     os.environ.update(environment)
+    os.chdir(spec.working_dir)
     multiprocessing.set_start_method(None, force=True)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, spec.cpus)
@@ -70,40 +74,48 @@ def _detach(spec: Spec, environment: dict[str, str]) -> None:
     torch.manual_seed(spec.request.seed)
 
 
-def _measure(spec: Spec, parent: Connection, progress: ctypes.c_int64) -> None:
+def _import(modules: Iterable[str]) -> None:
+    """This costs nothing if the fork server has them. If one fails, the loader will raise when it needs that one."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception:
+            traceback.print_exc()
+
+
+def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> None:
     request = spec.request
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
-    model = spec.workload.model
-    delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(model))
-    step = make_step(model, spec.step_ms, spec.stored, delivery.device)
+    delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
+    step = make_step(spec.model, spec.step_ms, spec.stored, delivery.device)
 
-    def ask(event: str, value: object = None) -> None:
+    def send_and_wait(event: Event, value: object = None) -> None:
         parent.send((event, value))
         parent.recv()
 
     hooks = Hooks(
         before_epoch=functools.partial(page_cache.evict, spec.stored.paths) if spec.cold else None,
         epoch_abandoned=lambda: wait_until_idle(min(_MOST_IDLE_WAIT_SECONDS, spec.timeout_seconds / 2)),
-        window_starts=lambda: parent.send((STARTED, None)),
-        window_ended=lambda: ask(STOPPED),
+        window_starts=lambda: parent.send((Event.STARTED, None)),
+        window_ended=lambda: send_and_wait(Event.STOPPED),
         progress=functools.partial(setattr, progress, "value"),
     )
     if request.world_size > 1:
         _join_ranks(spec)
         hooks = replace(hooks, meet_ranks=dist.barrier)
-    ask(READY, gpu)
+    send_and_wait(Event.READY, gpu)
 
     if hooks.before_epoch:
         hooks.before_epoch()
     request.artifacts.mkdir(parents=True, exist_ok=True)
     started = time.perf_counter()
-    with spec.loader.open(spec.stored, request) as epochs:
+    with spec.open_epochs(spec.stored, request) as epochs:
         open_seconds = time.perf_counter() - started
-        record = Loop(epochs, delivery, hooks, step).run(spec.window, spec.workload.warmup_seconds)
+        record = Loop(epochs, delivery, hooks, step).run(spec.window, spec.warmup_seconds)
         replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
     with suppress(OSError):
         os.removedirs(request.artifacts)  # If it is empty.
-    parent.send((DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
+    parent.send((Event.DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
 
 
 def _start_cuda(device: str) -> str:
@@ -113,7 +125,7 @@ def _start_cuda(device: str) -> str:
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
-def _join_ranks(spec: Spec) -> None:
+def _join_ranks(spec: TrialSpec) -> None:
     """The ranks only meet at barriers. gloo serves for that on GPUs too, and needs nothing of a site's fabric."""
     if spec.one_node and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from bench.console import warn
-from bench.trial import server
+from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
 
 _MOST_SECONDS = 300
 
@@ -23,8 +23,13 @@ class _NoAnswer(Exception):
     """The message is the reason, without a full stop."""
 
 
-@functools.cache
 def probe_cuda() -> Cuda:
+    return _probe_cuda(frozenset(SERVER.variables.items()))
+
+
+@functools.cache
+def _probe_cuda(server_variables: object) -> Cuda:
+    """Asked once for each environment, since `hydra.job.env_set` may hide GPUs."""
     try:
         return Cuda(_ask(_gpu_names))
     except _NoAnswer as problem:
@@ -33,7 +38,7 @@ def probe_cuda() -> Cuda:
 
 @functools.cache
 def bus_bytes_per_sec(device: str) -> float | None:
-    """From pinned memory to this GPU. A failure to measure it costs no result."""
+    """The speed of copying from pinned memory to this GPU, or None with a warning if it cannot be measured."""
     try:
         return _ask(functools.partial(_measure_bus, device))
     except _NoAnswer as problem:
@@ -57,15 +62,17 @@ def _measure_bus(device: str) -> float:
 
 
 def _ask[T](question: Callable[[], T]) -> T:
-    server.start()
-    ours, theirs = server.CONTEXT.Pipe(duplex=False)
-    process = server.CONTEXT.Process(target=_answer, args=(question, theirs))
-    process.start()
-    theirs.close()
+    """Call `question` in a child, and return its answer. Raises `_NoAnswer` if there is none."""
+    ours, theirs = CONTEXT.Pipe(duplex=False)
+    try:
+        with theirs:
+            process = SERVER.fork(_answer, question, theirs)
+    except ServerDied as error:
+        raise _NoAnswer(f"torch cannot be imported ({last_error(str(error)) or 'its process died'})") from None
     try:
         answer: T | _NoAnswer = ours.recv() if ours.poll(_MOST_SECONDS) else _NoAnswer("CUDA hung for 5 minutes")
     except EOFError:
-        answer = _NoAnswer("torch crashed while it used the GPU")
+        answer = _NoAnswer(last_error(SERVER.take_output()) or "torch crashed while it used the GPU")
     finally:
         process.kill()
         process.join()
@@ -78,4 +85,6 @@ def _answer(question: Callable[[], object], parent: Connection) -> None:
     try:
         parent.send(question())
     except Exception as error:
-        parent.send(_NoAnswer(str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")))
+        first_line = str(error).strip().partition("\n")[0]
+        first_sentence = first_line.partition(". ")[0]
+        parent.send(_NoAnswer(first_sentence.rstrip(".")))

@@ -11,7 +11,7 @@ from bench.console import say
 
 @contextmanager
 def measuring_alone() -> Iterator[None]:
-    """Not through filelock, which opens for writing: Linux refuses that for another user's file in /tmp."""
+    """filelock will not do here: it opens for writing, which Linux refuses for another user's file in /tmp."""
     job = os.environ.get("SLURM_JOB_ID")
     path = Path(os.environ.get("BENCH_LOCK_DIR", "/tmp"), f"loaderbench-{job}.lock" if job else "loaderbench.lock")
     with suppress(FileExistsError):

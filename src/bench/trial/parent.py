@@ -1,145 +1,170 @@
-"""Start a trial's processes on this machine, watch them, and end them."""
+"""Measure one case on this machine: start a fresh process for each rank of each trial, and write the result."""
 
 import ctypes
 import os
-import signal
+import resource
+import shutil
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import wait
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import psutil
-
+from bench import host
+from bench.case import Case
+from bench.console import one_line, say
+from bench.contracts import InputError, Invalid, Unsupported
+from bench.metrics import scoring
+from bench.metrics.record import Record
+from bench.results.folder import CaseFolder
+from bench.results.schema import Result
+from bench.stores.prepare import Prepared
+from bench.trial import machine, page_cache
+from bench.trial.host_limits import add_host_limits
+from bench.trial.lock import measuring_alone
 from bench.trial.monitors.monitor import Monitor
-from bench.trial.server import CONTEXT
-from bench.trial.spec import DONE, FAILED, READY, STARTED, STOPPED, Spec, TrialFailed
-
-_LEAST_STARTUP_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Usage:
-    metrics: dict[str, float]
-    series: dict[str, list[float]]
+from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
+from bench.trial.spec import TrialFailed, TrialSpec, record_path
+from bench.trial.tasks import Tasks
+from bench.trial.watch import RankProcess, watch
 
 
-def run_ranks(specs: Sequence[Spec], check_peers: Callable[[], None]) -> Usage:
-    """Each rank leaves its record in the scratch folder. `check_peers` raises if a rank on another task has failed."""
-    with ExitStack() as cleanup:
-        children = []
-        for spec in specs:
-            children.append(_Child(spec))
-            cleanup.callback(children[-1].end)
-        timeout = specs[0].timeout_seconds
-        _watch(children, READY, max(timeout, _LEAST_STARTUP_SECONDS), check_peers)
-        monitor = Monitor(
-            roots=[child.pid for child in children],
-            server=psutil.Process(children[0].pid).ppid(),
-            cpus=sorted({cpu for spec in specs for cpu in spec.cpus}),
-            gpus=[child.said[READY] for child in children if child.said[READY]],
-            own_bytes=lambda: sum(child.progress.value for child in children),
+def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
+    """Whatever goes wrong becomes the result's status and reason. The trials run in `working_dir`."""
+    result = folder.read()
+    result.trials, result.audit, result.warnings = [], {}, []  # A requeued job starts afresh.
+    result.state, result.job_id = "running", folder.job_id
+    tasks.scratch.mkdir(exist_ok=True)
+    try:
+        if tasks.is_leader:
+            folder.save_progress(result)
+        _measure(build(), result, folder, tasks, working_dir)
+        result = result.ended_as("ok", None)
+    except Exception as error:
+        failure = tasks.share_failure(_as_failure(error, folder))
+        result = result.ended_as(failure.status, failure.reason)
+    finally:
+        if tasks.n_tasks == 1:  # Otherwise other tasks may still read it, and it is removed when the job is collected.
+            shutil.rmtree(tasks.scratch, ignore_errors=True)
+    if tasks.is_leader:
+        result.ended = result.ended or time.time()
+        folder.save(result)
+
+
+def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
+    node = machine.node_limits(case, tasks)
+    result.host = host.describe(node)
+    result.versions = host.versions(case.requires)
+    result.commit = host.commit()
+    if case.data.outline.fingerprint != result.dataset.fingerprint:
+        raise InputError("The dataset's files changed after this case was planned. Run the command again.")
+
+    SERVER.start(case.preload)
+    ranks = tasks.ranks(case.hardware.ranks)
+    gpus = machine.usable_gpus(case, needed=len(ranks))
+    case = case.on(node, gpu=bool(gpus))
+    prepared = machine.place_store(case)
+    cache_state = machine.page_cache_to_attempt(case, prepared, node)
+    scoring.add_conditions(result, case, gpus)
+    with suppress(ValueError, OSError):  # Each open file and each tensor from a worker takes a descriptor.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    def spec(trial: int, rank: int, scratch: Path) -> TrialSpec:
+        request = replace(
+            case.request,
+            seed=case.trial_seed(trial),
+            rank=rank,
+            device=machine.device_of(case, rank),
+            artifacts=folder.artifacts(trial, rank),
         )
-        cleanup.callback(_kill, monitor.processes)
-        _release(children)
-        for event in (STARTED, STOPPED):
-            _watch(children, event, timeout, check_peers, monitor)
-            monitor.mark_window()
-        _release(children)
-        _watch(children, DONE, timeout, check_peers)
-        return Usage(monitor.metrics(), monitor.columns())
+        return TrialSpec(
+            open_epochs=case.open_epochs,
+            preload=case.preload,
+            stored=prepared.stored,
+            request=request,
+            window=case.window,
+            warmup_seconds=case.workload.warmup_seconds,
+            model=case.workload.model,
+            output=case.output,
+            step_ms=case.settings.step_ms,
+            cold=cache_state == "cold",
+            cpus=machine.cpus_of(case, rank, tasks),
+            one_node=case.hardware.nodes == 1,
+            timeout_seconds=case.settings.timeout_seconds,
+            working_dir=working_dir,
+            scratch=scratch,
+            log=folder.log,
+        )
+
+    with measuring_alone() if tasks.is_leader else nullcontext():
+        result.started = time.time()
+        if cache_state == "warm":
+            page_cache.warm(prepared.stored.paths)
+        for trial in range(case.settings.repeats):
+            if tasks.is_leader:
+                folder.save_progress(result)
+            tasks.gather(f"start{trial}", time_limit=False)  # Staging and auditing take as long as they take.
+            scratch = tasks.scratch / f"trial{trial}"
+            scratch.mkdir(exist_ok=True)
+            monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks)
+            usages = tasks.gather(f"usage{trial}", monitor.metrics())
+            if tasks.is_leader:
+                records = [Record.load(record_path(scratch, rank)) for rank in range(case.hardware.ranks)]
+                shutil.rmtree(scratch, ignore_errors=True)
+                scoring.add_trial(result, case, prepared.source, records, usages)
+                scoring.add_reported(result, folder.artifacts(trial, 0))
+                scoring.save_arrays(folder.trial_arrays(trial), records, monitor.columns())
+                say(".", end="")
+        result.ended = time.time()
+        if tasks.is_leader:
+            add_host_limits(result, case, prepared, ranks)
+    if tasks.is_leader:
+        _conclude(result, case, prepared, cache_state)
 
 
-class _Child:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.said: dict[str, Any] = {}
-        self.progress = CONTEXT.RawValue(ctypes.c_int64, 0)
-        self.connection, theirs = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=_enter, args=(spec, dict(os.environ), theirs, self.progress))
-        self.process.start()
-        theirs.close()
-        assert self.process.pid is not None
-        self.pid = self.process.pid
-
-    def listen(self) -> None:
-        """Take in what it has said, and raise if it has failed."""
-        with suppress(EOFError, ConnectionError):
-            while self.connection.poll():
-                event, value = self.connection.recv()
-                self.said[event] = value
-        if FAILED in self.said:
-            raise self.failure(*self.said[FAILED])
-        if (code := self.process.exitcode) is not None and DONE not in self.said:
-            raise self.failure("failed", _cause_of_death(code))
-
-    def failure(self, status: Any, reason: str) -> TrialFailed:
-        request = self.spec.request
-        return TrialFailed(status, f"Rank {request.rank}: {reason}" if request.world_size > 1 else reason)
-
-    def end(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self.process.kill()
-        self.process.join(10)  # A process stuck in a dead file system cannot be killed.
-        self.connection.close()
+def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks) -> Monitor:
+    """Run this task's ranks to their end. Each leaves its record in the scratch folder."""
+    with ExitStack() as cleanup:
+        processes = []
+        for spec in specs:
+            ours, theirs = CONTEXT.Pipe()
+            progress = CONTEXT.RawValue(ctypes.c_int64, 0)
+            with theirs:
+                process = SERVER.fork(_enter_child, spec, dict(os.environ), theirs, progress)
+            processes.append(RankProcess(spec, process, ours, progress))
+            cleanup.callback(processes[-1].end)
+        return watch(processes, tasks)
 
 
-def _enter(*arguments: Any) -> None:
-    from bench.trial import child  # Not at the top: this side has no use for torch.
+def _enter_child(*arguments: Any) -> None:
+    from bench.trial import child  # Not at the top, because the parent has no use for torch.
 
     child.main(*arguments)
 
 
-def _watch(
-    children: Sequence[_Child],
-    event: str,
-    timeout: float,
-    check_peers: Callable[[], None],
-    monitor: Monitor | None = None,
-) -> None:
-    """Return once every child has said `event`."""
-    latest = dict.fromkeys(children, (-1, time.monotonic()))
-    while True:
-        for child in children:
-            child.listen()
-        awaited = [child for child in children if event not in child.said]
-        if not awaited:
-            return
-        check_peers()
-        for child in awaited:
-            if child.progress.value != latest[child][0]:
-                latest[child] = child.progress.value, time.monotonic()
-            elif time.monotonic() - latest[child][1] > timeout:
-                with suppress(ProcessLookupError):
-                    os.kill(child.pid, signal.SIGUSR1)
-                time.sleep(0.2)
-                raise child.failure(
-                    "timeout", f"No progress for {timeout:g} s. If it is only slow, raise timeout_seconds."
-                )
-        if monitor and not monitor.seconds_until_due():
-            monitor.sample()
-        handles = [handle for child in awaited for handle in (child.connection, child.process.sentinel)]
-        wait(handles, monitor.seconds_until_due() if monitor else 0.1)
+def _conclude(result: Result, case: Case, prepared: Prepared, cache_state: str) -> None:
+    read_share = scoring.disk_read_share(result, prepared)
+    reached = "remote" if case.streams else page_cache.reached(cache_state, read_share, prepared.stored.paths[0])
+    result.conditions.page_cache = reached
+    scoring.summarise_case(result, case, prepared, cache_state)
 
 
-def _release(children: Sequence[_Child]) -> None:
-    for child in children:
-        with suppress(ConnectionError):  # The next watch will name the cause.
-            child.connection.send(None)
-
-
-def _kill(processes: set[psutil.Process]) -> None:
-    """Also reaches a worker that has left its process group."""
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-
-
-def _cause_of_death(code: int) -> str:
-    if code >= 0:
-        return f"The trial's process exited with status {code}."
-    if code == -signal.SIGKILL:
-        return "The trial's process was killed (SIGKILL), most likely because memory ran out."
-    return f"The trial's process crashed: {signal.strsignal(-code)} ({signal.Signals(-code).name})."
+def _as_failure(error: Exception, folder: CaseFolder) -> TrialFailed:
+    match error:
+        case TrialFailed():
+            return error
+        case Unsupported():
+            return TrialFailed("skipped", str(error))
+        case Invalid():
+            return TrialFailed("invalid", str(error))
+        case InputError():
+            return TrialFailed("failed", str(error))
+        case ServerDied():
+            folder.add_to_log(str(error))
+            cause = last_error(str(error)) or "it gave no reason"
+            return TrialFailed("failed", f"The process that imports torch for the trials died: {cause}")
+    folder.add_to_log("".join(traceback.format_exception(error)))
+    return TrialFailed("failed", one_line(error))

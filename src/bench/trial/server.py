@@ -3,25 +3,119 @@
 import multiprocessing
 import multiprocessing.forkserver
 import os
-from collections.abc import Iterable
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from typing import IO, Any
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_ALWAYS = ("bench.trial.child", "bench.io.anndata.frames")
+_ALWAYS_PRELOADED = ("bench.trial.child", "bench.io.anndata.frames")
 
 
-def start(modules: Iterable[str] = ()) -> None:
-    """Start it in the background, unless it is running."""
-    CONTEXT.set_forkserver_preload(["bench.trial.preload"])
-    os.environ["BENCH_PRELOAD"] = ",".join(dict.fromkeys([*_ALWAYS, *modules]))
-    # It and the resource tracker keep the stdout and stderr that they start with, and libraries chat on both.
-    saved = {fd: os.dup(fd) for fd in (1, 2)}
+class ServerDied(Exception):
+    """The message is what the server printed."""
+
+
+class ForkServer:
+    """multiprocessing has one fork server for each process, so use the instance `SERVER`."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, str] = {}
+        self._modules: list[str] = []
+        self._output: IO[bytes] | None = None
+        self._bytes_read = 0
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        """Add these to the server's environment. Libraries read many only on import, so a change restarts it."""
+        if variables != self.variables:
+            self._stop()
+            self.variables = dict(variables)
+
+    def start(self, modules: Iterable[str] = ()) -> None:
+        """Start it in the background with these modules, unless it is running."""
+        self._modules = list(dict.fromkeys([*self._modules, *modules]))
+        self._output = self._output or tempfile.TemporaryFile("ab+")  # noqa: SIM115 (it outlives this call)
+        CONTEXT.set_forkserver_preload(["bench.trial.preload"])
+        preload = ",".join([*_ALWAYS_PRELOADED, *self._modules])
+        # The server keeps the environment, stdout and stderr that it starts with, and libraries chat on both.
+        with _environment(self.variables | {"BENCH_PRELOAD": preload}), _output_to(self._output):
+            multiprocessing.forkserver.ensure_running()
+
+    def fork(self, target: Callable[..., None], *arguments: object) -> BaseProcess:
+        try:
+            return self._fork(target, arguments)
+        except ServerDied:
+            # A library may have crashed it on import. Without them, only the trials that need that one will fail.
+            self._modules.clear()
+            return self._fork(target, arguments)
+
+    def take_output(self) -> str:
+        """What the server has printed since the last call, with what its children printed before they had a log."""
+        if self._output is None:
+            return ""
+        self._output.seek(self._bytes_read)
+        printed = self._output.read()
+        self._bytes_read += len(printed)
+        return printed.decode(errors="replace")
+
+    def _fork(self, target: Callable[..., None], arguments: tuple[object, ...]) -> BaseProcess:
+        self.start()
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
+            # A child takes over its parent's start method, and cannot find the one that joblib's workers set.
+            multiprocessing.set_start_method(None, force=True)
+        process = CONTEXT.Process(target=target, args=arguments)
+        try:
+            process.start()
+        except (EOFError, ConnectionError):
+            self._stop()
+            raise ServerDied(self.take_output()) from None
+        return process
+
+    def _stop(self) -> None:
+        """Python 3.12 and 3.13 have no public way to do this."""
+        server: Any = multiprocessing.forkserver._forkserver
+        if server._forkserver_pid is not None:
+            os.kill(server._forkserver_pid, signal.SIGKILL)  # Or `_stop` would wait for its imports to end.
+            server._stop()
+
+
+SERVER = ForkServer()
+
+
+def last_error(output: str) -> str | None:
+    """The line that names the cause, if a process's output ends in a traceback or a crash report."""
+    lines = output.strip().splitlines()
+    for number in reversed(range(len(lines))):
+        if lines[number].startswith("Fatal Python error"):
+            return lines[number]
+        if lines[number].startswith("Traceback (most recent call last)"):
+            return next((line for line in lines[number + 1 :] if not line.startswith(" ")), lines[-1])
+    return None
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            for fd in saved:
-                os.dup2(nowhere.fileno(), fd)
-        multiprocessing.forkserver.ensure_running()
+        yield
     finally:
-        del os.environ["BENCH_PRELOAD"]
-        for fd, original in saved.items():
-            os.dup2(original, fd)
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _output_to(file: IO[bytes]) -> Iterator[None]:
+    """Redirect the descriptors of stdout and stderr, which is what a new process inherits."""
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        for descriptor in originals:
+            os.dup2(file.fileno(), descriptor)
+        yield
+    finally:
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
             os.close(original)

@@ -1,33 +1,55 @@
 """What the two sides of a trial say to each other."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
+from bench.case import OpenEpochs
 from bench.contracts import Request, Stored
-from bench.loaders.base import Loader
 from bench.results.schema import Status
-from bench.workloads import Workload
 from bench.workloads.window import Window
 
-# The child sends each with a value, and waits for an answer to READY and STOPPED.
-READY, STARTED, STOPPED, DONE, FAILED = "ready", "started", "stopped", "done", "failed"
+
+class Event(Enum):
+    """The child sends each of these with a value. After READY and STOPPED it waits for the parent's answer."""
+
+    READY = auto()  # It has set itself up, and is about to open the loader. The value is its GPU's UUID, if any.
+    STARTED = auto()  # The clock has started.
+    STOPPED = auto()  # The clock has stopped.
+    DONE = auto()  # Its record is saved.
+    FAILED = auto()  # The value is the status and the reason.
 
 
 @dataclass(frozen=True)
-class Spec:
-    """One rank of one trial. `scratch` is a folder that all its ranks can reach."""
+class TrialSpec:
+    """All that the process for one rank of one trial is told.
 
-    loader: Loader
+    Attributes
+    ----------
+    preload
+        Modules to import before anything is timed, unless the fork server has done so.
+    cold
+        Whether to evict the store from the page cache before each epoch.
+    cpus
+        The CPUs that it may run on.
+    scratch
+        A folder that all ranks of the trial can reach.
+    """
+
+    open_epochs: OpenEpochs
+    preload: tuple[str, ...]
     stored: Stored
     request: Request
-    workload: Workload
     window: Window
+    warmup_seconds: float
+    model: str | None
     output: str
     step_ms: float
     cold: bool
     cpus: tuple[int, ...]
     one_node: bool
     timeout_seconds: float
+    working_dir: Path
     scratch: Path
     log: Path
 
@@ -39,4 +61,5 @@ def record_path(scratch: Path, rank: int) -> Path:
 class TrialFailed(Exception):
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(status, reason)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason

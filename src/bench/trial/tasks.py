@@ -1,55 +1,79 @@
-"""The tasks that run one case: a single one, or one SLURM task for each rank. They talk through the case's folder."""
+"""The tasks that run one case: a single one, or one SLURM task for each rank. They talk through files."""
 
 import json
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.io.disk import write_atomically
+from bench.results.folder import SCRATCH, CaseFolder
 from bench.trial.spec import TrialFailed
+
+_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Team:
-    folder: Path
+class Tasks:
+    """The group as task number `task` sees it. `scratch` is a folder that all of them can reach."""
+
+    scratch: Path
     timeout_seconds: float
     task: int = 0
     n_tasks: int = 1
-    scheduled: bool = False  # Then SLURM has chosen each task's CPUs.
+    on_slurm: bool = False
+
+    @classmethod
+    def of_this_job(cls, folder: CaseFolder, timeout_seconds: float, *, on_slurm: bool) -> "Tasks":
+        if not on_slurm:
+            return cls(folder.path / SCRATCH, timeout_seconds)
+        attempt = f"{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+        return cls(
+            folder.path / f"{SCRATCH}-{attempt}",
+            timeout_seconds,
+            task=int(os.environ["SLURM_PROCID"]),
+            n_tasks=int(os.environ["SLURM_NTASKS"]),
+            on_slurm=True,
+        )
 
     @property
-    def leads(self) -> bool:
-        """The first task audits, and writes the result."""
+    def is_leader(self) -> bool:
+        """The first task audits the trials and writes the result."""
         return self.task == 0
 
-    def gather(self, topic: str, value: Any = None, *, patient: bool = False) -> list[Any]:
-        """Every task's value, once all have one."""
+    def ranks(self, world_size: int) -> list[int]:
+        """The ranks that this task runs."""
+        return list(range(world_size)) if self.n_tasks == 1 else [self.task]
+
+    def gather(self, topic: str, value: Any = None, *, time_limit: bool = True) -> list[Any]:
+        """Share a value, wait until every task has shared one, and return them all."""
         if self.n_tasks == 1:
             return [value]
-        files = [self.folder / f"{topic}-{task}.json" for task in range(self.n_tasks)]
+        files = [self.scratch / f"{topic}-{task}.json" for task in range(self.n_tasks)]
         write_atomically(files[self.task], json.dumps(value))
-        deadline = time.monotonic() + self.timeout_seconds + 120
+        deadline = time.monotonic() + self.timeout_seconds + _GRACE_SECONDS
         # Listing the folder makes NFS forget that it found a file absent.
-        while absent := sorted(set(files) - set(self.folder.iterdir())):
-            self.check()
-            if not patient and time.monotonic() > deadline:
+        while absent := sorted(set(files) - set(self.scratch.iterdir())):
+            self.raise_if_one_failed()
+            if time_limit and time.monotonic() > deadline:
                 raise TrialFailed("timeout", f"Rank {files.index(absent[0])} stopped answering.")
             time.sleep(0.05)
         return [json.loads(file.read_text()) for file in files]
 
-    def fail(self, failure: TrialFailed) -> TrialFailed:
-        """Tell the others. Returns the team's first failure, since the later ones tend to follow from it."""
+    def share_failure(self, failure: TrialFailed) -> TrialFailed:
+        """Tell the other tasks. Returns the first failure of any task, since later ones tend to follow from it."""
         if self.n_tasks == 1:
             return failure
-        if not (first := self._failure()):
-            write_atomically(self.folder / "failure.json", json.dumps(failure.args))
-        return first or failure
+        if first := self._first_failure():
+            return first
+        write_atomically(self.scratch / "failure.json", json.dumps(failure.args))
+        return failure
 
-    def check(self) -> None:
-        if self.n_tasks > 1 and (failure := self._failure()):
+    def raise_if_one_failed(self) -> None:
+        if self.n_tasks > 1 and (failure := self._first_failure()):
             raise failure
 
-    def _failure(self) -> TrialFailed | None:
-        file = self.folder / "failure.json"
-        return TrialFailed(*json.loads(file.read_text())) if file in self.folder.iterdir() else None
+    def _first_failure(self) -> TrialFailed | None:
+        file = self.scratch / "failure.json"
+        return TrialFailed(*json.loads(file.read_text())) if file in self.scratch.iterdir() else None

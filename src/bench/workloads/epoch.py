@@ -1,14 +1,13 @@
 """The workload of a training job: batch after batch, epoch after epoch."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from bench.schema import Amount
+from bench.workloads.base import Workload
 
 
 @dataclass(frozen=True)
-class Epoch:
+class Epoch(Workload):
     warmup_seconds: Amount = 0.5
     model: Literal["mlp"] | None = None
-
-    reads_store: ClassVar[bool] = True

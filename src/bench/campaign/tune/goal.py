@@ -21,10 +21,9 @@ class Goal:
     finalists: Positive
 
     def allows(self, result: Result) -> bool:
-        within_memory = (
-            self.max_memory_mb is None or result.metrics.get("peak_memory_mb", math.inf) <= self.max_memory_mb
-        )
-        return result.status == "ok" and within_memory and shuffles_well(result, self.min_mixing)
+        if result.status != "ok" or not shuffles_well(result, self.min_mixing):
+            return False
+        return self.max_memory_mb is None or result.metrics.get("peak_memory_mb", math.inf) <= self.max_memory_mb
 
     def score(self, result: Result) -> float:
         """Any allowed case beats any other. Among the others, nearer the limits is better, to lead the search back."""
@@ -32,5 +31,6 @@ class Goal:
             return math.log(result.metrics["samples_per_sec"])
         if result.status != "ok":
             return -3 * _PENALTY
-        excess = max(0, result.metrics.get("peak_memory_mb", 0) / (self.max_memory_mb or math.inf) - 1)
-        return -_PENALTY - min(_PENALTY, excess + max(0, self.min_mixing - result.metrics.get("mixing", 1)))
+        memory_over = max(0, result.metrics.get("peak_memory_mb", 0) / (self.max_memory_mb or math.inf) - 1)
+        mixing_short = max(0, self.min_mixing - result.metrics.get("mixing", 1))
+        return -_PENALTY - min(_PENALTY, memory_over + mixing_short)

@@ -1,0 +1,169 @@
+"""Turn composed configs into planned cases: check each, choose its store, and give it its name and identity."""
+
+import json
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from bench.campaign import jobs
+from bench.campaign.build import Config, build, build_case, checked_section, resolve, settings_of
+from bench.campaign.composer import Composer
+from bench.campaign.expand import overrides_of
+from bench.campaign.overrides import as_the_user_would_type, key_of
+from bench.contracts import InputError
+from bench.datasets.source import Outline
+from bench.io.cache import Cache
+from bench.io.disk import digest
+from bench.plan import PlannedCase
+from bench.results.schema import Conditions, DatasetFacts, Result, flatten
+from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
+from bench.schema import suggest
+from bench.tracking.tracker import tracking_uri
+
+_GROUPS = ("loader", "dataset", "store", "hardware", "workload")
+
+
+def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[PlannedCase]:
+    """This reads the datasets' outlines, and writes nothing."""
+    campaign = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+    outlines: dict[str, Outline] = {}
+    cases: dict[str, PlannedCase] = {}
+    asked: dict[str, Settings] = {}
+    for_any_store: set[str] = set()
+    for composed in configs:
+        config = resolve(composed)
+        config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
+        config["data_dir"] = str(Cache.at(config["data_dir"]).root)
+        dataset = digest(config["dataset"])
+        if dataset not in outlines:
+            outlines[dataset] = build("dataset", config["dataset"]).outline()
+
+        names = {group: _name_of(group, composer, composed, config) for group in _GROUPS}
+        settings = flatten(config) | names
+        if not config["loader"]:  # In tables, a workload with no loader takes the loader's column.
+            names["loader"] = settings["loader"] = settings.pop("workload")
+        if "_target_" not in config["store"]:
+            for_any_store |= {key for key, value in config["store"].items() if value is not None}
+            names["store"], config["store"] = _choose_store(composer, config, outlines[dataset])
+
+        identity = digest(config, names["loader"], str(composed.hydra.launcher))
+        if identity not in cases:  # Two sweeps may share a case.
+            asked[identity] = settings
+            cases[identity] = PlannedCase(
+                case=build_case(config, outlines[dataset]),
+                config=config,
+                hydra=jobs.hydra_settings(composed),
+                result=_queued(campaign, names, _arguments(composer, composed), config, outlines[dataset]),
+                runner="slurm" if jobs.uses_slurm(composed.hydra) else "local",
+                launcher_settings=jobs.slurm_launcher_settings(composed),
+            )
+
+    planned = list(cases.values())
+    _check_store_settings(planned, for_any_store)
+    _set_varied(planned, list(asked.values()))
+    _set_keys(planned)
+    return planned
+
+
+def _name_of(group: str, composer: Composer, composed: DictConfig, config: Config) -> str:
+    """The chosen option. A saved config has no defaults list, so there it is the option that is most like it."""
+    if chosen := composed.hydra.runtime.choices.get(group):
+        return str(chosen)
+    section = config[group]
+    equal_values = {}
+    for option in composer.options(group):
+        defaults: Any = OmegaConf.to_container(composer.group_config(group, option))
+        if defaults.get("_target_") == section.get("_target_"):
+            equal_values[option] = sum(section.get(key) == value for key, value in defaults.items())
+    class_name = str(section.get("_target_", "")).rpartition(".")[2]
+    return max(equal_values, key=equal_values.__getitem__, default=class_name)
+
+
+def _choose_store(composer: Composer, config: Config, outline: Outline) -> tuple[str, Config]:
+    """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
+    formats = build("loader", config["loader"]).formats if config["loader"] else (*outline.formats, "h5ad")
+    name = next((name for name in formats if name in outline.formats), formats[0])
+    if name not in composer.options("store"):
+        raise InputError(
+            f"The loader's first format is {name}, and there is no store/{name}.yaml. "
+            f"{suggest(name, composer.options('store'))}"
+        )
+    defaults: Any = OmegaConf.to_container(composer.group_config("store", name), resolve=True)
+    known = settings_of("store", defaults)
+    given = {key: value for key, value in config["store"].items() if value is not None and key in known}
+    section = checked_section("store", defaults | given)
+    written = build("store", section).format
+    if written not in formats and config["loader"]:
+        raise InputError(f"store/{name}.yaml names a class whose `format` is {written}. Give both the same name.")
+    return name, section
+
+
+def _check_store_settings(cases: Sequence[PlannedCase], given: set[str]) -> None:
+    """A setting under `store=auto` goes to the stores that have it, and at least one must."""
+    known = {key for planned in cases for key in planned.config["store"]} - {"_target_"}
+    if unused := sorted(given - known):
+        raise InputError(
+            f"No store that these loaders use, such as {cases[0].result.conditions.store}, has store.{unused[0]}. "
+            f"{suggest(unused[0], known)}"
+        )
+
+
+def _arguments(composer: Composer, composed: DictConfig) -> list[str]:
+    """The command line that runs this case alone, in a folder of its own."""
+    overrides = as_the_user_would_type(overrides_of(composed))
+    left_out = (*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run.")
+    return composer.flags + [override for override in overrides if not key_of(override).startswith(left_out)]
+
+
+def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: Config, outline: Outline) -> Result:
+    return Result(
+        id=uuid.uuid4().hex,
+        key="",  # It depends on the other cases, so `_set_keys` fills it in.
+        campaign=campaign,
+        state="queued",
+        status=None,
+        loader=names["loader"],
+        workload=names["workload"],
+        arguments=arguments,
+        conditions=Conditions(store=names["store"]),
+        dataset=DatasetFacts(
+            name=names["dataset"],
+            description=outline.description,
+            fingerprint=outline.fingerprint,
+            n_obs=outline.shape[0],
+            n_vars=outline.shape[1],
+            n_files=outline.n_files,
+        ),
+        config=_as_saved(config),
+    )
+
+
+def _set_varied(cases: Sequence[PlannedCase], asked: Sequence[Settings]) -> None:
+    for planned, varied in zip(cases, varying(asked), strict=True):
+        for key in OF_THE_CAMPAIGN:
+            if key in varied:
+                raise InputError(f"{key} holds for the whole campaign, and cannot be swept.")
+        if "store" in varied:
+            varied["store"] = planned.result.conditions.store
+        planned.result.varied = _as_saved(varied)
+
+
+def _set_keys(cases: Sequence[PlannedCase]) -> None:
+    """A resumed campaign knows its cases again by these."""
+    seen: Counter[str] = Counter()
+    for planned in cases:
+        settings = measured(planned.result)
+        settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
+        settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
+        key = digest(settings)
+        seen[key] += 1
+        planned.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"
+
+
+def _as_saved(settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy as it will read back from JSON, with lists for tuples."""
+    return dict(json.loads(json.dumps(settings)))

@@ -1,0 +1,135 @@
+"""A planned case as a Hydra job. The job carries its whole config, so that it never reads the YAML again."""
+
+import functools
+import signal
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.plugins.launcher import Launcher
+from hydra.types import TaskFunction
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from bench.campaign.app import HydraApp
+from bench.campaign.build import Config, build_case
+from bench.campaign.overrides import key_of
+from bench.campaign.search_path import make_importable
+from bench.console import one_line
+from bench.contracts import InputError
+from bench.plan import Plan, PlannedCase
+from bench.redact import redact
+from bench.results.folder import CaseFolder
+
+
+def uses_slurm(hydra: Any) -> bool:
+    return str(hydra.launcher._target_).endswith(".SlurmLauncher")
+
+
+def hydra_settings(composed: DictConfig) -> dict[str, Any]:
+    """The `hydra` section as plain data, with no credentials in the overrides that it lists."""
+    hydra: Any = OmegaConf.to_container(composed.hydra)
+    hydra["overrides"] = redact(hydra["overrides"])
+    # Hydra worked this out before the case's values were set.
+    rules = composed.hydra.job.config.override_dirname
+    named = sorted(line for line in hydra["overrides"]["task"] if key_of(line) not in rules.exclude_keys)
+    hydra["job"]["override_dirname"] = rules.item_sep.join(named).replace("=", rules.kv_sep)
+    return dict(hydra)
+
+
+def slurm_launcher_settings(composed: DictConfig) -> dict[str, Any]:
+    """What the user has changed under `hydra.launcher`, if that is SLURM's."""
+    if not uses_slurm(composed.hydra):
+        return {}
+    stock = asdict(SlurmQueueConf())
+    written: Any = OmegaConf.to_container(composed.hydra.launcher)
+    resolved: Any = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
+    return {key: resolved[key] for key, value in written.items() if value != stock.get(key)}
+
+
+def job_config(planned: PlannedCase) -> DictConfig:
+    """Everything that the job's task sees, with Hydra's own section."""
+    hydra = OmegaConf.structured(HydraConf)  # Hydra insists on this type, though its own configs add keys to it.
+    with open_dict(hydra):
+        hydra.merge_with(planned.hydra)
+    config = OmegaConf.create({"hydra": hydra, **_without_tracking(planned.config)})
+    config.hydra.job.num = planned.number
+    config.hydra.job.id = planned.number  # A launcher that has ids of its own replaces this.
+    return config
+
+
+def make_launcher(app: HydraApp, config: DictConfig, folder: CaseFolder, task: TaskFunction) -> Launcher:
+    """The launcher that the config names, set up to run this one job in this folder."""
+    config.hydra.sweep.dir = str(folder.path)
+    config.hydra.sweep.subdir = "."
+    config.hydra.output_subdir = None  # `folders.begin` has saved those files, without the credentials in them.
+    loader: Any = _FrozenConfigLoader(_Importable(app))
+    context = replace(app.context, config_loader=loader)
+    return Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+
+
+def measuring_job(app: HydraApp, plan: Plan, planned: PlannedCase) -> Callable[[], object]:
+    """The call that hydra-submitit-launcher would submit for this case."""
+    launcher: Any = make_launcher(app, job_config(planned), plan.folder(planned), app.task)
+    return functools.partial(launcher, [], "hydra.sweep.dir", planned.number, "", Singleton.get_state())
+
+
+def preparing_job(
+    app: HydraApp, stores: Sequence[tuple[PlannedCase, Sequence[CaseFolder]]]
+) -> Callable[[], str | None]:
+    """A call that writes each case's store. `stores` also gives the folders of the cases that wait for it."""
+    configs = [(_without_tracking(planned.config), waiting) for planned, waiting in stores]
+    return functools.partial(_prepare, _Importable(app), configs)
+
+
+def die_when_cancelled() -> None:
+    """submitit ignores SIGTERM, so a cancelled job would hold its node until SLURM's SIGKILL."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _prepare(importable: object, stores: Sequence[tuple[Config, Sequence[CaseFolder]]]) -> str | None:
+    """A store that cannot be written ends the cases that wait for it, and its problem is returned."""
+    die_when_cancelled()
+    problem = None
+    for config, waiting in stores:
+        try:
+            build_case(config).data.prepare()
+        except Exception as error:
+            traceback.print_exc()
+            problem = str(error) if isinstance(error, InputError) else one_line(error)
+            for folder in waiting:
+                folder.end_without_result("failed", f"Its data could not be prepared: {problem}")
+    return problem
+
+
+def _without_tracking(config: Config) -> Config:
+    """Only the launching side logs, so a job need not carry a tracking server's credentials."""
+    return {key: value for key, value in config.items() if key not in ("mlflow", "lamin")}
+
+
+class _Importable:
+    """Unpickling this puts the user's folders on `sys.path`.
+
+    A job in another process needs that before it unpickles the rest, which may hold the user's own callbacks.
+    """
+
+    def __init__(self, app: HydraApp) -> None:
+        self._folders: list[Path] = list(app.composer.user_folders.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_importable, (self._folders,)
+
+
+class _FrozenConfigLoader:
+    """Stands in for Hydra's config loader, of which a launcher calls only this method."""
+
+    def __init__(self, importable: _Importable) -> None:
+        self._importable = importable
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: Sequence[str]) -> DictConfig:
+        return master_config  # Each job has a launcher of its own, which was set up with that job's config.

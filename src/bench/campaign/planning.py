@@ -1,0 +1,73 @@
+"""Make a campaign's plan: which cases will run, in which folders, and whether their data will fit. Writes nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from bench.campaign.app import HydraApp
+from bench.campaign.cases import plan_cases
+from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
+from bench.plan import Plan, PlannedCase, RunnerName, bytes_to_write
+from bench.runner import Runner
+from bench.slurm.job_state import ask_queue, is_alive
+
+type Runners = Mapping[RunnerName, Runner]
+
+
+def make_plan(app: HydraApp, configs: Sequence[DictConfig], runners: Runners, *, flat: bool = True) -> Plan:
+    """With `flat`, a lone case in `hydra.run.dir` lies in that folder itself, as in any Hydra application."""
+    cases = plan_cases(app.composer, configs)
+    OmegaConf.copy_cache(app.config, configs[0])  # So that ${now} is the time that Hydra's callbacks have seen.
+    in_run_dir = uses_run_dir(configs[0], is_single_run=app.is_single_run)
+    root, root_is_fixed = choose_root(configs[0], in_run_dir=in_run_dir, resume=cases[0].case.settings.resume)
+    plan = plan_in_folder(cases, root, runners, root_is_fixed=root_is_fixed)
+    if flat and len(cases) == 1 and in_run_dir and not plan.earlier_ids:
+        plan = replace(plan, cases=(replace(plan.cases[0], subdir=Path()),))
+    return plan
+
+
+def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *, root_is_fixed: bool) -> Plan:
+    """Plan these cases beside whatever the folder holds."""
+    earlier = earlier_cases(root) if root_is_fixed else {}
+    live_jobs = _live_jobs(earlier)
+    cases = [_beside_earlier(planned, earlier, live_jobs) for planned in cases]
+    checked = {}
+    for name, runner in runners.items():
+        for planned in runner.check([planned for planned in cases if planned.runner == name and planned.will_run]):
+            checked[planned.result.key] = planned
+    cases = [checked.get(planned.result.key, planned) for planned in cases]
+    plan = Plan(
+        cases=tuple(assign_folders(cases, root, earlier, fresh=not root_is_fixed)),
+        root=root,
+        root_is_fixed=root_is_fixed,
+        earlier_ids=frozenset(result.id for _, result in earlier.values()),
+        live_jobs=tuple(live_jobs),
+    )
+    _check_room(plan.to_prepare())
+    return plan
+
+
+def _live_jobs(earlier: Earlier) -> list[str]:
+    """The jobs that have outlived the command that submitted them."""
+    uncollected = [folder.job_id for folder, result in earlier.values() if folder.job_id and not result.collected]
+    queue = ask_queue() if uncollected else {}
+    return [job_id for job_id in uncollected if is_alive(job_id, queue)]
+
+
+def _beside_earlier(planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[str]) -> PlannedCase:
+    """A resumed case joins the earlier campaign, and is left alone if it is done or still has a job."""
+    if not earlier:
+        return planned
+    _, first = next(iter(earlier.values()))
+    planned = replace(planned, result=planned.result.model_copy(update={"campaign": first.campaign}))
+    if planned.result.key not in earlier:
+        return planned
+    folder, result = earlier[planned.result.key]
+    return replace(planned, kept=result.status == "ok" or folder.job_id in live_jobs)
+
+
+def _check_room(to_prepare: list[PlannedCase]) -> None:
+    for cache in {planned.case.data.cache for planned in to_prepare}:
+        cache.check_room(bytes_to_write([planned for planned in to_prepare if planned.case.data.cache == cache]))

@@ -1,0 +1,64 @@
+"""What the user is told of a plan before it runs."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from bench.campaign.app import HydraApp
+from bench.campaign.overrides import as_the_user_would_type
+from bench.campaign.planning import Runners
+from bench.contracts import InputError
+from bench.io.disk import human_size
+from bench.plan import Plan, PlannedCase, bytes_to_write, recipes_of
+from bench.redact import redact
+from bench.report.formatting import duration
+
+GUESSED_SAMPLES_PER_SEC = 20_000
+_MOST_UNASKED_BYTES = 20 * 10**9
+
+
+def announce(plan: Plan) -> str:
+    """One line with the number of cases and the time that they will take."""
+    to_run = plan.to_run()
+    seconds = 0.0
+    for planned in to_run:
+        at_once = min(planned.case.hardware.max_jobs, len(to_run))
+        seconds += planned.case.expected_seconds(GUESSED_SAMPLES_PER_SEC) / at_once
+    count = "1 case" if len(plan.cases) == 1 else f"{len(plan.cases)} cases"
+    if len(to_run) < len(plan.cases):
+        count += f", {len(to_run)} to run"
+    length = duration(round(seconds))
+    if any(planned.case.window.seconds == math.inf for planned in to_run):
+        length += f", if loaders give {GUESSED_SAMPLES_PER_SEC:,} samples/s"
+    return f"{count}: measuring takes about {length}."
+
+
+def describe(plan: Plan, runners: Runners, *, measuring: bool = True) -> str:
+    """The whole plan, for a dry run."""
+    lines = [f"{planned.result.name}  ({_note(planned)})" for planned in plan.cases]
+    for recipe in recipes_of(plan.to_prepare()):
+        lines.append(f"To write: {recipe.description}, up to about {human_size(recipe.estimated_bytes)}")
+    blocks = ["\n".join(lines)]
+    for runner in runners.values():
+        blocks += runner.describe(plan, measuring=measuring)
+    return str(redact("\n\n".join(blocks)))
+
+
+def refuse_large_conversion(plan: Plan, app: HydraApp, arguments: Sequence[str]) -> None:
+    """Writing this much should be asked for by name."""
+    to_prepare = plan.to_prepare()
+    size = bytes_to_write(to_prepare)
+    if size > _MOST_UNASKED_BYTES:
+        command = [*app.composer.flags, *as_the_user_would_type([*arguments, *app.hydra_overrides])]
+        raise InputError(
+            f"This would first write about {human_size(size)} to {to_prepare[0].case.data.cache.root}. "
+            f"To go ahead, run:\n  bench prepare {shlex.join(command)}"
+        )
+
+
+def _note(planned: PlannedCase) -> str:
+    if planned.kept:
+        return "done or queued"
+    if planned.result.status == "skipped":
+        return f"skipped: {planned.result.reason}"
+    return f"store {planned.result.conditions.store}"

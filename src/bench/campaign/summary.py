@@ -1,0 +1,50 @@
+"""The end of a campaign: log it, print its table, write its report, and say where everything is."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.campaign.folders import earlier_cases
+from bench.console import say, shown
+from bench.report.findings import MIN_MIXING, Findings
+from bench.report.terminal import print_results
+from bench.results.schema import Result
+from bench.tracking.lamin_run import track_in_lamin
+from bench.tracking.publish import publish
+from bench.tracking.tracker import Tracker
+
+
+def conclude(
+    root: Path, tracker: Tracker, min_mixing: float = MIN_MIXING, allows: Callable[[Result], bool] = lambda _: True
+) -> Findings:
+    """This covers all that the campaign's folder holds, from before a resume too."""
+    cases = dict(earlier_cases(root).values())
+    all_logged = tracker.log_all([folder for folder in cases if folder.ended])
+    findings = Findings(cases, min_mixing, allows)
+    print_results(findings.cases)
+    report = publish(findings, root, tracker)
+    print(f"\nResults: {_quoted(root)}")
+    if report:
+        print(f"Report:  {shown(report)}")
+    track_in_lamin(cases)
+    sync = f"bench sync {_quoted(root)}"
+    if all_logged:
+        print(f"MLflow:  {tracker.how_to_view()}")
+    elif tracker.is_installed:
+        print(f"MLflow:  not logged yet. Run: {sync}")
+    else:
+        print(f"MLflow:  not installed. Copy the results to a machine that has it, and run: {sync}")
+    return findings
+
+
+def tell_how_to_collect(root: Path) -> None:
+    print(f"Collect the results, at any time and as often as you like, with: bench sync {_quoted(root)}")
+
+
+def tell_how_to_resume(root: Path) -> None:
+    print_results(dict(earlier_cases(root).values()))
+    say(f"To complete it, add: resume=true hydra.sweep.dir={_quoted(root)}")
+
+
+def _quoted(root: Path) -> str:
+    return shlex.quote(shown(root))

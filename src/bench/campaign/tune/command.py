@@ -1,0 +1,129 @@
+"""`bench tune`: search the loaders' grids within a time budget, and print the winner."""
+
+import dataclasses
+import importlib.util
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import yaml
+from omegaconf import DictConfig
+
+from bench.campaign import preview, summary
+from bench.campaign.app import HydraApp
+from bench.campaign.build import resolve
+from bench.campaign.expand import expand, set_value
+from bench.campaign.overrides import key_of, parse, value_of
+from bench.campaign.planning import make_plan
+from bench.campaign.run import make_runners, tracker_for
+from bench.campaign.tune.goal import Goal
+from bench.case import Case
+from bench.console import say, warn
+from bench.contracts import InputError
+from bench.defaults import original, with_defaults
+from bench.io.disk import CONF
+from bench.loaders.base import Loader
+from bench.plan import Plan
+from bench.redact import redact
+from bench.report.findings import Findings
+from bench.results.schema import Result, exit_status
+from bench.schema import checked
+
+
+def tune(app: HydraApp, arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    started = time.monotonic()
+    if not importlib.util.find_spec("optuna"):
+        raise InputError(
+            "`bench tune` needs Optuna. Run `pip install optuna`, or measure a whole grid with sweep=NAME."
+        )
+    from bench.campaign.tune.study import Study
+
+    goal = _goal([argument for argument in arguments if key_of(argument).startswith("tune.")])
+    overrides = [argument for argument in arguments if not key_of(argument).startswith("tune.")]
+    configs = expand(app.composer, [*overrides, *app.hydra_overrides], loaders_grids=True)
+    rounds = resolve(configs[0])["repeats"]
+    shortened = _shorter_trials(configs[0])
+    for config in configs:
+        for key, value in shortened.items():
+            set_value(config, key, value)
+    runners = make_runners(app)
+    grid = make_plan(app, configs, runners, flat=False)
+    _check_searchable(grid)
+
+    skipped = [planned.result for planned in grid.cases if planned.result.status == "skipped"]
+    say(f"Searching {len(grid.cases) - len(skipped)} points for at most {goal.budget_seconds:g} s.")
+    for result in {result.loader: result for result in skipped}.values():
+        say(f"Left out, among others perhaps: {result.name}. {result.reason}")
+    if grid.settings.dry_run:
+        print(preview.describe(grid, runners))
+        return 0
+    if len(skipped) == len(grid.cases):
+        return 1
+    preview.refuse_large_conversion(grid, app, overrides)
+
+    tracker = tracker_for(grid)
+    study = Study(grid, runners, tracker, goal, rounds, deadline=started + goal.budget_seconds)
+    study.search()
+    study.measure_finalists()
+    app.set_folder(study.root)
+    cases = {planned.result.key: planned.case for planned in grid.cases}
+    findings = summary.conclude(
+        study.root, tracker, goal.min_mixing, lambda result: result.key in cases and goal.allows(result)
+    )
+    return _print_winner(findings, cases, [f"{key}={value}" for key, value in shortened.items()])
+
+
+def _goal(overrides: Sequence[str]) -> Goal:
+    values = yaml.safe_load((CONF / "tune.yaml").read_text(encoding="utf-8"))
+    for axis in map(parse, overrides):
+        if len(axis.values) > 1:
+            raise InputError(f"{axis.key} takes a single value.")
+        values[axis.key.removeprefix("tune.")] = value_of(axis.values[0])
+    return Goal(**checked(Goal, values, "tune"))
+
+
+def _shorter_trials(config: DictConfig) -> dict[str, str]:
+    """A search gains more from many points than from long windows."""
+    if config.n_samples is None and config.max_seconds is None:
+        return {"repeats": "1", "max_seconds": str(config.dataset.get("default_seconds", 30) / 2)}
+    return {"repeats": "1"}
+
+
+def _check_searchable(grid: Plan) -> None:
+    if grid.settings.detach:
+        raise InputError(
+            "A search chooses each case from the results so far, so it cannot detach. Run it in tmux or screen."
+        )
+    if len({(planned.result.dataset.fingerprint, planned.case.settings.batch_size) for planned in grid.cases}) > 1:
+        raise InputError("A search compares settings on one dataset and batch size. Give each a single value.")
+    if any(planned.case.loader is None for planned in grid.cases):
+        raise InputError("A search is over loaders' settings, and so needs workload=epoch.")
+
+
+def _print_winner(findings: Findings, cases: dict[str, Case], only_for_the_search: Sequence[str]) -> int:
+    answers = [(answer.best, answer.text) for answer in findings.answers if answer.best]
+    if not answers:
+        print(
+            "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
+        )
+        return 1
+    winner, text = max(answers, key=lambda answer: answer[0].metrics["samples_per_sec"])
+    if len(winner.trials) < 2:
+        warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
+    overrides = [argument for argument in winner.arguments if argument not in only_for_the_search]
+    print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
+    print(f"\nIn a training script:\n\n{redact(_snippet(cases[winner.key], winner))}")
+    return exit_status(findings.cases.values())
+
+
+def _snippet(case: Case, winner: Result) -> str:
+    """With the automatic settings as they came out, and for the device on which the winner ran."""
+    loader = original(case.loader)
+    if dataclasses.is_dataclass(loader) and not isinstance(loader, type):
+        loader = replace(loader, **winner.conditions.loader_settings)
+    device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
+    request = replace(case.request, device=device, world_size=1)
+    stored = replace(case.data.prepare().stored, remote=case.data.in_place and case.data.outline.remote)
+    return with_defaults(loader, Loader).snippet(stored, request)  # type: ignore[type-abstract]

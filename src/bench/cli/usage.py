@@ -1,0 +1,44 @@
+"""What `bench --help` and `bench --version` print."""
+
+import textwrap
+
+from bench.host import version_of
+from bench.io.disk import CONF
+
+_HELP = """\
+Which data loader feeds your GPU fastest? Times real libraries, audits their batches, logs to MLflow.
+
+usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; -m sweeps over key=a,b
+       bench prepare [key=value ...]      only generate and convert the data
+       bench tune [key=value ...]         search for the best settings: tune.budget_seconds=600,
+                                          tune.min_mixing=0.8, tune.max_memory_mb=N
+       bench report DIR... [--format F]   write report.html, results.csv and results.parquet
+       bench compare OLD NEW              exit 1 if anything got slower
+       bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
+       bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
+
+  bench loader=annbatch,scdataset,mapped_collection -m
+  bench loader=annbatch loader.chunk_size=64,256 -m
+  bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
+  bench sweep=workers hardware=slurm_gpu hardware.partition=gpu dry_run=true
+
+{groups}
+
+  batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
+  max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
+  page_cache=auto|warm|cold|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
+  resume=true hydra.sweep.dir=DIR  dry_run=true  detach=true
+
+`--cfg job` lists all settings, `--hydra-help` more flags. Exit status: 0 ok, 1 a case failed, 2 bad input."""
+
+
+def help_text() -> str:
+    lines = []
+    for group in ("loader", "dataset", "store", "sweep", "hardware", "workload"):
+        names = " ".join(sorted(file.stem for file in (CONF / group).glob("*.yaml")))
+        lines.append(textwrap.fill(names, 104, initial_indent=f"  {group + '=':<10}", subsequent_indent=" " * 12))
+    return _HELP.format(groups="\n".join(lines))
+
+
+def version() -> str:
+    return f"loaderbench {version_of('loaderbench') or '(not installed, run from its source)'}"

@@ -1,0 +1,167 @@
+"""Fill in a case's result from what its trials recorded."""
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.case import Case
+from bench.datasets.source import Source
+from bench.metrics import warnings
+from bench.metrics.audit import audit
+from bench.metrics.record import Record
+from bench.metrics.shuffle import shuffle_metrics
+from bench.metrics.timing import time_trial
+from bench.results.schema import Result, Trial
+from bench.results.stats import summarise
+from bench.stores.prepare import Prepared
+
+type Metrics = dict[str, float]
+
+
+def add_conditions(result: Result, case: Case, gpus: Sequence[str]) -> None:
+    """Note what is known before the first trial."""
+    conditions = result.conditions
+    conditions.in_place = case.data.in_place
+    conditions.staged = bool(case.hardware.stage_dir)
+    conditions.streamed = case.streams
+    conditions.device = "cuda" if case.on_gpu else "cpu"
+    if gpus:
+        result.host["gpu"] = gpus[0]
+    resolved = {key: getattr(case.loader, key) for key in result.config["loader"] if hasattr(case.loader, key)}
+    conditions.loader_settings = {
+        key: value for key, value in resolved.items() if isinstance(value, int | float | str | None)
+    }
+
+
+def add_trial(result: Result, case: Case, source: Source, records: Sequence[Record], usages: Sequence[Metrics]) -> None:
+    """Score a trial from each rank's record and each task's use of resources. Raises `Invalid` if the audit fails."""
+    settings = case.settings
+    for name, count in audit(records, source, _rows_that_may_be_dropped(case)).items():
+        result.audit[name] = result.audit.get(name, 0) + count
+    timing = time_trial(
+        records, has_step=bool(settings.step_ms or case.workload.model), fixed_work=settings.n_samples is not None
+    )
+
+    # Every metric of a trial is gathered here. The case's value is the median over its trials.
+    metrics = timing.metrics | _combined_usage(usages)
+    if case.loader is None:
+        metrics["mb_per_sec"] = metrics["samples_per_sec"] * source.row_bytes / 1e6
+    else:
+        codes = None if source.labels is None else source.labels.codes
+        metrics |= shuffle_metrics(records, source.shape[0], codes)
+    if case.on_gpu:
+        metrics["bus_bytes_per_sample"] = _row_bytes_on_bus(records, source)
+
+    result.trials.append(
+        Trial(
+            samples=timing.samples,
+            seconds=timing.seconds,
+            seed=case.trial_seed(len(result.trials)),
+            basis=timing.basis,
+            cycles=timing.cycles,
+            metrics=metrics,
+        )
+    )
+    result.conditions.layout = records[0].layout
+    result.conditions.densifier = records[0].densifier or None
+    if case.on_gpu:
+        result.conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
+    found = warnings.of_timing(timing)
+    if case.loader is not None:
+        found += warnings.of_batches(records, settings.batch_size, source)
+    result.warnings += [warning for warning in found if warning not in result.warnings]
+
+
+def add_reported(result: Result, artifacts: Path) -> None:
+    """Add what the loader reported in its artifacts folder, such as settings that follow from the files."""
+    conditions = result.conditions
+    if (artifacts / "conditions.json").exists():
+        reported = json.loads((artifacts / "conditions.json").read_text())
+        conditions.loader_settings |= {key: reported[key] for key in conditions.loader_settings if key in reported}
+        conditions.route = str(reported["route"]) if "route" in reported else None
+    if (artifacts / "metrics.json").exists():
+        reported = json.loads((artifacts / "metrics.json").read_text())
+        finite = {name: float(value) for name, value in reported.items() if math.isfinite(value)}
+        result.trials[-1].metrics = finite | result.trials[-1].metrics
+
+
+def summarise_case(result: Result, case: Case, prepared: Prepared, cache_attempted: str) -> None:
+    result.metrics["store_size_mb"] = prepared.size_bytes / 1e6
+    result.metrics |= summarise(result.trials)
+    if prepared.conversion_seconds is not None:
+        result.metrics["conversion_seconds"] = prepared.conversion_seconds
+    if case.streams:
+        result.warnings += warnings.of_streaming(result, _stored_row_mb(prepared))
+    result.warnings += warnings.of_case(result, case.settings.page_cache, cache_attempted)
+
+
+def disk_read_share(result: Result, prepared: Prepared) -> float | None:
+    """What a trial read from disk, as a share of the stored size of the rows that it delivered."""
+    shares = [
+        trial.metrics["disk_read_mb"] / (trial.samples * _stored_row_mb(prepared))
+        for trial in result.trials
+        if "disk_read_mb" in trial.metrics
+    ]
+    return statistics.median(shares) if shares else None
+
+
+def save_arrays(path: Path, records: Sequence[Record], series: dict[str, list[float]]) -> None:
+    """Save the size and the times of each batch in the window, and the monitor's series."""
+    by_rank = [
+        {
+            "rank": np.full(len(record.ends), rank),
+            "epoch": record.epochs[record.window],
+            "samples": record.sizes[record.window],
+            "end_seconds": record.ends,
+            "fetch_seconds": record.fetch,
+            "transfer_seconds": record.transfer,
+            "densify_seconds": record.densify,
+            "step_seconds": record.step,
+        }
+        for rank, record in enumerate(records)
+    ]
+    arrays: dict[str, Any] = {}
+    for name in by_rank[0]:
+        arrays[f"batch_{name}"] = np.concatenate([columns[name] for columns in by_rank])
+    for name, column in series.items():
+        arrays[f"monitor_{name}"] = column
+    np.savez(path, **arrays)
+
+
+def _rows_that_may_be_dropped(case: Case) -> int:
+    """With `drop_last`, each worker of each rank may drop a short batch."""
+    if not case.settings.drop_last:
+        return 0
+    return (case.settings.batch_size - 1) * max(1, case.workers) * case.hardware.ranks
+
+
+def _stored_row_mb(prepared: Prepared) -> float:
+    return max(1, prepared.epoch_bytes) / prepared.source.shape[0] / 1e6
+
+
+def _row_bytes_on_bus(records: Sequence[Record], source: Source) -> float:
+    """A loader's own copies cannot be seen, and are taken to carry the rows as the source has them."""
+    if records[0].passed_through:
+        return source.row_bytes
+    return sum(record.copied_bytes for record in records) / sum(int(record.sizes.sum()) for record in records)
+
+
+def _combined_usage(usages: Sequence[Metrics]) -> Metrics:
+    """The use of resources by all tasks together."""
+    if len(usages) == 1:
+        return usages[0]
+    combined = {}
+    for name in sorted(set(usages[0]).intersection(*usages)):
+        values = [usage[name] for usage in usages]
+        if name == "host_network_mb":  # Tasks may share a network card.
+            combined[name] = max(values)
+        elif name == "gpu_utilization_percent":
+            combined[name] = statistics.fmean(values)
+        elif name != "other_cpus":  # To a task, the other tasks look like other work.
+            combined[name] = sum(values)
+    return combined

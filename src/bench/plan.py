@@ -1,0 +1,108 @@
+"""A campaign's plan, as plain data. `campaign.planning` makes one, and a `Runner` carries it out."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from bench.case import Case
+from bench.config import Settings
+from bench.io.cache import Recipe
+from bench.results.folder import CaseFolder
+from bench.results.schema import Result, Status
+
+type RunnerName = Literal["local", "slurm"]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a SLURM job asks for: CPUs for each task, and memory for each node."""
+
+    cpus: int
+    mem_gb: int
+    minutes: int
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedCase:
+    """A case, and where and how it is to run.
+
+    Attributes
+    ----------
+    config, hydra
+        The resolved config that its job gets, and Hydra's own settings for that job.
+    result
+        What is known before it runs. It is queued, unless planning has ended it by skipping it.
+    number, subdir
+        Its `hydra.job.num`, and its folder within the campaign's.
+    kept
+        Whether a resumed campaign leaves it alone, because it is ok or because its job is still alive.
+    launcher_settings, resources
+        For SLURM: what the user set under `hydra.launcher`, and what the job asks for.
+    """
+
+    case: Case
+    config: dict[str, Any]
+    hydra: dict[str, Any]
+    result: Result
+    runner: RunnerName
+    number: int = 0
+    subdir: Path = Path()
+    kept: bool = False
+    launcher_settings: dict[str, Any] = field(default_factory=dict)
+    resources: Resources | None = None
+
+    @property
+    def will_run(self) -> bool:
+        return not self.kept and self.result.state == "queued"
+
+    def ended_as(self, status: Status, reason: str) -> "PlannedCase":
+        return replace(self, result=self.result.ended_as(status, reason))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The cases of one command, checked and ready to run.
+
+    Attributes
+    ----------
+    root, root_is_fixed
+        The campaign's folder. Unless it is fixed, it gets a suffix if another campaign has taken its name.
+    earlier_ids
+        The ids of the results that the folder held when the plan was made.
+    live_jobs
+        The SLURM jobs of an earlier command in that folder that are still queued or running.
+    """
+
+    cases: tuple[PlannedCase, ...]
+    root: Path
+    root_is_fixed: bool
+    earlier_ids: frozenset[str] = frozenset()
+    live_jobs: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> Settings:
+        """For those that cannot be swept, such as `dry_run`, and so are the same in every case."""
+        return self.cases[0].case.settings
+
+    def folder(self, planned: PlannedCase) -> CaseFolder:
+        return CaseFolder(self.root / planned.subdir)
+
+    def to_run(self, runner: RunnerName | None = None) -> list[PlannedCase]:
+        return [planned for planned in self.cases if planned.will_run and runner in (None, planned.runner)]
+
+    def to_prepare(self, runner: RunnerName | None = None) -> list[PlannedCase]:
+        """One case for each store that must be written first."""
+        first_to_need: dict[tuple[Path, str], PlannedCase] = {}
+        for planned in self.to_run():
+            if missing := planned.case.data.missing():
+                first_to_need.setdefault((planned.case.data.cache.root, missing[-1].name), planned)
+        return [planned for planned in first_to_need.values() if runner in (None, planned.runner)]
+
+
+def recipes_of(cases: list[PlannedCase]) -> list[Recipe]:
+    """Everything that must be written for these cases, once each."""
+    return list({recipe.name: recipe for planned in cases for recipe in planned.case.data.missing()}.values())
+
+
+def bytes_to_write(cases: list[PlannedCase]) -> int:
+    return sum(recipe.estimated_bytes for recipe in recipes_of(cases))

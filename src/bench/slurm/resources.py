@@ -1,0 +1,101 @@
+"""What to ask SLURM for: the user's settings checked against the case, and the rest derived from it."""
+
+import functools
+import math
+
+from bench.console import warn
+from bench.contracts import InputError
+from bench.host import Limits
+from bench.plan import PlannedCase, Resources, bytes_to_write
+from bench.schema import suggest
+from bench.slurm import commands
+
+_CPUS_PER_RANK = 8
+_HARNESS_BYTES = 2 * 10**9  # For each task: the watching process, the fork server and the audit.
+_MOST_CACHED_BYTES = 32 * 10**9
+_SLOW_SAMPLES_PER_SEC = 500
+_SLOW_BYTES_PER_SEC = 20 * 10**6
+_STARTUP_SECONDS = 300
+_LEAST_FOR_PREPARING = Resources(cpus=4, mem_gb=8, minutes=15)
+_UNKNOWN = commands.Partition(cpus=2**10, memory_mb=2**22, minutes=None)  # For a dry run where there is no SLURM.
+
+
+def for_case(planned: PlannedCase) -> Resources:
+    """Raises `Unsupported` if the case cannot run on the partition's nodes."""
+    case, hardware, name = planned.case, planned.case.hardware, planned.result.name
+    partition = _partition(hardware.partition, dry_run=case.settings.dry_run)
+    tasks = hardware.ranks_per_node
+    most_cpus = partition.cpus // tasks
+    most_gb = max(1, partition.memory_mb // 1024)
+    _check("cpus", hardware.cpus or 1, most_cpus)
+    _check("mem_gb", hardware.mem_gb, most_gb)
+    _check("timeout_min", hardware.timeout_min, partition.minutes)
+
+    cpus = hardware.cpus or min(_CPUS_PER_RANK, most_cpus)
+    case = case.on(Limits(cpus * tasks, (hardware.mem_gb or most_gb) * 2**30), gpu=hardware.device != "cpu")
+    if case.workers > cpus and not hardware.cpus:
+        cpus = min(case.workers + 1, most_cpus)
+    if case.workers > cpus:
+        warn(f"{name} will have {case.workers} workers on {cpus} CPUs. Raise hardware.cpus if the nodes allow.")
+
+    least_minutes = case.expected_seconds(math.inf) / 60
+    time_limit = hardware.timeout_min or partition.minutes or math.inf
+    if least_minutes > time_limit:
+        raise InputError(
+            f"{name} needs at least {math.ceil(least_minutes)} minutes, and its job may have {time_limit}. "
+            "Raise hardware.timeout_min, or lower repeats or max_seconds."
+        )
+
+    store_bytes = case.data.outline.shape[0] * case.data.outline.row_bytes
+    will_be_warmed = case.settings.page_cache == "warm" or store_bytes < _MOST_CACHED_BYTES
+    memory = 2 * case.memory_bytes + tasks * _HARNESS_BYTES
+    if will_be_warmed:  # The page cache counts towards a job's memory, and a store is warmed if it fits in half.
+        memory += 2 * store_bytes
+    # Time for a slow loader, and for a hang that must run into its timeout.
+    seconds = 2 * case.expected_seconds(_SLOW_SAMPLES_PER_SEC) + case.settings.timeout_seconds + _STARTUP_SECONDS
+    if will_be_warmed or hardware.stage_dir:
+        seconds += store_bytes / _SLOW_BYTES_PER_SEC
+    return Resources(
+        cpus=cpus,
+        mem_gb=hardware.mem_gb or min(math.ceil(memory / 2**30), most_gb),
+        minutes=hardware.timeout_min or _within(partition, seconds),
+    )
+
+
+def for_preparing(cases: list[PlannedCase]) -> Resources:
+    """At least the memory and time that the user set for measuring, as far as the partition allows."""
+    hardware, least = cases[0].case.hardware, _LEAST_FOR_PREPARING
+    partition = _partition(hardware.prepare_partition or hardware.partition, dry_run=cases[0].case.settings.dry_run)
+    seconds = 60 * least.minutes + 2 * bytes_to_write(cases) / _SLOW_BYTES_PER_SEC
+    return Resources(
+        cpus=min(least.cpus, partition.cpus),
+        mem_gb=min(max(least.mem_gb, hardware.mem_gb or 0), max(1, partition.memory_mb // 1024)),
+        minutes=_within(partition, max(seconds, 60 * (hardware.timeout_min or 0))),
+    )
+
+
+def _within(partition: commands.Partition, seconds: float) -> int:
+    """In whole minutes, and no more than the partition's limit."""
+    minutes = math.ceil(seconds / 60)
+    return min(minutes, partition.minutes or minutes)
+
+
+def _check(key: str, asked: int | None, most: int | None) -> None:
+    """SLURM accepts some such jobs, and leaves them pending for ever."""
+    if asked and most is not None and asked > most:
+        raise InputError(
+            f"hardware.{key}={asked} is more than the partition allows ({most}). Lower it, or choose another partition."
+        )
+
+
+@functools.cache
+def _partition(name: str | None, *, dry_run: bool) -> commands.Partition:
+    try:
+        found = commands.partition(name)
+        if found is None and name and not dry_run:
+            raise InputError(f"SLURM has no partition {name}. {suggest(name, commands.partition_names())}")
+    except commands.SlurmUnreachable as error:
+        if not dry_run:
+            raise InputError(f"Cannot reach SLURM: {error}. Submit from a login node, or add dry_run=true.") from None
+        found = None
+    return found or _UNKNOWN

@@ -1,0 +1,87 @@
+"""sbatch's options for a campaign's jobs, as submitit takes them."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from submitit.slurm.slurm import _make_sbatch_string
+
+from bench.contracts import InputError
+from bench.plan import PlannedCase, Resources
+
+type Options = dict[str, Any]
+
+_SETUP = (
+    "unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_MEM_PER_CPU",  # Inherited inside an allocation.
+    "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK SLURM_KILL_BAD_EXIT=1",
+)
+_SET_BY_THE_CAMPAIGN = ("submitit_folder", "max_num_timeout", "signal_delay_s", "tasks_per_node", "nodes")
+# From the names under `hydra.launcher` to sbatch's.
+_RENAMED = {"name": "job_name", "timeout_min": "time", "mem_gb": "mem", "tasks_per_node": "ntasks_per_node"}
+
+
+def check_launcher_settings(planned: PlannedCase) -> None:
+    for key in planned.launcher_settings:
+        if key in _SET_BY_THE_CAMPAIGN:
+            raise InputError(
+                f"hydra.launcher.{key} is set by the campaign. "
+                "For several tasks, use hardware.ranks and hardware.nodes."
+            )
+
+
+def for_measuring(planned: PlannedCase, resources: Resources) -> Options:
+    """From `hardware`. What the user set under `hydra.launcher` goes on top."""
+    hardware, given = planned.case.hardware, planned.launcher_settings
+    options = {
+        "name": "bench",
+        "partition": hardware.partition,
+        "account": hardware.account,
+        "qos": hardware.qos,
+        "constraint": hardware.constraint,
+        "nodes": hardware.nodes,
+        "tasks_per_node": hardware.ranks_per_node,
+        "cpus_per_task": None if "cpus_per_gpu" in given else resources.cpus,
+        "gres": None if given.keys() & {"gpus_per_node", "gpus_per_task"} else _gres(planned),
+        "mem_gb": None if given.keys() & {"mem_per_cpu", "mem_per_gpu"} else resources.mem_gb,
+        "timeout_min": resources.minutes,
+        "exclusive": hardware.exclusive or None,
+        "array_parallelism": hardware.max_jobs,
+        "stderr_to_stdout": True,
+        **given,
+        "setup": [*_SETUP, *hardware.setup, *given.get("setup", ())],
+        # submitit would have the job signalled, and ended, two minutes before its time. URG does nothing.
+        "additional_parameters": {"signal": "URG@1", **given.get("additional_parameters", {})},
+    }
+    if options["mem_gb"]:
+        options["mem_gb"] = f"{options['mem_gb']}G"
+    return {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
+
+
+def for_preparing(planned: PlannedCase, resources: Resources) -> Options:
+    """One task without a GPU, under the same account as the case."""
+    measuring = for_measuring(planned, resources)
+    shared = ("account", "qos", "partition", "setup", "stderr_to_stdout", "additional_parameters")
+    options = {key: measuring[key] for key in shared if key in measuring}
+    if partition := planned.case.hardware.prepare_partition:
+        options["partition"] = partition
+    return options | {
+        "job_name": "bench-prepare",
+        "cpus_per_task": resources.cpus,
+        "mem": f"{resources.mem_gb}G",
+        "time": resources.minutes,
+    }
+
+
+def script(options: Options, logs: Path, n_cases: int = 1) -> str:
+    """The script that submitit would submit. This needs no SLURM on this machine."""
+    command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(logs)])
+    return _make_sbatch_string(command, logs, map_count=n_cases if n_cases > 1 else None, **options)
+
+
+def _gres(planned: PlannedCase) -> str | None:
+    hardware = planned.case.hardware
+    if hardware.device != "cuda" and not hardware.gpus:
+        return None
+    count = hardware.gpus or hardware.ranks_per_node
+    return f"gpu:{hardware.gpu_type}:{count}" if hardware.gpu_type else f"gpu:{count}"

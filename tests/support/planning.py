@@ -1,0 +1,13 @@
+"""Plan cases without running a command."""
+
+from pathlib import Path
+
+from bench.campaign.cases import plan_cases
+from bench.campaign.composer import open_composer
+from bench.campaign.expand import expand
+from bench.campaign.search_path import searching
+
+
+def planned(*arguments, config_dir=None):
+    with searching(config_dir=config_dir and Path(config_dir).absolute()), open_composer() as composer:
+        return plan_cases(composer, expand(composer, arguments))
