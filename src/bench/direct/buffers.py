@@ -10,23 +10,30 @@ from bench.delivery.buffers import Pool, aligned
 
 
 class Buffer(NamedTuple):
-    """`indices` is empty for dense rows."""
+    """The values of some rows and their column indices. For dense rows, `indices` is empty."""
 
     values: NDArray[Any]
     indices: NDArray[Any]
 
 
 class Buffers:
-    """With `narrow`, values and indices stay as narrow as they can be, for a GPU to widen them."""
+    """Hands out buffers for a source's rows, from a pool.
+
+    They hold float32 values and int32 indices. With `narrow`, both stay as narrow as they can, for a GPU to widen them.
+    """
 
     def __init__(self, source: Source, *, narrow: bool, pinned: bool) -> None:
-        keeps_dtype = narrow and source.dtype.itemsize < 4
-        self._values = np.dtype(source.dtype.str.replace("b", "u") if keeps_dtype else np.float32)
-        self._indices = np.dtype(np.uint16 if narrow and source.shape[1] <= 2**16 else np.int32)
-        self._sparse, self._pool = source.sparse, Pool(pinned)
+        self._value_dtype: np.dtype[Any] = np.dtype(np.float32)
+        if narrow and source.dtype.itemsize < self._value_dtype.itemsize:
+            self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
+        self._index_dtype = np.dtype(np.uint16 if narrow and source.shape[1] <= 2**16 else np.int32)
+        self._sparse = source.sparse
+        self._pool = Pool(pinned)
 
     def take(self, count: int) -> Buffer:
-        """Room for so many values. It is used again once the last array or tensor that views it is gone."""
-        middle = aligned(count * self._values.itemsize)
-        memory = self._pool.take(middle + (count * self._indices.itemsize if self._sparse else 0))
-        return Buffer(memory[:middle].view(self._values)[:count], memory[middle:].view(self._indices))
+        """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""
+        value_bytes = aligned(count * self._value_dtype.itemsize)
+        index_bytes = count * self._index_dtype.itemsize if self._sparse else 0
+        memory = self._pool.take(value_bytes + index_bytes)
+        values = memory[:value_bytes].view(self._value_dtype)[:count]
+        return Buffer(values, memory[value_bytes:].view(self._index_dtype))

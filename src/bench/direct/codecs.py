@@ -1,4 +1,4 @@
-"""From a stored chunk to its bytes, through libraries that release the GIL."""
+"""Decode stored chunks, through libraries that release the GIL."""
 
 import struct
 from collections.abc import Callable
@@ -8,12 +8,12 @@ import numpy as np
 from numcodecs import blosc, zstd
 
 type Bytes = bytes | bytearray
-type Decode = Callable[[Bytes, int, int], Bytes]  # Given a chunk, the size that it will have, and that of one value.
+type Decode = Callable[[Bytes, int, int], Bytes]  # Takes a chunk, its decoded size, and the size of one value.
 
 
 def _blosc(chunk: Bytes, size: int, itemsize: int) -> Bytes:
-    decoded, stored = struct.unpack_from("<I4xI", chunk, 4)
-    if decoded != size or stored > len(chunk):  # c-blosc trusts its header, and would read past the chunk.
+    decoded_size, stored_size = struct.unpack_from("<4xI4xI", chunk)
+    if decoded_size != size or stored_size > len(chunk):  # c-blosc trusts its header, and would read past the chunk.
         raise ValueError("a blosc chunk has a wrong header")
     return bytes(blosc.decompress(chunk))
 
@@ -26,6 +26,7 @@ def _zstd(chunk: Bytes, size: int, itemsize: int) -> Bytes:
 
 
 def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
+    """Undo HDF5's shuffle filter, which stores the first bytes of all values, then the second bytes, and so on."""
     return np.stack(list(np.frombuffer(chunk, np.uint8).reshape(itemsize, -1)), axis=1).tobytes()
 
 

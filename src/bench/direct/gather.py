@@ -17,9 +17,12 @@ class Spans(NamedTuple):
     targets: NDArray[np.int64]
 
 
-UNWRITTEN = -1
-_LINE, _PAGE = 64, 4096
-_AHEAD = 3  # Spans, from asking for one to copying it.
+UNWRITTEN = -1  # The offset of a chunk that was never written.
+_LINE, _PAGE = 64, 4096  # The bytes in a cache line and in a page.
+_PREFETCH_LINES, _PREFETCH_PAGES = 24, 4
+_SPANS_AHEAD = 3  # A span is prefetched this many spans before it is copied.
+_RADIX_BITS = 8
+_RADIX = 1 << _RADIX_BITS
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -30,17 +33,22 @@ def _prefetch(_: Any, address: Any) -> Any:
         pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+        for_reading, locality, data_cache = number(0), number(2), number(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), for_reading, locality, data_cache])
 
     return numba.void(numba.intp), generate
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _announce(start: int, size: int) -> None:
-    """The CPU reads ahead by itself, but only once it has begun, and only to the end of a page."""
-    for address in range(start, start + min(size, 24 * _LINE), _LINE):
+def _prefetch_span(start: int, size: int) -> None:
+    """Prefetch the first cache lines of a span, and of each of the next few pages that it reaches into.
+
+    The CPU reads ahead by itself, but only once it has begun, and only to the end of a page.
+    """
+    for address in range(start, start + min(size, _PREFETCH_LINES * _LINE), _LINE):
         _prefetch(address)
-    for address in range(start + -start % _PAGE, start + min(size, 4 * _PAGE), _PAGE):
+    next_page = start + -start % _PAGE
+    for address in range(next_page, start + min(size, _PREFETCH_PAGES * _PAGE), _PAGE):
         _prefetch(address)
         _prefetch(address + _LINE)
 
@@ -58,19 +66,24 @@ def gather(
     out: NDArray[Any],
     limit: int,
 ) -> bool:
-    """Copy and convert what the spans have in the chunks from `first_chunk` on, which lie at `offsets` in `raw`.
+    """Copy the spans' values to their targets in `out`, converting them to its dtype.
 
-    `fill` holds the value of unwritten chunks, in the stored dtype. With a `limit`, the values are column indices: they
-    must be from 0 to below it, and the result says whether some span may not be in ascending order.
+    `raw` holds the chunks numbered from `first_chunk` on, at the byte `offsets`. Values in other chunks are skipped.
+    `fill` holds the value of unwritten chunks, in the stored dtype.
+
+    If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and the result says
+    whether some span may not be in ascending order.
+
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
     low = high = np.zeros_like(fill)[0]
     unsorted = False
     for span in range(len(starts)):
-        if len(offsets) and span + _AHEAD < len(starts):
-            chunk, within = divmod(starts[span + _AHEAD] - first_chunk * chunk_length, chunk_length)
+        ahead = span + _SPANS_AHEAD
+        if len(offsets) and ahead < len(starts):
+            chunk, within = divmod(starts[ahead] - first_chunk * chunk_length, chunk_length)
             begin = offsets[min(max(chunk, 0), len(offsets) - 1)] + within * fill.itemsize
-            _announce(np.intp(raw.ctypes.data) + begin, (stops[span + _AHEAD] - starts[span + _AHEAD]) * fill.itemsize)
+            _prefetch_span(np.intp(raw.ctypes.data) + begin, (stops[ahead] - starts[ahead]) * fill.itemsize)
         at = max(starts[span], first_chunk * chunk_length)
         stop = min(stops[span], (first_chunk + len(offsets)) * chunk_length)
         while at < stop:
@@ -81,7 +94,8 @@ def gather(
             at += count
             if offsets[chunk - first_chunk] == UNWRITTEN:
                 target[:] = fill[0]
-                low, high, unsorted = min(low, fill[0]), max(high, fill[0]), True
+                low, high = min(low, fill[0]), max(high, fill[0])
+                unsorted = True
                 continue
             begin = offsets[chunk - first_chunk] + within * fill.itemsize
             stored = raw[begin : begin + count * fill.itemsize]
@@ -93,6 +107,7 @@ def gather(
                     value = source[index]
                     low, high = min(low, value), max(high, value)
                     target[index] = value
+                # With the span's last value from the chunk before, so that the order is checked across chunks too.
                 joined = out[max(place - 1, targets[span]) : place + count]
                 later = joined[1:]
                 for index in range(len(later)):
@@ -109,17 +124,24 @@ def gather(
 def sort_columns(
     values: NDArray[Any], indices: NDArray[Any], targets: NDArray[np.int64], lengths: NDArray[np.int64], limit: int
 ) -> None:
-    """A radix sort of each row. torch computes wrongly on CSR whose columns are out of order, and SciPy writes such."""
+    """Sort each row by column in place, with a radix sort. All columns are below `limit`.
+
+    torch computes wrongly on CSR whose columns are out of order, and SciPy writes such matrices.
+    """
     for row in range(len(targets)):
-        columns, own = indices[targets[row] :][: lengths[row]], values[targets[row] :][: lengths[row]]
+        columns = indices[targets[row] :][: lengths[row]]
+        row_values = values[targets[row] :][: lengths[row]]
         shift = 0
-        while limit - 1 >> shift:
-            old_columns, old_values, places = columns.copy(), own.copy(), np.zeros(257, np.int64)
+        while (limit - 1) >> shift:
+            old_columns, old_values = columns.copy(), row_values.copy()
+            places = np.zeros(_RADIX + 1, np.int64)  # Where the next column with each digit goes.
             for column in old_columns:
-                places[(column >> shift & 255) + 1] += 1
+                digit = (column >> shift) & (_RADIX - 1)
+                places[digit + 1] += 1
             places = np.cumsum(places)
             for index, column in enumerate(old_columns):
-                digit = column >> shift & 255
-                columns[places[digit]], own[places[digit]] = column, old_values[index]
+                digit = (column >> shift) & (_RADIX - 1)
+                columns[places[digit]] = column
+                row_values[places[digit]] = old_values[index]
                 places[digit] += 1
-            shift += 8
+            shift += _RADIX_BITS

@@ -1,4 +1,4 @@
-"""The loader's public face: its arguments, their defaults, and its place in an epoch."""
+"""`DirectLoader`: it checks the arguments, chooses the defaults, and keeps the position in an epoch."""
 
 import math
 import operator
@@ -23,16 +23,20 @@ from bench.host import allowed_cpus
 
 type AnyPath = str | os.PathLike[str]
 
-_BUFFER_ROWS, _BUFFER_BYTES = 16_384, 2**28
+_BUFFER_ROWS, _BUFFER_BYTES = 16_384, 2**28  # The default buffer is the smaller of these.
+_SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
 _CACHED_BYTES = 2**34  # Larger files are taken to be read from disk. All ranks must agree, so RAM has no say.
-_DISK_READ_BYTES = 2**18
+_DISK_READ_BYTES = 2**18  # The default block of such files is at least about this large.
 _LEAST_BLOCKS_IN_BUFFER = 16
 _MOST_THREADS = 16
 
 
 @dataclass
 class _Position:
-    """Each pass has its own, so that an older one that is still running cannot move the loader's."""
+    """An epoch, how many of its batches were delivered, and whether a pass over it has begun.
+
+    Each pass gets a new one, so that an older pass that is still running cannot move the loader's position.
+    """
 
     epoch: int
     batches: int
@@ -56,18 +60,22 @@ class DirectLoader:
     label
         A column of `obs`.
     categories
-        The labels, as text, that the codes count through. By default those in the files, which the attribute lists.
+        The labels as text. A batch's `labels` are positions in this list. By default it holds those in the files.
     layer
         A layer, or "raw", in place of `X`.
     dense
         Make sparse batches dense, on the device.
     dtype
-        That of `x`: torch.float32 or torch.bfloat16.
+        The dtype of `x`: torch.float32 or torch.bfloat16.
     rank, world_size
         This process's share of each epoch. The defaults come from torch.distributed, if that is set up.
 
     Attributes
     ----------
+    shape
+        The number of rows in all the files, and of genes.
+    categories
+        The labels that are in use, as text.
     routes
         How each file is read: "mmap", "pread", "gzip", "blosc", "zstd", or the slower "general".
     """
@@ -93,15 +101,12 @@ class DirectLoader:
         world_size: int | None = None,
     ) -> None:
         self._follows_torch = world_size is None
-        world_size = _whole("world_size", world_size, _torch_world_size())
-        if rank is None and world_size not in (1, _torch_world_size()):
-            raise ValueError(f"world_size={world_size} needs a rank, as torch.distributed has no such group.")
-        self._rank = _whole("rank", rank, dist.get_rank() if world_size > 1 and rank is None else 0, least=0)
-        if self._rank >= world_size:
-            raise ValueError(f"rank={self._rank} should be below world_size={world_size}.")
-        self.threads = _whole("threads", threads, min(len(allowed_cpus()), _MOST_THREADS))
-        batch_size, device = _whole("batch_size", batch_size, 1024), torch.device(device)
-        if device.type == "cuda" and not torch.cuda.is_available():
+        self._rank, world_size = _rank_and_world_size(rank, world_size)
+        self.threads = _whole_number("threads", threads, default=min(len(allowed_cpus()), _MOST_THREADS))
+        batch_size = _whole_number("batch_size", batch_size, default=1024)
+        device = torch.device(device)
+        on_gpu = device.type == "cuda"
+        if on_gpu and not torch.cuda.is_available():
             raise ValueError(f'device="{device}" needs a GPU, and torch finds none. Pass device="cpu".')
         if dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"dtype={dtype!r} should be torch.float32 or torch.bfloat16.")
@@ -109,49 +114,63 @@ class DirectLoader:
         patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
         self._collection = Collection([str(pattern) for pattern in patterns], layer, label)
         source = self._collection.source
-        self.shape, self.routes = source.shape, tuple(reader.route for reader in self._collection.readers)
+        self.shape = source.shape
+        self.routes = tuple(reader.route for reader in self._collection.readers)
         if categories is not None and source.labels is not None:
             source.labels = source.labels.set_categories([str(name) for name in categories])
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
 
-        row_bytes = max(1, math.ceil(source.values_per_row * (8 if source.sparse else 4)))
-        buffer_rows = _whole("buffer_size", buffer_size, max(1, min(_BUFFER_ROWS, _BUFFER_BYTES // row_bytes)))
-        self.block_size = min(self.shape[0], _whole("block_size", block_size, self._block_rows(buffer_rows, row_bytes)))
+        value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
+        row_bytes = max(1, math.ceil(source.values_per_row * value_bytes))
+        default_buffer_rows = max(1, min(_BUFFER_ROWS, _BUFFER_BYTES // row_bytes))
+        buffer_rows = _whole_number("buffer_size", buffer_size, default=default_buffer_rows)
+        block_rows = _whole_number("block_size", block_size, default=self._default_block_rows(buffer_rows, row_bytes))
+        self.block_size = min(self.shape[0], block_rows)
         self.buffer_size = max(1, buffer_rows // batch_size) * batch_size
-        seed = _whole("seed", seed, 0, least=0)
         self._plan = Plan(
-            self.shape[0], batch_size, self.block_size, self.buffer_size, shuffle, drop_last, seed, world_size
+            n_obs=self.shape[0],
+            batch_size=batch_size,
+            block_size=self.block_size,
+            buffer_size=self.buffer_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            seed=_whole_number("seed", seed, default=0, least=0),
+            world_size=world_size,
         )
 
-        on_gpu = device.type == "cuda"
         self._buffers = Buffers(source, narrow=on_gpu, pinned=on_gpu)
-        self._device, self._dense, self._dtype = device, dense and source.sparse, dtype
+        self._device = device
+        self._output = "dense" if dense and source.sparse else "native"
+        self._dtype = dtype
         self._position = _Position(0, 0)
 
     @cached_property
     def _delivery(self) -> Delivery:
         """Made at the first pass, since a script may choose its GPU after it has made the loader."""
-        return open_delivery(self._device, "dense" if self._dense else "native", with_labels=True, dtype=self._dtype)
+        return open_delivery(self._device, self._output, with_labels=True, dtype=self._dtype)
 
-    def _block_rows(self, buffer_rows: int, row_bytes: int) -> int:
+    def _default_block_rows(self, buffer_rows: int, row_bytes: int) -> int:
+        """A power of two that is large enough to read efficiently, and small enough for a buffer to mix many blocks."""
         rows = max(reader.block_rows for reader in self._collection.readers)
         if self._collection.source.disk_bytes > _CACHED_BYTES:
             rows = max(rows, _DISK_READ_BYTES / row_bytes)
-        return int(2 ** round(math.log2(max(1, min(rows, buffer_rows / _LEAST_BLOCKS_IN_BUFFER)))))
+        rows = max(1, min(rows, buffer_rows / _LEAST_BLOCKS_IN_BUFFER))
+        return int(2 ** round(math.log2(rows)))
 
     def __len__(self) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch. After a pass that gave all its batches, it is the following one."""
+        """The batches of one epoch. Once a pass has given all its batches, the next pass is the next epoch."""
         if self._follows_torch and self._plan.world_size != _torch_world_size():
             raise ValueError("torch.distributed was set up after this loader was made. Make the loader after it.")
         self._collection.check_unchanged()
-        last = self._position
-        if last.begun:
-            last = _Position(last.epoch + (last.batches == len(self)), 0)
-        self._position = replace(last, begun=True)
+        position = self._position
+        if position.begun:  # The previous pass was left before its end, though perhaps after its last batch.
+            gave_all = position.batches == len(self)
+            position = _Position(position.epoch + 1 if gave_all else position.epoch, 0)
+        self._position = replace(position, begun=True)
         return self._batches(self._position)
 
     def _batches(self, position: _Position) -> Iterator[Batch]:
@@ -163,30 +182,32 @@ class DirectLoader:
             for batch in delivered:
                 position.batches += 1
                 yield Batch(batch.x, batch.rows, batch.labels)
-        position.epoch, position.batches, position.begun = position.epoch + 1, 0, False
+        position.epoch += 1
+        position.batches = 0
+        position.begun = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position that was loaded for this same epoch is kept."""
-        if _whole("epoch", epoch, 0, least=0) != self._position.epoch or self._position.begun:
+        if _whole_number("epoch", epoch, default=0, least=0) != self._position.epoch or self._position.begun:
             self._position = _Position(operator.index(epoch), 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the latest pass's latest batch, in plain numbers. It serves every rank."""
+        """The position after the batch that was delivered last, in plain numbers. One rank's state serves them all."""
         return {"epoch": self._position.epoch, "batches": self._position.batches, **asdict(self._plan)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
-        for name, own in asdict(self._plan).items():
-            if (saved := state.get(name)) != own:
-                raise ValueError(f"The state was saved with {name}={saved}, not {own}. Resume with the same.")
-        self._position = _Position(state["epoch"], _whole("batches", state["batches"], 0, least=0))
+        for name, value in asdict(self._plan).items():
+            if (saved := state.get(name)) != value:
+                raise ValueError(f"The state was saved with {name}={saved}, not {value}. Resume with the same.")
+        self._position = _Position(state["epoch"], _whole_number("batches", state["batches"], default=0, least=0))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A DirectLoader cannot be pickled, as it maps its files. Make it in the process that uses it.")
 
 
 def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Callable[[int], Iterator[Batch]]:
-    """For the harness: each epoch's batches before their delivery, so that it can deliver them like any loader's."""
+    """A function that gives an epoch's batches on the host, so that the harness can deliver them like any loader's."""
     buffers = Buffers(loader._collection.source, narrow=narrow, pinned=pinned)
 
     def batches(epoch: int) -> Iterator[Batch]:
@@ -200,7 +221,21 @@ def _torch_world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def _whole(name: str, value: int | None, default: int, least: int = 1) -> int:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Check both, and take from torch.distributed what was not given."""
+    world_size = _whole_number("world_size", world_size, default=_torch_world_size())
+    if rank is None and world_size > 1:
+        if world_size != _torch_world_size():
+            raise ValueError(f"world_size={world_size} needs a rank, as torch.distributed has no such group.")
+        rank = dist.get_rank()
+    rank = _whole_number("rank", rank, default=0, least=0)
+    if rank >= world_size:
+        raise ValueError(f"rank={rank} should be below world_size={world_size}.")
+    return rank, world_size
+
+
+def _whole_number(name: str, value: int | None, *, default: int, least: int = 1) -> int:
+    """The argument as an int, or `default` if it is None. Raises unless it is a whole number of `least` or more."""
     if value is None:
         return default
     if not hasattr(value, "__index__") or value < least:

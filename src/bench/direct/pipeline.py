@@ -13,16 +13,16 @@ from bench.direct.buffers import Buffers
 from bench.direct.collection import Collection
 from bench.direct.plan import Fill
 
-_LEAST_VALUES_IN_TASK = 2**17
+_LEAST_VALUES_IN_TASK = 2**17  # A small buffer is shared between fewer threads.
 
 
 def read_batches(collection: Collection, fills: Iterable[Fill], buffers: Buffers, threads: int) -> Generator[Batch]:
     """Batches on the host, as views of the buffers. Closing the generator ends its threads."""
-    executor = ThreadPoolExecutor(threads, "direct")
+    executor = ThreadPoolExecutor(threads, thread_name_prefix="direct")
     try:
         ready: Iterator[Batch] = iter(())
         for fill in fills:
-            started = _start(collection, fill, buffers, executor, threads)
+            started = _start_filling(collection, fill, buffers, executor, threads)
             yield from ready
             ready = started
         yield from ready
@@ -30,16 +30,22 @@ def read_batches(collection: Collection, fills: Iterable[Fill], buffers: Buffers
         executor.shutdown(cancel_futures=True)
 
 
-def _start(collection: Collection, fill: Fill, buffers: Buffers, executor: Executor, threads: int) -> Iterator[Batch]:
-    """Each row's place in its batch is known before it is read, so that it is copied only once."""
+def _start_filling(
+    collection: Collection, fill: Fill, buffers: Buffers, executor: Executor, threads: int
+) -> Iterator[Batch]:
+    """Start reading one buffer in threads. The iterator that is returned waits for them, and then gives its batches.
+
+    Each row's place in its batch is known before it is read, so that it is copied only once.
+    """
     starts, stops = collection.extents(fill.rows)
     places = np.zeros(len(fill.rows) + 1, np.int64)
     np.cumsum(stops - starts, out=places[1:])
     buffer = buffers.take(int(places[-1]))
-    count = min(threads, len(fill.rows), 1 + len(buffer.values) // _LEAST_VALUES_IN_TASK)
+    n_tasks = min(threads, len(fill.rows), 1 + len(buffer.values) // _LEAST_VALUES_IN_TASK)
+    in_file_order = np.argsort(fill.rows)
     tasks = [
-        executor.submit(collection.read, fill.rows[own], places[own], buffer)
-        for own in np.array_split(np.argsort(fill.rows), count)
+        executor.submit(collection.read, fill.rows[share], places[share], buffer)
+        for share in np.array_split(in_file_order, n_tasks)
     ]
 
     def batches() -> Iterator[Batch]:
@@ -47,13 +53,15 @@ def _start(collection: Collection, fill: Fill, buffers: Buffers, executor: Execu
             task.result()
         source = collection.source
         for start, stop in pairwise(fill.edges):
-            rows, own = fill.rows[start:stop], slice(places[start], places[stop])
-            values, shape = torch.from_numpy(buffer.values[own]), (len(rows), source.shape[1])
+            rows = fill.rows[start:stop]
+            shape = (len(rows), source.shape[1])
+            span = slice(places[start], places[stop])
+            values = torch.from_numpy(buffer.values[span])
             labels = None if source.labels is None else source.labels.codes[rows].astype(np.int64)
             if source.sparse:
-                index_type = np.int32 if own.stop - own.start < 2**31 else np.int64
-                indptr = torch.from_numpy((places[start : stop + 1] - own.start).astype(index_type))
-                yield Batch(Csr(indptr, torch.from_numpy(buffer.indices[own]), values, shape), rows, labels)
+                index_type = np.int32 if span.stop - span.start < 2**31 else np.int64
+                indptr = torch.from_numpy((places[start : stop + 1] - span.start).astype(index_type))
+                yield Batch(Csr(indptr, torch.from_numpy(buffer.indices[span]), values, shape), rows, labels)
             else:
                 yield Batch(values.view(shape), rows, labels)
 

@@ -17,7 +17,11 @@ class Fill:
 
 @dataclass(frozen=True)
 class Plan:
-    """An epoch puts blocks in a random order, gives each rank a stretch of that, and shuffles it a buffer at a time."""
+    """The order of the rows in each epoch.
+
+    The dataset is cut into blocks of consecutive rows, and the blocks are put in a random order. Each rank gets one
+    stretch of that order, and shuffles its rows one buffer at a time.
+    """
 
     n_obs: int
     batch_size: int
@@ -40,31 +44,40 @@ class Plan:
         return self.n_obs // rows_in_a_step if self.drop_last else -(-self.n_obs // rows_in_a_step)
 
     def fills(self, epoch: int, rank: int, skip: int = 0) -> Iterator[Fill]:
-        """A rank's epoch, without its first `skip` batches."""
-        blocks = np.arange(-(-self.n_obs // self.block_size), dtype=np.min_scalar_type(self.n_obs))
+        """The buffers of a rank's epoch, without its first `skip` batches."""
+        if skip >= len(self):
+            return
+        n_blocks = -(-self.n_obs // self.block_size)
+        blocks = np.arange(n_blocks, dtype=np.min_scalar_type(self.n_obs))
         if self.shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(blocks)
-        gap = -self.n_obs % self.block_size  # The dataset's last block lacks so many rows, wherever it now stands.
+        # The dataset's last block is short by `gap` rows. Wherever it now stands, later places must jump that gap.
+        gap = -self.n_obs % self.block_size
         gap_at = (int(blocks.argmax()) + 1) * self.block_size - gap
 
-        edges, step = self._edges(rank), max(1, self.buffer_size // self.batch_size)
-        for first in range(skip - skip % step if skip < len(self) else skip, len(self), step):
-            own = edges[first : first + step + 1]
+        edges = self._edges(rank)
+        batches_in_buffer = max(1, self.buffer_size // self.batch_size)
+        # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
+        for first_batch in range(skip - skip % batches_in_buffer, len(self), batches_in_buffer):
+            buffer_edges = edges[first_batch : first_batch + batches_in_buffer + 1]
+            start, stop = buffer_edges[0], buffer_edges[-1]
             if self.block_size == 1:
-                rows = blocks[own[0] : own[-1]].astype(np.int64)
+                rows = blocks[start:stop].astype(np.int64)
             else:
-                places = np.arange(own[0], own[-1])
-                block, within = np.divmod(places + gap * (places >= gap_at), self.block_size)
+                places = np.arange(start, stop)
+                block, within = np.divmod(np.where(places >= gap_at, places + gap, places), self.block_size)
                 rows = blocks[block].astype(np.int64) * self.block_size + within
                 if self.shuffle:
-                    np.random.default_rng([self.seed, epoch, rank, first + 1]).shuffle(rows)
-            kept = own[max(0, skip - first) :]
-            yield Fill(rows[kept[0] - own[0] :], (kept - kept[0]).tolist())
+                    np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
+            kept_edges = buffer_edges[max(0, skip - first_batch) :]
+            yield Fill(rows[kept_edges[0] - start :], (kept_edges - kept_edges[0]).tolist())
 
     def _edges(self, rank: int) -> NDArray[np.int64]:
         """Where this rank's batches start and end in the epoch's order."""
-        start, stop = (own * self.n_obs // self.world_size for own in (rank, rank + 1))
+        start = rank * self.n_obs // self.world_size
+        stop = (rank + 1) * self.n_obs // self.world_size
         edges = np.minimum(start + self.batch_size * np.arange(len(self) + 1), stop)
-        if len(self) > 1 and edges[-2] == stop:  # Another rank has one row more, and so one batch more.
+        # If another rank has one row more, and so one batch more, this one's last batch would be empty. Give it a row.
+        if len(self) > 1 and edges[-2] == stop:
             edges[-2] -= 1
         return edges

@@ -1,4 +1,8 @@
-"""Read rows of one file's matrix into a buffer, by the fastest route that the file allows."""
+"""Read rows of one file's matrix into a buffer, by the fastest route that the file allows.
+
+Each reader has the name of its `route`, and `block_rows`: how many consecutive rows it needs to read efficiently.
+Its `read` takes ascending rows of the file, and the spans of their values.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -23,6 +27,8 @@ _CHUNKS_IN_BLOCK = 4  # A block starts and ends inside chunks, so that about one
 
 @dataclass(frozen=True)
 class Sparse:
+    """Reads a CSR matrix, and sorts the columns of rows that were stored out of order."""
+
     data: Array
     indices: Array
     n_vars: int
@@ -30,14 +36,15 @@ class Sparse:
     block_rows: float
 
     def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
-        self.data.copy(spans, buffer.values, 0, cold)
-        if self.indices.copy(spans, buffer.indices, self.n_vars, cold):
-            sort_columns(*buffer, spans.targets, spans.stops - spans.starts, self.n_vars)
+        self.data.copy(spans, buffer.values, limit=0, cold=cold)
+        unsorted = self.indices.copy(spans, buffer.indices, limit=self.n_vars, cold=cold)
+        if unsorted:
+            sort_columns(buffer.values, buffer.indices, spans.targets, spans.stops - spans.starts, self.n_vars)
 
 
 @dataclass(frozen=True)
 class Dense:
-    """Each of `bands` holds `width` columns, the last of them padded."""
+    """Reads a dense matrix band by band. A band is a column of chunks, `width` values wide. The last one is padded."""
 
     bands: list[Array]
     width: int
@@ -48,13 +55,13 @@ class Dense:
     def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
         starts = rows * self.width
         for band, column in zip(self.bands, range(0, self.n_vars, self.width), strict=True):
-            own = Spans(starts, starts + min(self.width, self.n_vars - column), spans.targets + column)
-            band.copy(own, buffer.values, 0, cold)
+            band_spans = Spans(starts, starts + min(self.width, self.n_vars - column), spans.targets + column)
+            band.copy(band_spans, buffer.values, limit=0, cold=cold)
 
 
 @dataclass(frozen=True)
 class General:
-    """Slices through h5py or zarr, as anndata does."""
+    """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
 
     matrix: Matrix
     route: str = "general"
@@ -70,30 +77,46 @@ class General:
             raise ValueError("it holds a value twice, which sum_duplicates() mends")
         block.check_format(full_check=True)
         block.sort_indices()
-        for values, out in zip((block.data.astype(buffer.values.dtype), block.indices), buffer, strict=True):
-            raw, fill = np.frombuffer(values.tobytes(), np.uint8), np.zeros(1, values.dtype)
-            whole = np.zeros(1, np.int64), 0, max(1, len(values))
-            gather(raw, *whole, fill, edges[:-1], edges[1:], spans.targets, out, 0)
+        _scatter(block.data.astype(buffer.values.dtype), edges, spans.targets, buffer.values)
+        _scatter(block.indices, edges, spans.targets, buffer.indices)
+
+
+def _scatter(values: NDArray[Any], edges: NDArray[np.int64], targets: NDArray[np.int64], out: NDArray[Any]) -> None:
+    """Copy each `values[edges[i] : edges[i + 1]]` to `targets[i]` in `out`. `gather` sees the values as one chunk."""
+    raw = np.frombuffer(values.tobytes(), np.uint8)
+    offsets = np.zeros(1, np.int64)
+    fill = np.zeros(1, values.dtype)
+    gather(raw, offsets, 0, max(1, len(values)), fill, edges[:-1], edges[1:], targets, out, 0)
 
 
 def open_reader(node: Node) -> tuple[Reader, NDArray[np.int64] | None]:
-    """With it, unless the matrix is dense, where each row starts among the stored values."""
-    matrix, mapped = Matrix(node), functools.cache(hdf5.map_file)
+    """The fastest reader for a matrix, and the matrix's indptr as CSR, or None if it is dense."""
+    matrix = Matrix(node)
     n_obs, n_vars = matrix.shape
+    mapped = functools.cache(hdf5.map_file)
 
-    def bands(array: Any) -> list[Array] | None:
+    def bands_of(array: Any) -> list[Array] | None:
         return hdf5.bands(array, mapped) if isinstance(array, h5py.Dataset) else zarr.bands(array)
 
-    def block_rows(array: Array, values_per_row: float) -> float:
-        return 1 if isinstance(array, Mapped) else _CHUNKS_IN_BLOCK * array.chunk_length / max(1, values_per_row)
-
     if matrix.layout == "dense":
-        if not (own := bands(node)):
+        bands = bands_of(node)
+        if not bands:
             return General(matrix), None
         width = (node.chunks or node.shape)[1]
-        return Dense(own, width, n_vars, own[0].route, block_rows(own[0], width)), None
+        return Dense(bands, width, n_vars, bands[0].route, _block_rows(bands[0], width)), None
+
     indptr = matrix.row_edges()
-    if matrix.layout == "csc" or not (data := bands(node["data"])) or not (indices := bands(node["indices"])):
+    data = bands_of(node["data"]) if matrix.layout == "csr" else None
+    indices = bands_of(node["indices"]) if data else None
+    if not data or not indices:
         return General(matrix), indptr
-    slower = max(data[0], indices[0], key=lambda array: block_rows(array, 1))
-    return Sparse(data[0], indices[0], n_vars, slower.route, block_rows(slower, indptr[-1] / max(1, n_obs))), indptr
+    slower = max(data[0], indices[0], key=lambda array: _block_rows(array, 1))
+    values_per_row = indptr[-1] / max(1, n_obs)
+    return Sparse(data[0], indices[0], n_vars, slower.route, _block_rows(slower, values_per_row)), indptr
+
+
+def _block_rows(array: Array, values_per_row: float) -> float:
+    """How many consecutive rows to read together, so that little of what is decoded goes to waste."""
+    if isinstance(array, Mapped):
+        return 1
+    return _CHUNKS_IN_BLOCK * array.chunk_length / max(1, values_per_row)
