@@ -14,19 +14,23 @@ from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import Array, as_array, as_tensor, parts_of, with_parts
 
-# Seconds in the loader, and in filling a pinned buffer. Then the marks at which the copy began and ended, and those
-# at which widening and densifying began and ended. It is a plain tuple because the timed loop makes one for each batch.
+# (fetch_seconds, pin_seconds, copy_began, copy_ended, finish_began, finish_ended). The first two are the time in the
+# loader and in filling a pinned buffer. The others are marks on the device, where finishing is widening and densifying.
+# It is a plain tuple because the timed loop makes one for each batch.
 type Times = tuple[float, float, Mark, Mark, Mark, Mark]
 
 
 @dataclass(slots=True)
 class Delivered:
-    """A batch as the model gets it: work that is queued on the current stream from now on may use its tensors."""
+    """A batch as the model gets it. Work that is queued on the current stream from now on may use its tensors.
+
+    `x`, `labels` and `extras` are on the device. `rows` and `given_labels` are as the loader gave them.
+    """
 
     x: Tensor
     labels: Tensor | None
     extras: dict[str, Tensor]
-    rows: Any  # This and the next are as the loader gave them.
+    rows: Any
     given_labels: Any
     times: Times
 
@@ -43,58 +47,71 @@ class Delivery:
     passed_through
         Whether the loader had put the latest batch on the device itself.
     copied_bytes
-        All that has been copied to the device.
+        The bytes that have been copied to the device so far.
     """
 
     def __init__(self, device: Device, finish: Finish, *, with_labels: bool) -> None:
-        self.device, self.finish, self._with_labels = device, finish, with_labels
-        self.look_ahead, self.is_ahead = True, False
-        self.passed_through, self.copied_bytes = False, 0
+        self.device = device
+        self.finish = finish
+        self._with_labels = with_labels
+        self.look_ahead = True
+        self.is_ahead = False
+        self.passed_through = False
+        self.copied_bytes = 0
         # For each of the latest batches, when it will be finished, and the host memory that its copy reads until then.
         self._in_flight: deque[tuple[Mark, list[Tensor]]] = deque()
 
     def deliver(self, batches: Iterable[Batch]) -> Generator[Delivered]:
-        clock, mark, finish, queues_work = (
-            time.perf_counter,
-            self.device.mark,
-            self.finish.apply,
-            self.device.queues_work,
-        )
+        """Yield each batch on the device, with the times of its way there."""
+        # Looked up once, since the loop below is timed.
+        clock = time.perf_counter
+        mark = self.device.mark
+        finish = self.finish.apply
+        queues_work = self.device.queues_work
+
         asked = clock()
         for batch in batches:
-            began = fetched = clock()
+            copy_began = fetched = clock()
             if queues_work:
-                self._keep_up()
-                began = mark()
-            labels = as_tensor(self._copy(batch.labels)) if self._with_labels and batch.labels is not None else None
-            arrays = {name: self._copy(array) for name, array in batch.extras.items()} if batch.extras else {}
+                self._wait_for_oldest()
+                copy_began = mark()
+            labels = None
+            if self._with_labels and batch.labels is not None:
+                labels = as_tensor(self._copy(batch.labels))
+            copied_extras = {name: self._copy(array) for name, array in batch.extras.items()} if batch.extras else {}
             given = as_array(batch.x)
-            self.passed_through = self._is_there(given)
-            array = given if self.passed_through else self._copy(given)
-            copied = mark()
-            x = finish(array)
-            extras = {name: finish(array) for name, array in arrays.items()} if arrays else {}
-            finished = mark()
+            self.passed_through = self._is_on_device(given)
+            copied_x = given if self.passed_through else self._copy(given)
+            copy_ended = mark()
+            x = finish(copied_x)
+            extras = {name: finish(array) for name, array in copied_extras.items()} if copied_extras else {}
+            finish_ended = mark()
             if queues_work:
-                self._in_flight.append((finished, []))
-            times = fetched - asked, 0.0, began, copied, copied, finished
+                self._in_flight.append((finish_ended, []))
+            # Nothing is pinned, and finishing begins where the copy ends.
+            times = (fetched - asked, 0.0, copy_began, copy_ended, copy_ended, finish_ended)
             yield Delivered(x, labels, extras, batch.rows, batch.labels, times)
             asked = clock()
 
     def _copy(self, x: Any) -> Array:
+        """The array on the device, after a blocking copy if it was not there."""
         array = as_array(x)
-        if self._is_there(array):
+        if self._is_on_device(array):
             return array
         parts = parts_of(array)
         self.copied_bytes += sum(part.nbytes for part in parts)
         return with_parts(array, (part.to(self.device.torch_device) for part in parts))
 
-    def _is_there(self, array: Array) -> bool:
-        return (array if isinstance(array, Tensor) else array.values).device == self.device.torch_device
+    def _is_on_device(self, array: Array) -> bool:
+        tensor = array if isinstance(array, Tensor) else array.values
+        return tensor.device == self.device.torch_device
 
-    def _keep_up(self) -> None:
-        """Keep batches from piling up on a GPU that is slower than its loader, and let go of memory that was copied."""
+    def _wait_for_oldest(self) -> None:
+        """If enough batches are in flight, wait until the oldest is finished, and let go of its host memory.
+
+        This keeps batches from piling up on a GPU that is slower than its loader.
+        """
         if len(self._in_flight) >= BATCHES_IN_FLIGHT:
-            finished, _ = self._in_flight[0]
-            finished.synchronize()
+            finish_ended, _ = self._in_flight[0]
+            finish_ended.synchronize()
             self._in_flight.popleft()

@@ -7,42 +7,47 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-BATCHES_IN_FLIGHT = 2  # The consumer gets a batch only once the GPU has finished the one that came so many before it.
+BATCHES_IN_FLIGHT = 2  # The consumer gets batch n only once the GPU has finished batch n - BATCHES_IN_FLIGHT.
 BATCHES_HELD = BATCHES_IN_FLIGHT + 1  # Delivery holds the host memory of those, and of the batch that it fetches ahead.
+_CACHE_LINE = 64
 
 
 def pinned_size(n_bytes: int) -> int:
-    """What torch really takes for so much pinned memory: the next power of two."""
+    """The bytes that torch really takes when asked for `n_bytes` of pinned memory: the next power of two."""
     return 1 << (n_bytes - 1).bit_length() if n_bytes else 0
 
 
 def aligned(n_bytes: int) -> int:
     """Rounded up to whole cache lines, so that an array of any dtype may follow."""
-    return -(-n_bytes // 64) * 64
+    return -(-n_bytes // _CACHE_LINE) * _CACHE_LINE
 
 
 class Pool:
+    """Lends out blocks of host memory, pinned or not, and keeps a few returned ones to lend again."""
+
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=BATCHES_HELD)
 
     def take(self, n_bytes: int) -> NDArray[np.uint8]:
-        """So many bytes. They come back when the last array or tensor that views them is gone."""
-        memory = self._memory(n_bytes)
+        """An array of `n_bytes`. It returns to the pool when the last array or tensor that views it is gone."""
+        memory = self._reuse_or_allocate(n_bytes)
         # NumPy points a view at the last array in its chain of bases. The memoryview makes that this one.
         lease = np.frombuffer(memory.data, np.uint8)
         weakref.finalize(lease, self._free.append, memory).atexit = False
         return lease[:n_bytes]
 
-    def _memory(self, n_bytes: int) -> NDArray[np.uint8]:
-        with suppress(IndexError):
-            while len(memory := self._free.pop()) < n_bytes:
-                pass
-            return memory
+    def _reuse_or_allocate(self, n_bytes: int) -> NDArray[np.uint8]:
+        with suppress(IndexError):  # No free block is left.
+            while True:
+                memory = self._free.pop()
+                if len(memory) >= n_bytes:  # One that is too small is dropped.
+                    return memory
         if self._pinned:
             import torch  # Not at the top: footprints use this module while planning, which does without torch.
 
             return torch.empty(pinned_size(max(1, n_bytes)), dtype=torch.uint8, pin_memory=True).numpy()
         # With room for rows that are a little longer. NumPy asks for huge pages, but does not align to cache lines.
-        memory = np.empty(n_bytes + n_bytes // 8 + 64, np.uint8)
-        return memory[-memory.ctypes.data % 64 :]
+        memory = np.empty(n_bytes + n_bytes // 8 + _CACHE_LINE, np.uint8)
+        padding = -memory.ctypes.data % _CACHE_LINE
+        return memory[padding:]

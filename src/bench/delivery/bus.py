@@ -8,7 +8,7 @@ _BYTES, _ROUNDS = 2**28, 5
 
 
 def time_copies(device_name: str) -> float:
-    """Bytes a second, in the best of a few large copies."""
+    """The bus's speed in bytes a second: the best of a few large copies from pinned memory to the GPU."""
     device = device_named(device_name)
     torch.cuda.set_device(device.torch_device)  # Or pinning would start a context on GPU 0.
     source = torch.empty(_BYTES, dtype=torch.uint8, pin_memory=True).fill_(1)

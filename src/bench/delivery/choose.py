@@ -16,7 +16,10 @@ def open_delivery(
     with_labels: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> Delivery:
-    """Make one for the life of a loader. Without `pinned`, a GPU gets the blocking copy."""
+    """A delivery to keep for the life of one loader: overlapped for a GPU with `pinned`, and otherwise blocking.
+
+    `Finish` explains `output`. With `with_labels`, the labels are copied to the device too.
+    """
     device = device_named(device_name)
     kind = OverlappedDelivery if pinned and device.queues_work else Delivery
     return kind(device, Finish(device.torch_device, output, dtype), with_labels=with_labels)

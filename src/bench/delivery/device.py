@@ -12,17 +12,19 @@ _CALIBRATION_CYCLES, _CALIBRATION_ROUNDS = 10**8, 4
 
 
 class Device:
-    """The CPU."""
+    """The CPU, and the base class of `CudaDevice`.
+
+    `mark()` gives the moment at which the work that this thread has asked for so far is done.
+    """
 
     queues_work = False
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
-        # The moment at which the work that this thread has asked for so far is done.
         self.mark: Callable[[], Mark] = time.perf_counter
 
     def seconds_between(self, start: Mark, end: Mark) -> float:
-        """Both moments must have passed."""
+        """The time from one mark to another. The device must have reached both."""
         seconds: float = end - start
         return seconds
 
@@ -35,6 +37,8 @@ class Device:
 
 
 class CudaDevice(Device):
+    """A GPU. Its marks are events on the current stream."""
+
     queues_work = True
 
     def __init__(self, torch_device: torch.device) -> None:
@@ -53,7 +57,7 @@ class CudaDevice(Device):
         torch.cuda.synchronize(self.torch_device)
 
     def idle_step(self, seconds: float) -> Callable[[], None]:
-        """It queues a kernel that spins on the consumer's stream, and so waits for no other stream."""
+        """A function that queues a kernel which spins for so long on the consumer's stream, and waits for no other."""
         spin: Any = torch.cuda._sleep  # Private, but torch has nothing else that only takes time. It counts cycles.
         for _ in range(_CALIBRATION_ROUNDS):  # The last round counts: an idle GPU first has to raise its clock rate.
             start = self.mark()
@@ -65,8 +69,10 @@ class CudaDevice(Device):
 
 
 def device_named(name: str | torch.device) -> Device:
-    """A bare "cuda" means the current GPU. Tensors always carry a number, and compare unequal to one without."""
+    """The `Device` for a name such as "cpu" or "cuda:1". A bare "cuda" means the current GPU."""
     device = torch.device(name)
-    if device.type != "cuda":
-        return Device(torch.device("cpu") if device.type == "cpu" else device)
-    return CudaDevice(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))
+    # Spell it as tensors do, so that the two compare equal: a GPU always with its number, and the CPU never.
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return CudaDevice(torch.device("cuda", index))
+    return Device(torch.device("cpu") if device.type == "cpu" else device)

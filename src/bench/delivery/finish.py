@@ -13,8 +13,9 @@ type Kernel = Callable[[Csr, torch.dtype], Tensor]
 
 
 class Finish:
-    """`output` is "dense", "sparse", "native" for the loader's own layout, or "asis" to keep its dtype too.
+    """Converts batches to `dtype`, and to the layout that `output` names.
 
+    `output` is "dense", "sparse", "native" to keep the loader's layout, or "asis" to keep its layout and its dtype.
     `densifier` names what has made sparse batches dense so far: "triton" or "torch". Until then it is empty.
     """
 
@@ -24,6 +25,7 @@ class Finish:
         self.densifier = ""
 
     def apply(self, x: Array) -> Tensor:
+        """The batch as the model gets it. `x` must be on the device already."""
         if self._output == "dense" and (isinstance(x, Csr) or x.layout != torch.strided):
             return self._densify(x)
         tensor = as_tensor(x) if self._output == "asis" else _converted(x, self._dtype)
@@ -32,7 +34,7 @@ class Finish:
         return tensor
 
     def _densify(self, x: Array) -> Tensor:
-        # torch's way from COO to dense uses the whole GPU already.
+        # Only CSR needs the kernel: torch's way from COO to dense uses the whole GPU already.
         if self._kernel and len(x.shape) == 2 and (isinstance(x, Csr) or x.layout == torch.sparse_csr):
             self.densifier = "triton"
             matrix = x if isinstance(x, Csr) else as_csr(x)
@@ -49,7 +51,10 @@ def _converted(x: Array, dtype: torch.dtype) -> Tensor:
 
 
 def _working_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    """Only a launch can tell: Triton may be missing, or lack a C compiler, or not know this GPU."""
+    """The Triton kernel if it runs here, or else None, with a warning.
+
+    Only a launch can tell: Triton may be missing, or lack a C compiler, or not know this GPU.
+    """
     try:
         if "tensorflow" in sys.modules and "triton" not in sys.modules:
             # Triton 3.9 and TensorFlow 2.20 each bring an LLVM, and in this order the import aborts the process.
@@ -58,9 +63,10 @@ def _working_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
 
         indptr = torch.tensor([0, 1], dtype=torch.int32).to(device)
         with torch.cuda.device(device):
-            densify(Csr(indptr, indptr[:1], torch.ones(1).to(device), (1, 2)), dtype)
+            densify(Csr(indptr, indices=indptr[:1], values=torch.ones(1).to(device), shape=(1, 2)), dtype)
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line}"
         warnings.warn(f"Triton does not work here ({cause}), so torch's slower to_dense() is used.", stacklevel=2)
         return None
     return densify

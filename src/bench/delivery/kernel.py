@@ -1,4 +1,4 @@
-"""A Triton kernel from CSR, with values and indices as narrow as they were stored, to a dense batch."""
+"""A Triton kernel that makes a CSR batch dense. It takes values and indices as narrow as they were stored."""
 
 # mypy: disable-error-code="untyped-decorator"
 import torch
@@ -39,7 +39,10 @@ def write_tile(
     tile_columns: tl.constexpr,
     at_once: tl.constexpr,
 ) -> None:
-    """Whatever `indptr` and `indices` hold, it reads only within `n_values` and writes only within its tile."""
+    """Write one tile of one row of `out`: first zeros, then the row's values whose columns fall in the tile.
+
+    Whatever `indptr` and `indices` hold, it reads only within `n_values` and writes only within its tile.
+    """
     tiles_in_row = tl.cdiv(n_columns, tile_columns)
     row = (tl.program_id(0) // tiles_in_row).to(tl.int64)
     left = tl.program_id(0) % tiles_in_row * tile_columns
@@ -71,7 +74,7 @@ def write_tile(
 
 @triton.jit
 def _is_out_of_order(indices: tl.tensor, start: tl.tensor, stop: tl.tensor, at_once: tl.constexpr) -> tl.tensor:
-    """Whether any of a row's columns fails to lie to the right of the one before it."""
+    """Whether a row's columns do not strictly ascend. Only then can a column be repeated."""
     found = tl.zeros([at_once], tl.int32)
     first = start + 1
     while first < stop:
@@ -87,7 +90,7 @@ def _is_out_of_order(indices: tl.tensor, start: tl.tensor, stop: tl.tensor, at_o
 def _sum_by_column(
     indices: tl.tensor, values: tl.tensor, start: tl.tensor, stop: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """For each of `columns`, the sum of the row's values in it. This is slow, and only odd rows need it."""
+    """For each of `columns`, the sum of the row's values in it. This is slow, but only unsorted rows need it."""
     sums = tl.zeros(columns.shape, tl.float32)
     place = start
     while place < stop:

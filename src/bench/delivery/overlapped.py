@@ -22,7 +22,7 @@ from bench.delivery.finish import Finish
 from bench.delivery.tensors import Array, as_array, as_numpy, as_tensor, parts_of, with_parts
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Sent:
     """A batch whose copy from the tensors `on_host` to those `on_device` has been queued on the side stream."""
 
@@ -33,12 +33,18 @@ class _Sent:
     given_labels: Any
     on_host: list[Tensor]
     on_device: list[Tensor]
-    uses_loaders_memory: bool
-    times: tuple[float, float, Mark, Mark]
+    uses_loaders_memory: bool  # Whether the loader had put any of the arrays on the device itself.
+    fetch_seconds: float
+    pin_seconds: float
+    copy_began: Mark
+    copy_ended: Mark
 
 
 class OverlappedDelivery(Delivery):
-    """What a loader has pinned itself is copied from where it lies, and held until the copy is done."""
+    """Copies each batch from pinned memory on a side stream, one batch ahead of the consumer.
+
+    What a loader has pinned itself is copied from where it lies, and held until the copy is done.
+    """
 
     def __init__(self, device: Device, finish: Finish, *, with_labels: bool) -> None:
         super().__init__(device, finish, with_labels=with_labels)
@@ -46,14 +52,19 @@ class OverlappedDelivery(Delivery):
         self._pool = Pool(pinned=True)
 
     def deliver(self, batches: Iterable[Batch]) -> Generator[Delivered]:
-        """Closing the generator ends its thread, which has then left the loader's code."""
+        """Yield each batch on the device. Closing the generator waits until its thread has left the loader's code."""
         iterator = iter(batches)
         # Each thread has a current GPU of its own, and a new one starts on GPU 0.
-        thread = ThreadPoolExecutor(1, "delivery", torch.cuda.set_device, (self.device.torch_device,))
+        thread = ThreadPoolExecutor(
+            max_workers=1,
+            thread_name_prefix="delivery",
+            initializer=torch.cuda.set_device,
+            initargs=(self.device.torch_device,),
+        )
         try:
             sent = self._send(iterator)  # There is nothing to overlap yet, so a loader starts its workers from here.
             while sent:
-                self._keep_up()
+                self._wait_for_oldest()
                 # A loader may write its next batch over its own memory on the device, once this one's work is queued.
                 self.is_ahead = self.look_ahead and not sent.uses_loaders_memory
                 following = thread.submit(self._send, iterator) if self.is_ahead else None
@@ -65,6 +76,7 @@ class OverlappedDelivery(Delivery):
             self._side.synchronize()  # The loader and its pinned memory may be gone after this.
 
     def _send(self, batches: Iterator[Batch]) -> _Sent | None:
+        """Fetch the next batch, pin it and queue its copy. Returns None at the end of the epoch."""
         asked = time.perf_counter()
         if (batch := next(batches, None)) is None:
             return None
@@ -72,53 +84,62 @@ class OverlappedDelivery(Delivery):
         given = as_array(batch.x)
         given_labels = as_array(batch.labels) if self._with_labels and batch.labels is not None else None
         given_extras = {name: as_array(array) for name, array in (batch.extras or {}).items()}
-        arrays = [given, *given_extras.values(), *([] if given_labels is None else [given_labels])]
-        to_copy = [array for array in arrays if not self._is_there(array)]
+        arrays = [given, *given_extras.values()]
+        if given_labels is not None:
+            arrays.append(given_labels)
+        to_copy = [array for array in arrays if not self._is_on_device(array)]
         on_host = self._pinned([part for array in to_copy for part in parts_of(array)])
         pinned = time.perf_counter()
 
         with torch.cuda.stream(self._side):
-            began = self.device.mark()
+            copy_began = self.device.mark()
             on_device = [part.to(self.device.torch_device, non_blocking=True) for part in on_host]
-            copied = self.device.mark()
-        self.passed_through = self._is_there(given)
+            copy_ended = self.device.mark()
+        self.passed_through = self._is_on_device(given)
         self.copied_bytes += sum(part.nbytes for part in on_host)
 
         parts = iter(on_device)
-        x, *others = (array if self._is_there(array) else with_parts(array, parts) for array in arrays)
+        moved = [array if self._is_on_device(array) else with_parts(array, parts) for array in arrays]
+        labels = None if given_labels is None else moved.pop()
         return _Sent(
-            x=x,
-            labels=None if given_labels is None else others.pop(),
-            extras=dict(zip(given_extras, others, strict=True)),
+            x=moved[0],
+            labels=labels,
+            extras=dict(zip(given_extras, moved[1:], strict=True)),
             # Copies, since the loader may fill the same arrays for its next batch before the consumer reads these.
             rows=as_numpy(batch.rows).copy(),
             given_labels=None if batch.labels is None else as_numpy(batch.labels).copy(),
             on_host=on_host,
             on_device=on_device,
             uses_loaders_memory=len(to_copy) < len(arrays),
-            times=(fetched - asked, pinned - fetched, began, copied),
+            fetch_seconds=fetched - asked,
+            pin_seconds=pinned - fetched,
+            copy_began=copy_began,
+            copy_ended=copy_ended,
         )
 
     def _pinned(self, parts: list[Tensor]) -> list[Tensor]:
         """Each part as it is if the GPU can read it by itself, and otherwise its copy in a buffer of the pool."""
-        loose = [index for index, part in enumerate(parts) if not (part.is_contiguous() and part.is_pinned())]
-        if n_bytes := sum(aligned(parts[index].nbytes) for index in loose):
-            buffer, start = torch.from_numpy(self._pool.take(n_bytes)), 0
-            for index in loose:
+        to_pin = [index for index, part in enumerate(parts) if not (part.is_contiguous() and part.is_pinned())]
+        if n_bytes := sum(aligned(parts[index].nbytes) for index in to_pin):
+            buffer = torch.from_numpy(self._pool.take(n_bytes))
+            start = 0
+            for index in to_pin:
                 part = parts[index]
                 parts[index] = buffer[start : start + part.nbytes].view(part.dtype).view(part.shape).copy_(part)
                 start += aligned(part.nbytes)
         return parts
 
     def _hand_over(self, sent: _Sent) -> Delivered:
+        """Make the consumer's stream wait for the batch's copy, and queue its widening and densifying there."""
         stream = torch.cuda.current_stream(self.device.torch_device)
-        stream.wait_event(sent.times[-1])
+        stream.wait_event(sent.copy_ended)
         for part in sent.on_device:
             part.record_stream(stream)  # Or the side stream could reuse its memory while this one still reads it.
-        arrived = self.device.mark()
+        finish_began = self.device.mark()
         x = self.finish.apply(sent.x)
         extras = {name: self.finish.apply(array) for name, array in sent.extras.items()}
-        finished = self.device.mark()
-        self._in_flight.append((finished, sent.on_host))
+        finish_ended = self.device.mark()
+        self._in_flight.append((finish_ended, sent.on_host))
         labels = None if sent.labels is None else as_tensor(sent.labels)
-        return Delivered(x, labels, extras, sent.rows, sent.given_labels, (*sent.times, arrived, finished))
+        times = (sent.fetch_seconds, sent.pin_seconds, sent.copy_began, sent.copy_ended, finish_began, finish_ended)
+        return Delivered(x, labels, extras, sent.rows, sent.given_labels, times)

@@ -22,6 +22,7 @@ type Array = Tensor | Csr
 
 
 def as_array(x: Any) -> Array:
+    """Any library's array as a tensor, or as a `Csr` if it is a sparse matrix of SciPy's or CuPy's."""
     if isinstance(x, (Tensor, Csr)):
         return x
     if hasattr(x, "tocsr"):  # SciPy or CuPy.
@@ -37,6 +38,7 @@ def as_array(x: Any) -> Array:
 
 
 def as_tensor(x: Any) -> Tensor:
+    """Any library's array as one tensor. A `Csr` becomes torch's CSR, with indices as wide as its indptr."""
     array = as_array(x)
     if isinstance(array, Tensor):
         return array
@@ -64,7 +66,7 @@ def parts_of(x: Array) -> tuple[Tensor, ...]:
 
 
 def with_parts(x: Array, parts: Iterator[Tensor]) -> Array:
-    """An array like `x`, which takes as many of `parts` as `parts_of(x)` gave."""
+    """The inverse of `parts_of`: an array of the same kind as `x`, made of the next tensors in `parts`."""
     if isinstance(x, Tensor) and x.layout == torch.strided:
         return next(parts)
     if isinstance(x, Tensor) and x.layout == torch.sparse_coo:
