@@ -1,1 +1,1 @@
-"""Where the rows come from. `base` has the contract, and `source` what the rest of the package sees of the rows."""
+"""Where the rows come from. `base` has the class to derive a dataset from, and `source` the types that it returns."""

@@ -23,26 +23,31 @@ class AnnDataSource(Source):
     """The first `n_obs` rows of `parts`, with their genes aligned."""
 
     def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
-        self.parts, self.label = tuple(parts), label
+        self.parts = tuple(parts)
+        self.label = label
         self.genes = _join_genes(parts, join)
         lengths = [part.n_obs for part in parts]
-        self.lengths = [*lengths[:-1], (n_obs or sum(lengths)) - sum(lengths[:-1])]
+        if n_obs:  # It ends inside the last part, or at its end.
+            lengths[-1] = n_obs - sum(lengths[:-1])
+        self.lengths = lengths
         self.shape = (sum(self.lengths), len(self.genes))
         self.sparse = any(part.sparse for part in parts)
         self.dtype = np.result_type(*(part.dtype for part in parts))
         stored_per_row = sum(part.n_values for part in parts) / sum(part.n_obs for part in parts)
         self.values_per_row = stored_per_row if self.sparse else len(self.genes)
-        self.paths, self.disk_bytes = tuple(part.path for part in parts), sum(part.matrix_bytes for part in parts)
+        self.paths = tuple(part.path for part in parts)
+        self.disk_bytes = sum(part.matrix_bytes for part in parts)
 
     @property
     def format(self) -> str | None:
         """The store format that the files have as they lie, if they are whole and all alike."""
-        kinds = {(part.format, part.sparse, part.dtype, part.genes == self.genes) for part in self.parts}
         whole = self.lengths[-1] == self.parts[-1].n_obs
-        return self.parts[0].format if whole and len(kinds) == 1 and self.parts[0].genes == self.genes else None
+        alike = len({(part.format, part.sparse, part.dtype) for part in self.parts}) == 1
+        same_genes = all(part.genes == self.genes for part in self.parts)
+        return self.parts[0].format if whole and alike and same_genes else None
 
     def column(self, name: str) -> pd.Categorical:
-        """Its categories stand in the order in which the files first list them."""
+        """A column of `obs` over all the files. Its categories are in the order in which the files first list them."""
         pieces = []
         for part, length in zip(self.parts, self.lengths, strict=True):
             with reading(part.path):
@@ -53,7 +58,7 @@ class AnnDataSource(Source):
         return union_categoricals(pieces)
 
     def take(self, rows: Rows) -> Block:
-        return stack([self._take(self.parts[index], own) for index, own in by_part(rows, self.lengths)])
+        return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])
 
     def _take(self, part: Part, rows: Rows) -> Block:
         with reading(part.path):
@@ -62,10 +67,13 @@ class AnnDataSource(Source):
                 block.check_format(full_check=True)
         if part.genes != self.genes:
             block = _move_columns(block, pd.Index(self.genes).get_indexer(part.genes), len(self.genes))
-        return (sp.csr_matrix(block) if self.sparse else block).astype(self.dtype, copy=False)
+        if self.sparse:
+            block = sp.csr_matrix(block)
+        return block.astype(self.dtype, copy=False)
 
 
 def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
+    """The genes of the joined files. Raises if they differ and `join` is None, or if they cannot be joined."""
     first = parts[0]
     other = next((part for part in parts if part.genes != first.genes), None)
     if other is None:

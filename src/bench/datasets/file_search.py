@@ -1,4 +1,4 @@
-"""From what a user typed to the files that it means."""
+"""Find the AnnData files that a path, a folder, a glob or a URL stands for."""
 
 import glob
 import re
@@ -12,14 +12,17 @@ from bench.io.remote import is_remote, listing, locate, reaching
 
 
 def find(pattern: str, key: str = "dataset.path") -> list[Path]:
+    """The files that a pattern stands for, in natural order. `key` is the setting that an error message names."""
     literal = locate(pattern)
     if is_remote(literal):
         with reaching(pattern):
             return [path for match in _remote_matches(literal, key) for path in _parts_of(match)]
-    if pattern and literal.exists():
+    if not pattern:  # As a `Path`, it would be the current folder.
+        matches = []
+    elif literal.exists():
         matches = [literal]
     else:
-        matches = in_order([Path(match) for match in glob.glob(str(literal), recursive=True) if pattern])  # noqa: PTH207
+        matches = in_order([Path(match) for match in glob.glob(str(literal), recursive=True)])  # noqa: PTH207
     if not matches:
         raise InputError(f"{key}={pattern} matches nothing. Relative paths start at {Path.cwd()}.")
     return [path.resolve() for match in matches for path in _parts_of(match)]
@@ -35,6 +38,7 @@ def _remote_matches(url: Any, key: str) -> list[Path]:
 
 
 def _parts_of(path: Path) -> list[Path]:
+    """The path itself if it is one AnnData file or zarr group, or those that it holds as a folder or a collection."""
     if is_collection(path):
         return in_order(list(path.glob("dataset_*")))
     if not path.is_dir() or is_zarr_folder(path):
@@ -48,10 +52,11 @@ def _parts_of(path: Path) -> list[Path]:
 
 
 def is_collection(path: Path) -> bool:
+    """Whether the path is an annbatch collection."""
     with reading(path):
         return is_zarr_folder(path) and open_group(path).attrs.get("encoding-type") == COLLECTION_ATTRS["encoding-type"]
 
 
 def in_order(paths: list[Path]) -> list[Path]:
-    """plate2 before plate10."""
+    """The paths in natural order, in which plate2 comes before plate10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))

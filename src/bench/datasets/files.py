@@ -18,6 +18,8 @@ from bench.schema import Duration, Positive
 
 @dataclass(frozen=True)
 class Files(Dataset):
+    """AnnData files, local or remote. docs/data.md explains the settings."""
+
     path: str | tuple[str, ...]
     layer: str | None = None
     label: str | None = None
@@ -35,8 +37,13 @@ class Files(Dataset):
         if formats == ("zarr",) and all(is_collection(path.parent) for path in used):
             formats = ("zarr_shuffled", "zarr")
         columns = frozenset.intersection(*(part.categoricals for part in source.parts))
+        if self.label:
+            columns |= {self.label}
+        description = used[0].name
+        if len(used) > 1:
+            description += f" and {len(used) - 1} more"
         return Outline(
-            description=used[0].name + (f" and {len(used) - 1} more" if len(used) > 1 else ""),
+            description=description,
             fingerprint=digest(stamp(used), source.parts[0].key, source.genes, source.shape),
             shape=source.shape,
             n_files=len(used),
@@ -44,12 +51,12 @@ class Files(Dataset):
             row_bytes=source.row_bytes,
             formats=formats,
             label=self.label,
-            columns=tuple(sorted(columns | ({self.label} if self.label else set()))),
+            columns=tuple(sorted(columns)),
             remote=self.stream and any(map(is_remote, used)),
         )
 
     def recipe(self) -> Recipe | None:
-        """The download, if there is to be one."""
+        """The download of remote files, unless they are streamed."""
         paths = self._paths()
         if self.stream or not any(map(is_remote, paths)):
             return None
@@ -57,7 +64,8 @@ class Files(Dataset):
         return copying(f"download-{stamp(used)}", f"a copy of {self.outline().description}", used)
 
     def source(self, cache: Cache) -> Source:
-        paths = cache.ensure(recipe).paths if (recipe := self.recipe()) else self._paths()
+        download = self.recipe()
+        paths = cache.ensure(download).paths if download else self._paths()
         return _source(self, paths, stamp(paths))
 
     def _paths(self) -> tuple[Path, ...]:
@@ -75,7 +83,10 @@ class Files(Dataset):
 
 @functools.lru_cache(maxsize=4)
 def _source(dataset: Files, paths: tuple[Path, ...], version: str) -> AnnDataSource:
-    """Many cases share a dataset. `version` is here so that a changed file is inspected again."""
+    """Inspect as many of the files as `n_obs` needs.
+
+    The result is cached, since many cases share a dataset. `version` is here so that a changed file is inspected again.
+    """
     parts: list[Part] = []
     total = 0
     for path in paths:

@@ -15,7 +15,7 @@ from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.base import Dataset
 from bench.datasets.counts import N_CELL_LINES, Counts
 from bench.datasets.part import inspect
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import INDEX_BYTES, OBS_BYTES_PER_ROW, Outline, Source
 from bench.io.anndata.matrix import Block
 from bench.io.anndata.write import Content, write_h5ad
 from bench.io.cache import Cache, Recipe
@@ -24,10 +24,13 @@ from bench.schema import Count, Duration, Positive
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
 _BLOCK_ROWS = 256
+_DTYPE = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
 class Generated(Dataset):
+    """Random sparse counts for `n_obs` cells and `n_vars` genes, in `n_files` plates."""
+
     n_obs: Positive
     n_vars: Positive
     nnz_per_row: Positive = 1400
@@ -42,6 +45,7 @@ class Generated(Dataset):
 
     @property
     def _nnz(self) -> int:
+        """The mean number of non-zeros in a row, which is at most a quarter of the genes."""
         return max(1, min(self.nnz_per_row, self.n_vars // 4))
 
     def outline(self) -> Outline:
@@ -51,7 +55,7 @@ class Generated(Dataset):
             shape=(self.n_obs, self.n_vars),
             n_files=self.n_files,
             sparse=True,
-            row_bytes=8 * self._nnz,
+            row_bytes=(_DTYPE.itemsize + INDEX_BYTES) * self._nnz,
             formats=("h5ad",),
             label=self.label,
             columns=("cell_line", "plate"),
@@ -59,7 +63,7 @@ class Generated(Dataset):
 
     def recipe(self) -> Recipe:
         outline = self.outline()
-        size = self.n_obs * (outline.row_bytes + 64)
+        size = self.n_obs * (outline.row_bytes + OBS_BYTES_PER_ROW)
         return Recipe(f"generated-{outline.fingerprint}", outline.description, size, self.n_obs, self._write)
 
     def source(self, cache: Cache) -> Source:
@@ -75,7 +79,8 @@ class Generated(Dataset):
 
         def blocks(lines: Block) -> Iterator[Block]:
             for start in range(0, len(lines), _BLOCK_ROWS):
-                yield (block := counts.draw(lines[start : start + _BLOCK_ROWS], rng))
+                block = counts.draw(lines[start : start + _BLOCK_ROWS], rng)
+                yield block
                 advance(block.shape[0])
 
         paths = [folder / f"{plate}.h5ad" for plate in plates]
@@ -88,7 +93,7 @@ class Generated(Dataset):
                 "plate": pd.Categorical.from_codes(np.full(len(rows), plate), plates),
                 "cell_line": pd.Categorical.from_codes(lines, line_names),
             }
-            write_h5ad(path, Content(blocks(lines), rows, columns, genes, np.dtype(np.float32), self._nnz))
+            write_h5ad(path, Content(blocks(lines), rows, columns, genes, _DTYPE, self._nnz))
         return paths
 
 

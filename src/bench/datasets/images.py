@@ -15,20 +15,25 @@ from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.base import Dataset
 from bench.datasets.file_search import in_order
 from bench.datasets.part import inspect
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import LEAST_ROW_BYTES, Outline, Source
 from bench.io.anndata.matrix import Block
 from bench.io.anndata.write import Content, write_h5ad
 from bench.io.cache import Cache, Recipe
 from bench.io.disk import digest, files_under, stamp
 from bench.schema import Count, Duration, Positive
 
-_VERSION = 1
-_GENERATED = 5000
+_VERSION = 1  # Raise it when the same settings would give other rows.
+_DEFAULT_N_OBS = 5000
+_CLASSES = 10
+_PATCHES_ACROSS = 6
+_GRAIN_LEVELS = 8
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
 
 @dataclass(frozen=True)
 class Images(Dataset):
+    """Square images of `size` pixels: those below `path`, labelled by their folder, or else generated ones."""
+
     path: str | None = None
     size: Positive = 64
     n_obs: Positive | None = None
@@ -38,7 +43,8 @@ class Images(Dataset):
 
     def outline(self) -> Outline:
         files = self._files()
-        n_obs, width = len(files) or self.n_obs or _GENERATED, 3 * self.size**2
+        n_obs = len(files) or self.n_obs or _DEFAULT_N_OBS
+        width = 3 * self.size**2
         kind = f"images of {Path(self.path).name}" if self.path else "generated images"
         return Outline(
             description=f"{n_obs:,} {kind} at {self.size} px",
@@ -46,7 +52,7 @@ class Images(Dataset):
             shape=(n_obs, width),
             n_files=len(files) or 1,
             sparse=False,
-            row_bytes=max(8, width),
+            row_bytes=max(LEAST_ROW_BYTES, width),
             formats=("h5ad",),
             label=self.label,
             columns=("kind",),
@@ -57,18 +63,18 @@ class Images(Dataset):
     def recipe(self) -> Recipe:
         outline = self.outline()
         n_obs = outline.shape[0]
-        return Recipe(
-            f"images-{outline.fingerprint}", outline.description, n_obs * outline.row_bytes, n_obs, self._write
-        )
+        size = n_obs * outline.row_bytes
+        return Recipe(f"images-{outline.fingerprint}", outline.description, size, n_obs, self._write)
 
     def source(self, cache: Cache) -> Source:
-        source = AnnDataSource(
-            [inspect(path, None, self.label) for path in cache.ensure(self.recipe()).paths], self.label
-        )
-        source.item_shape, source.images = (self.size, self.size, 3), True
+        paths = cache.ensure(self.recipe()).paths
+        source = AnnDataSource([inspect(path, None, self.label) for path in paths], self.label)
+        source.item_shape = (self.size, self.size, 3)
+        source.images = True
         return source
 
     def _files(self) -> list[Path]:
+        """The image files to use, in natural order. The list is empty if the images are generated."""
         if self.path is None:
             return []
         found = files_under([Path(self.path).expanduser().resolve()])
@@ -80,20 +86,25 @@ class Images(Dataset):
         return files[: self.n_obs]
 
     def _write(self, folder: Path, advance: Advance) -> list[Path]:
-        files, (n_obs, width), rng = self._files(), self.outline().shape, np.random.default_rng(self.seed)
+        files = self._files()
+        n_obs, width = self.outline().shape
+        rng = np.random.default_rng(self.seed)
 
         def blocks() -> Iterator[Block]:
             for index in range(n_obs):
-                yield (self._decode(files[index]) if files else self._draw(rng)).reshape(1, width)
+                pixels = self._decode(files[index]) if files else self._draw(rng)
+                yield pixels.reshape(1, width)
                 advance(1)
 
-        kinds = [file.parent.name for file in files] or [str(kind) for kind in rng.integers(10, size=n_obs)]
+        if files:
+            kinds = [file.parent.name for file in files]
+        else:
+            kinds = [str(kind) for kind in rng.integers(_CLASSES, size=n_obs)]
         columns = {"kind": pd.Categorical(kinds, pd.Index(sorted(set(kinds)), dtype=object))}
         genes = [str(index) for index in range(width)]
-        write_h5ad(
-            folder / "pixels.h5ad", Content(blocks(), np.arange(n_obs), columns, genes, np.dtype(np.uint8), None)
-        )
-        return [folder / "pixels.h5ad"]
+        path = folder / "pixels.h5ad"
+        write_h5ad(path, Content(blocks(), np.arange(n_obs), columns, genes, np.dtype(np.uint8), values_per_row=None))
+        return [path]
 
     def _decode(self, file: Path) -> Block:
         try:
@@ -106,6 +117,6 @@ class Images(Dataset):
 
     def _draw(self, rng: np.random.Generator) -> Block:
         """Smooth patches with a little grain, which compress about as photographs do."""
-        patches = Image.fromarray(rng.integers(248, size=(6, 6, 3), dtype=np.uint8))
-        smooth = np.asarray(patches.resize((self.size, self.size), Image.Resampling.BILINEAR))
-        return smooth + rng.integers(8, size=smooth.shape, dtype=np.uint8)
+        colours = rng.integers(256 - _GRAIN_LEVELS, size=(_PATCHES_ACROSS, _PATCHES_ACROSS, 3), dtype=np.uint8)
+        smooth = np.asarray(Image.fromarray(colours).resize((self.size, self.size), Image.Resampling.BILINEAR))
+        return smooth + rng.integers(_GRAIN_LEVELS, size=smooth.shape, dtype=np.uint8)

@@ -14,6 +14,8 @@ from bench.schema import Duration, Positive
 
 @dataclass(frozen=True)
 class Lamin(Dataset):
+    """The files of the collection that `key` or `uid` names. The other settings are those of `Files`."""
+
     instance: str
     key: str | None = None
     uid: str | None = None

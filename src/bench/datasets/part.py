@@ -24,8 +24,9 @@ _MOST_CATEGORIES = 10_000
 
 @dataclass(frozen=True)
 class Part:
-    """What is known of a file.
+    """What is known of one AnnData file.
 
+    `key` is where the chosen matrix lies in it, such as "X" or "layers/counts".
     `format` is the store format that it has as it lies, or None if loaders need it converted.
     `categoricals` are the columns of `obs` that are cheap enough for every store to carry.
     """
@@ -44,7 +45,7 @@ class Part:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Damaged files make h5py and zarr raise nearly anything. Name the file."""
+    """Turn any error into an `InputError` that names the file. For a damaged one, h5py and zarr may raise anything."""
     try:
         yield
     except (InputError, MemoryError):
@@ -58,7 +59,10 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def inspect(path: Path, layer: str | None, label: str | None, section: str = "dataset.") -> Part:
-    """`section` is what stands before `layer` and `label` where the user sets them."""
+    """Describe a file, or raise an `InputError` that says why it cannot be used.
+
+    `section` is the prefix with which error messages name the settings `layer` and `label`.
+    """
     with reading(path):
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path} is empty. Copy or download it again.")
@@ -70,7 +74,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
                 f"{path} is not AnnData: it holds {', '.join(sorted(root.keys())) or 'nothing'}, but no obs and var. "
                 "Convert it to .h5ad first, for example with scanpy."
             )
-        key, var = _locate(root, path, layer, section)
+        key, var = _find_matrix(root, path, layer, section)
         matrix, obs = Matrix(root[key]), root["obs"]
         matrix.check()
         genes = tuple(frames.read_index(root[var]))
@@ -79,10 +83,9 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
         columns = frames.column_names(obs)
         if label is not None and label not in columns:
             hint = suggest(label, columns)
-            raise InputError(
-                f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. "
-                f"{hint if hint.startswith('Did') else f'Set {section}label to one of them, or leave it out.'}"
-            )
+            if not hint.startswith("Did"):
+                hint = f"Set {section}label to one of them, or leave it out."
+            raise InputError(f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. {hint}")
         readable_as_is = (
             key == "X"
             and path.suffix != ".zip"
@@ -92,6 +95,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             and not is_array(obs)
             and (label is None or frames.is_plain_column(obs, label))
         )
+        file_format = "zarr" if path.is_dir() else "h5ad"
         return Part(
             path=path,
             key=key,
@@ -101,31 +105,38 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             dtype=matrix.dtype,
             n_values=matrix.n_values,
             matrix_bytes=_matrix_bytes(path, root, key),
-            format=("zarr" if path.is_dir() else "h5ad") if readable_as_is else None,
-            categoricals=frozenset(
-                n for n in columns if 0 < (frames.count_categories(obs, n) or 0) <= _MOST_CATEGORIES
-            ),
+            format=file_format if readable_as_is else None,
+            categoricals=frozenset(name for name in columns if _is_small_categorical(obs, name)),
         )
 
 
-def _locate(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
+def _is_small_categorical(obs: Node, name: str) -> bool:
+    count = frames.count_categories(obs, name)
+    return count is not None and 0 < count <= _MOST_CATEGORIES
+
+
+def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
     """The keys of the chosen matrix and of its genes."""
-    held = {name: (f"layers/{name}", "var") for name in (root["layers"].keys() if "layers" in root else ())}
+    matrices = {}
+    if "layers" in root:
+        matrices = {name: (f"layers/{name}", "var") for name in root["layers"]}
     if "raw.X" in root:
-        held["raw"] = ("raw.X", "raw.var")
+        matrices["raw"] = ("raw.X", "raw.var")
     elif "raw" in root and not is_array(root["raw"]) and "X" in root["raw"]:
-        held["raw"] = ("raw/X", "raw/var")
+        matrices["raw"] = ("raw/X", "raw/var")
     if "X" in root and root["X"].attrs.get("encoding-type") != "null":
-        held["X"] = ("X", "var")
-    if (layer or "X") in held:
-        return held[layer or "X"]
-    missing = f"{path} has no {f'layer {layer}' if layer else 'X'}"
-    if held:
-        raise InputError(f"{missing}. Set {section}layer to one of: {', '.join(sorted(held))}.")
+        matrices["X"] = ("X", "var")
+    chosen = layer or "X"
+    if chosen in matrices:
+        return matrices[chosen]
+    missing = f"{path} has no layer {layer}" if layer else f"{path} has no X"
+    if matrices:
+        raise InputError(f"{missing}. Set {section}layer to one of: {', '.join(sorted(matrices))}.")
     raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
 
 
 def _matrix_bytes(path: Path, root: Node, key: str) -> int:
+    """The matrix's size on disk. For a zipped store, it is that of the whole archive."""
     if path.is_dir():
         return size_on_disk([path / key])
     if path.suffix == ".zip":

@@ -1,4 +1,4 @@
-"""The truth that stores are written from and batches are checked against."""
+"""A dataset's description, `Outline`, and its rows, `Source`: what stores are written from and batches must match."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,6 +12,10 @@ import numpy as np
 import pandas as pd
 
 from bench.io.anndata.matrix import Block, Rows
+
+INDEX_BYTES = 4  # The column index that goes with each value of a sparse row.
+LEAST_ROW_BYTES = 8  # No row counts as smaller, even if it is empty.
+OBS_BYTES_PER_ROW = 64  # An allowance for a row's name and labels, when the size of a file is estimated.
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Outline:
 class Source(ABC):
     """Rows of a matrix. Where an item has more dimensions than one, `item_shape`, its row holds it flattened.
 
-    `extras` are further sources with the same rows. `paths` and `disk_bytes` are what a loader reads in place.
+    `lengths` is the number of rows in each file. `extras` are further sources with the same rows.
+    `paths` and `disk_bytes` are what a loader reads in place.
     """
 
     shape: tuple[int, int]
@@ -67,9 +72,12 @@ class Source(ABC):
 
     @cached_property
     def labels(self) -> pd.Categorical | None:
+        """The column that `label` names, if any."""
         return None if self.label is None else self.column(self.label)
 
     @property
     def row_bytes(self) -> int:
-        own = math.ceil(self.values_per_row * (self.dtype.itemsize + 4 * self.sparse))
-        return max(8, own) + sum(extra.row_bytes for extra in self.extras.values())
+        """The mean size of a row in memory, with its extras."""
+        value_bytes = self.dtype.itemsize + (INDEX_BYTES if self.sparse else 0)
+        x_bytes = max(LEAST_ROW_BYTES, math.ceil(self.values_per_row * value_bytes))
+        return x_bytes + sum(extra.row_bytes for extra in self.extras.values())

@@ -19,11 +19,14 @@ from bench.io.remote import is_remote, locate
 from bench.io.tiledb import KeyedArray, context
 from bench.schema import Count, Duration
 
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = 256  # The density is estimated from this many rows at the start.
+_MOST_GAP_ROWS = 256  # Rows that lie no further apart are read in one query.
 
 
 @dataclass(frozen=True)
 class TileDBArrays(Dataset):
+    """The rows in `x_uri` and their labels in `y_uri`. Each array's key dimension is the one that numbers its rows."""
+
     x_uri: str
     y_uri: str
     x_key_dim: Count = 0
@@ -48,15 +51,13 @@ class TileDBArrays(Dataset):
             details={"x_key_dim": self.x_key_dim, "y_key_dim": self.y_key_dim},
         )
 
-    def recipe(self) -> None:
-        return None
-
     def source(self, cache: Cache) -> Source:
         return self._open()
 
     def _open(self) -> Source:
         paths = tuple(path if is_remote(path) else path.resolve() for path in map(locate, (self.x_uri, self.y_uri)))
-        x, y = map(_keyed, paths, (self.x_key_dim, self.y_key_dim))
+        x = _open_array(paths[0], self.x_key_dim)
+        y = _open_array(paths[1], self.y_key_dim)
         if (x.origin[0], x.shape[0]) != (y.origin[0], y.shape[0]):
             raise InputError(
                 f"x has {x.shape[0]} keys from {x.origin[0]}, and y {y.shape[0]} from {y.origin[0]}. "
@@ -64,13 +65,15 @@ class TileDBArrays(Dataset):
             )
         if len(x.shape) < 2 or y.sparse:
             raise InputError("x needs two dimensions or more, and y must be dense, since it numbers the rows.")
-        source, *others = (_Attribute(x, name, y) for name in x.dtypes)
-        source.extras = dict(zip(list(x.dtypes)[1:], others, strict=True))
-        source.paths, source.disk_bytes = paths, size_on_disk(paths)
+        first_name, *other_names = x.dtypes
+        source = _Attribute(x, first_name, y)
+        source.extras = {name: _Attribute(x, name, y) for name in other_names}
+        source.paths = paths
+        source.disk_bytes = size_on_disk(paths)
         return source
 
 
-def _keyed(path: Path, key_dim: int) -> KeyedArray:
+def _open_array(path: Path, key_dim: int) -> KeyedArray:
     try:
         return KeyedArray(path, key_dim, context())
     except ImportError:
@@ -82,20 +85,31 @@ def _keyed(path: Path, key_dim: int) -> KeyedArray:
 
 
 class _Attribute(Source):
-    """The label is the first attribute of a y that has one dimension."""
+    """One attribute of x as a source. If y has one dimension, its first attribute is the label."""
 
     def __init__(self, x: KeyedArray, name: str, y: KeyedArray) -> None:
         self._x, self._name, self._y = x, name, y
-        self.shape, self.item_shape = (x.shape[0], math.prod(x.shape[1:])), x.shape[1:]
-        self.sparse, self.dtype, self.lengths = x.sparse, x.dtypes[name], [x.shape[0]]
+        self._label_attribute = next(iter(y.dtypes), "")
+        self.item_shape = x.shape[1:]
+        self.shape = (x.shape[0], math.prod(self.item_shape))
+        self.sparse = x.sparse
+        self.dtype = x.dtypes[name]
+        self.lengths = [x.shape[0]]
         self.genes = [str(index) for index in range(self.shape[1])]
-        self.label = next(iter(y.dtypes)) or "y" if len(y.shape) == 1 else None
-        first = self.take(np.arange(min(_SAMPLED_ROWS, x.shape[0])))
-        self.values_per_row = first.size / first.shape[0]
+        self.label = None
+        if len(y.shape) == 1:
+            self.label = self._label_attribute or "y"  # An attribute's name may be empty.
+        sample = self.take(np.arange(min(_SAMPLED_ROWS, x.shape[0])))
+        self.values_per_row = sample.size / sample.shape[0]
 
     def take(self, rows: Rows) -> Block:
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) > _SAMPLED_ROWS) + 1)
-        return stack([self._x.read(int(run[0]), int(run[-1]) + 1, [self._name])[0][run - run[0]] for run in runs])
+        blocks = []
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) > _MOST_GAP_ROWS) + 1):
+            [block] = self._x.read(int(run[0]), int(run[-1]) + 1, [self._name])
+            blocks.append(block[run - run[0]])
+        return stack(blocks)
 
     def column(self, name: str) -> pd.Categorical:
-        return as_labels(*pd.factorize(self._y.read(0, self.shape[0], list(self._y.dtypes)[:1])[0].ravel(), sort=True))
+        [values] = self._y.read(0, self.shape[0], [self._label_attribute])
+        codes, categories = pd.factorize(values.ravel(), sort=True)
+        return as_labels(codes, categories)

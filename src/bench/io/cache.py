@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from bench.console import Advance, one_line, progress, say
 from bench.contracts import InputError
-from bench.io.disk import flush, human_size, size_on_disk
+from bench.io.disk import DIGEST_LENGTH, flush, human_size, size_on_disk
 from bench.io.remote import copy_all, is_remote, reaching
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"
+_DRAFT_GLOB = "*-" + "[0-9a-f]" * DIGEST_LENGTH + _DRAFT  # Strict, so that no file of the user's passes for a draft.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Entry:
+    """A dataset or a store in the data folder. `seconds` is how long it took to write."""
+
     name: str
     description: str
     paths: tuple[Path, ...]
@@ -43,10 +46,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Cache:
+    """The data folder, which holds a subfolder for each entry."""
+
     root: Path
 
     @classmethod
     def at(cls, data_dir: str | None) -> "Cache":
+        """The cache in `data_dir`, or else in `BENCH_DATA_DIR`, or else in the user's cache folder."""
         chosen = data_dir or os.environ.get("BENCH_DATA_DIR") or platformdirs.user_cache_dir("loaderbench")
         return cls(Path(chosen).expanduser().absolute())
 
@@ -56,19 +62,22 @@ class Cache:
         return entry if entry and size_on_disk(entry.paths) == entry.size_bytes else None
 
     def entries(self) -> list[Entry]:
-        """Everything that takes up space here, with what a killed build left."""
-        whole = [self._read(path.parent.name) for path in sorted(self.root.glob(f"*/{_MANIFEST}"))]
-        drafts = [
-            Entry(path.name, "unfinished", (path,), size_on_disk([path]), 0)
-            for path in sorted(self.root.glob(f"*-{'[0-9a-f]' * 16}{_DRAFT}"))
-        ]
-        return [entry for entry in whole if entry and not entry.name.endswith(_DRAFT)] + drafts
+        """Everything that takes up space here: the whole entries, then the drafts that killed builds left."""
+        entries = []
+        for manifest in sorted(self.root.glob(f"*/{_MANIFEST}")):
+            entry = self._read(manifest.parent.name)
+            if entry and not entry.name.endswith(_DRAFT):
+                entries.append(entry)
+        for draft in sorted(self.root.glob(_DRAFT_GLOB)):
+            entries.append(Entry(draft.name, "unfinished", (draft,), size_on_disk([draft]), seconds=0))
+        return entries
 
     def draft(self, name: str) -> Path:
-        """Where something is written that is of no use yet. If it is left behind, `bench cache` lists it."""
+        """The path at which to write something until it is whole. If it is left behind, `bench cache` lists it."""
         return self.root / (name + _DRAFT)
 
     def ensure(self, recipe: Recipe) -> Entry:
+        """The recipe's entry, which is built first if it is not there."""
         if entry := self.find(recipe.name):
             return entry
         with self._locked(recipe.name):
@@ -81,9 +90,12 @@ class Cache:
 
     @property
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(folder for folder in (self.root, *self.root.parents) if folder.exists())).free
+        """The free space on the data folder's disk. The folder need not exist yet."""
+        existing = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
+        return shutil.disk_usage(existing).free
 
     def check_room(self, n_bytes: int) -> None:
+        """Raise unless the disk has `n_bytes` free."""
         if n_bytes > (free := self.free_bytes):
             raise InputError(
                 f"{self.root} has {human_size(free)} free, and this needs about {human_size(n_bytes)}. "
@@ -151,6 +163,8 @@ class Cache:
 
 
 def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:
+    """A recipe for an entry that holds copies of these files or folders, which may be remote."""
+
     def write(folder: Path, advance: Advance) -> list[Path]:
         copies = []
         with reaching(originals[0]) if is_remote(originals[0]) else nullcontext():

@@ -1,4 +1,4 @@
-"""Small facts and acts on files, which several layers need."""
+"""Listing, sizing, fingerprinting and safely writing files."""
 
 import hashlib
 import json
@@ -13,6 +13,9 @@ from bench.io.remote import is_remote, listing
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
+DIGEST_LENGTH = 16
+_REMOTE_VERSION_KEYS = ("ETag", "etag", "LastModified", "mtime", "updated")  # Each file system has some of these.
+
 
 def files_under(paths: Iterable[Path]) -> Iterator[Path]:
     """Each path that is a file, and every file below each that is a folder."""
@@ -24,30 +27,41 @@ def files_under(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def size_on_disk(paths: Iterable[Path]) -> int:
+    """The bytes in all files at or below these paths, which may be remote."""
     return sum(size for path in paths for _, size, _ in _inventory(path))
 
 
 def stamp(paths: Sequence[Path]) -> str:
-    """Changes when any file at or below these does."""
+    """A digest that changes when any file at or below these paths changes in name, size or modification time."""
     return digest(paths, sorted(file for path in paths for file in _inventory(path)))
 
 
 def _inventory(path: Path) -> list[tuple[str, int, object]]:
+    """The name, size and version of each file at or below a path."""
+    files: list[tuple[str, int, object]] = []
     if is_remote(path):
-        times = ("ETag", "etag", "LastModified", "mtime", "updated")
-        return [(name, facts["size"], str([facts.get(key) for key in times])) for name, facts in listing(path).items()]
-    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files_under([path])]
+        for name, facts in listing(path).items():
+            version = str([facts.get(key) for key in _REMOTE_VERSION_KEYS])
+            files.append((name, facts["size"], version))
+    else:
+        for file in files_under([path]):
+            stat = file.stat()
+            files.append((str(file), stat.st_size, stat.st_mtime_ns))
+    return files
 
 
 def flush(folder: Path) -> None:
-    """Write-back belongs to the time of writing, and must not run on under a later measurement."""
+    """Wait until a folder's files are on disk.
+
+    Write-back belongs to the time of writing, and must not run on under a later measurement.
+    """
     for path in files_under([folder]):
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, even if this process or its machine dies."""
+    """Replace a file so that readers see the old text or the new, even if this process or its machine dies."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("w", encoding="utf-8") as file:
@@ -60,8 +74,14 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    """A short hash of the arguments, which is the same in every process."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def human_size(n_bytes: float) -> str:
-    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:,.{0 if n_bytes >= 1e7 else 1}f} MB"
+    """A size as text, such as "4.9 MB", "560 MB" or "2.2 GB"."""
+    if n_bytes >= 1e9:
+        return f"{n_bytes / 1e9:,.1f} GB"
+    if n_bytes >= 1e7:
+        return f"{n_bytes / 1e6:,.0f} MB"
+    return f"{n_bytes / 1e6:,.1f} MB"

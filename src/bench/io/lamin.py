@@ -1,4 +1,4 @@
-"""The way to LaminDB, which is imported only when it is used."""
+"""Connect to LaminDB and find collections in it. lamindb is imported only when it is used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +7,12 @@ from typing import Any
 from bench.console import one_line
 from bench.contracts import InputError
 
+_MOST_KEYS_SUGGESTED = 20
+
 
 @contextmanager
 def connected(instance: str) -> Iterator[Any]:
-    """The lamindb module, quietened. Whatever it raises names the instance."""
+    """Yield the lamindb module, connected and quiet. Any error becomes an `InputError` that names the instance."""
     try:
         import lamindb
     except ImportError:
@@ -28,11 +30,13 @@ def connected(instance: str) -> Iterator[Any]:
 
 
 def find_collection(instance: str, key: str | None, uid: str | None) -> Any:
+    """The latest version of the collection with this key, or the newest collection whose uid starts with `uid`."""
     if (key is None) == (uid is None):
         raise InputError("Name the collection with either dataset.key or dataset.uid.")
     with connected(instance) as ln:
         found = ln.Collection.filter(key=key, is_latest=True) if key else ln.Collection.filter(uid__startswith=uid)
         if not found.exists():
-            keys = ", ".join(sorted(set(ln.Collection.filter().values_list("key", flat=True)[:20]))) or "none"
+            some_keys = ln.Collection.filter().values_list("key", flat=True)[:_MOST_KEYS_SUGGESTED]
+            keys = ", ".join(sorted(set(some_keys))) or "none"
             raise InputError(f"{instance} has no collection {key or uid}. It has: {keys}.")
         return found.order_by("-created_at").first()

@@ -12,11 +12,14 @@ from bench.contracts import InputError
 
 # The defaults would wait for minutes on a dead endpoint.
 _S3 = {"config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}}
-_CURES = {
+_CURES = {  # The first that matches is given.
     FileNotFoundError: "Check the bucket and the key.",
     PermissionError: "Check the credentials in the environment, such as AWS_ACCESS_KEY_ID.",
     ImportError: "Install its fsspec package. For s3:// that is the extra `s3`: pip install s3fs",
+    Exception: "Check the endpoint (AWS_ENDPOINT_URL), the network and the credentials.",
 }
+_MOST_CAUSE_CHARACTERS = 200
+_COPY_BUFFER_BYTES = 2**24
 
 
 def is_remote(path: object) -> bool:
@@ -24,7 +27,7 @@ def is_remote(path: object) -> bool:
 
 
 def locate(text: str) -> Path:
-    """A `UPath` for a URL, which has all of `Path` that this project uses."""
+    """A `Path` for a local path. For a URL it is a `UPath`, which has all of `Path` that this project uses."""
     if not is_remote(text) or text.startswith("file://"):
         return Path(text.removeprefix("file://")).expanduser()
     if re.match(r"\w+://[^/]*@", text):
@@ -39,20 +42,20 @@ def locate(text: str) -> Path:
 
 @contextmanager
 def reaching(url: object) -> Iterator[None]:
-    """Name the URL and the cure for whatever a file system raises."""
+    """Turn whatever a remote file system raises into an `InputError` that names the URL and the cure."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        cure = next((cure for kind, cure in _CURES.items() if isinstance(error, kind)), None)
-        cure = cure or "Check the endpoint (AWS_ENDPOINT_URL), the network and the credentials."
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        cure = next(cure for kind, cure in _CURES.items() if isinstance(error, kind))
+        first_line = str(error).partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line[:_MOST_CAUSE_CHARACTERS]}"
         raise InputError(f"Cannot reach {url} ({cause}). {cure}") from None
 
 
 def listing(path: Path) -> dict[str, dict[str, Any]]:
-    """What a remote file, or every file below a remote folder, is now, by its path from there."""
+    """fsspec's current facts on each file below a remote folder, by relative path. A lone file's path is empty."""
     remote: Any = path
     with reaching(path):
         remote.fs.invalidate_cache()
@@ -64,14 +67,18 @@ def copy_all(originals: Sequence[Path], folder: Path) -> Iterator[Path]:
     """Copy files and folders, from anywhere to anywhere, and yield each copy when it is whole."""
     for index, original in enumerate(originals):
         duplicate = folder / f"{index}-{original.name}"
-        if is_remote(original):
-            names = [name for name, facts in listing(original).items() if facts["type"] == "file"]
-        else:
-            names = [os.path.relpath(Path(at, name), original) for at, _, own in os.walk(original) for name in own]
-        for name in names or [""]:
-            source, target = (original / name, duplicate / name) if name else (original, duplicate)
+        for name in _file_names(original) or [""]:
+            source = original / name if name else original
+            target = duplicate / name if name else duplicate
             if not is_remote(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
             with source.open("rb") as reader, target.open("wb") as writer:
-                shutil.copyfileobj(reader, writer, 2**24)
+                shutil.copyfileobj(reader, writer, _COPY_BUFFER_BYTES)
         yield duplicate
+
+
+def _file_names(folder: Path) -> list[str]:
+    """The relative paths of the files below a local or remote folder."""
+    if is_remote(folder):
+        return [name for name, facts in listing(folder).items() if facts["type"] == "file"]
+    return [os.path.relpath(Path(parent, name), folder) for parent, _, names in os.walk(folder) for name in names]

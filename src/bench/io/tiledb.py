@@ -16,7 +16,7 @@ COLUMNS = "loaderbench_columns"  # In the metadata of a store's y: the column of
 
 
 def context(settings: Mapping[str, object] | None = None) -> Any:
-    """TileDB reads AWS's keys from the environment by itself, but not its endpoint."""
+    """A TileDB context with these settings and `AWS_ENDPOINT_URL`. TileDB finds AWS's keys by itself, but not that."""
     import tiledb
 
     config = {"vfs.s3.connect_max_tries": 2, **(settings or {})}
@@ -31,12 +31,17 @@ def context(settings: Mapping[str, object] | None = None) -> Any:
 
 
 class KeyedArray:
-    """Shaped as TileDB-ML shapes it: by the written part of its domain, with the key dimension first."""
+    """An open TileDB array whose dimension `key_dim` numbers the rows.
+
+    It is shaped as TileDB-ML shapes it: by the written part of its domain, with the key dimension first.
+    `dims`, `origin` and `shape` give each dimension's name, first coordinate and length, in that order of dimensions.
+    """
 
     def __init__(self, path: Path, key_dim: int, ctx: Any) -> None:
         import tiledb
 
-        self.array, self.key_dim = tiledb.open(str(path), ctx=ctx), key_dim
+        self.array = tiledb.open(str(path), ctx=ctx)
+        self.key_dim = key_dim
         if not 0 <= key_dim < self.array.ndim:
             raise ValueError(f"it has {self.array.ndim} dimensions, and so none with the number {key_dim}")
         order = [key_dim, *(index for index in range(self.array.ndim) if index != key_dim)]
@@ -48,13 +53,15 @@ class KeyedArray:
         self.sparse = bool(self.array.schema.sparse)
 
     def read(self, start: int, stop: int, attributes: list[str]) -> list[Block]:
-        """These rows of each attribute, flattened."""
+        """For each attribute, the rows from `start` to `stop`, each flattened to one dimension."""
+        # TileDB's ranges include their end.
         ranges = [slice(first, first + size - 1) for first, size in zip(self.origin[1:], self.shape[1:], strict=True)]
         ranges.insert(self.key_dim, slice(self.origin[0] + start, self.origin[0] + stop - 1))
         found = self.array.query(attrs=attributes).multi_index[tuple(ranges)]
         shape = (stop - start, math.prod(self.shape[1:]))
         if not self.sparse:
             return [np.moveaxis(found[name], self.key_dim, 0).reshape(shape) for name in attributes]
-        rows, *others = (found[dim].astype(np.int64) - first for dim, first in zip(self.dims, self.origin, strict=True))
-        columns = np.ravel_multi_index(others, self.shape[1:])
-        return [sp.csr_matrix((found[name], (rows - start, columns)), shape) for name in attributes]
+        coordinates = [found[dim].astype(np.int64) - first for dim, first in zip(self.dims, self.origin, strict=True)]
+        rows = coordinates[0] - start
+        columns = np.ravel_multi_index(coordinates[1:], self.shape[1:])
+        return [sp.csr_matrix((found[name], (rows, columns)), shape) for name in attributes]

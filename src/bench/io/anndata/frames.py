@@ -16,17 +16,22 @@ def label_text(value: object) -> str | None:
     if isinstance(value, np.generic | np.ndarray):
         value = value.item()
     if isinstance(value, float):
-        return None if math.isnan(value) else str(int(value) if value.is_integer() else value)
+        if math.isnan(value):
+            return None
+        if value.is_integer():
+            return str(int(value))
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def column_names(frame: Node) -> list[str]:
+    """The names of the columns of `obs` or `var`, without the index."""
     if is_array(frame):  # Before anndata 0.7: one compound array, whose first field is the index.
         return list(frame.dtype.names[1:])
     return [str(label_text(name)) for name in frame.attrs.get("column-order", [])]
 
 
 def read_index(frame: Node) -> list[str]:
+    """The index of `obs` or `var`, as text."""
     if is_array(frame):
         values = frame[...][frame.dtype.names[0]]
     else:
@@ -39,7 +44,9 @@ def count_categories(obs: Node, name: str) -> int | None:
     if is_array(obs) or text_attr(obs[name], "encoding-type") != "categorical":
         return None
     categories = obs[name]["categories"]
-    return int((categories if is_array(categories) else categories["values"]).shape[0])
+    if not is_array(categories):  # Nullable strings are a group of values and a mask.
+        categories = categories["values"]
+    return int(categories.shape[0])
 
 
 def is_plain_column(obs: Node, name: str) -> bool:
@@ -53,12 +60,15 @@ def is_plain_column(obs: Node, name: str) -> bool:
 def read_labels(root: Node, name: str) -> pd.Categorical:
     """A column of `obs` of any type, as a categorical of text."""
     obs = root["obs"]
+    # Old versions of anndata keep a categorical's codes in the column, and its categories under another key.
     if is_array(obs):
-        values, names = obs[...][name], f"uns/{name}_categories"
+        values = obs[...][name]
+        categories_key = f"uns/{name}_categories"
     else:
-        values, names = _values(obs[name]), f"obs/__categories/{name}"
-    if names in root:
-        codes, categories = values, np.atleast_1d(root[names][...])
+        values = _values(obs[name])
+        categories_key = f"obs/__categories/{name}"
+    if categories_key in root:
+        codes, categories = values, np.atleast_1d(root[categories_key][...])
     elif isinstance(values, pd.Categorical):
         codes, categories = values.codes, values.categories
     else:
@@ -67,8 +77,10 @@ def read_labels(root: Node, name: str) -> pd.Categorical:
 
 
 def as_labels(codes: NDArray[np.integer], categories: Sequence[object]) -> pd.Categorical:
+    """A categorical of text from codes into categories of any type. Categories with the same text are merged."""
     texts = pd.Categorical([label_text(value) for value in categories], categories=_unique_texts(categories))
-    return pd.Categorical.from_codes(np.append(texts.codes, np.int8(-1))[codes], dtype=texts.dtype)
+    new_codes = np.append(texts.codes, np.int8(-1))  # The code -1 picks this last item, so missing stays missing.
+    return pd.Categorical.from_codes(new_codes[codes], dtype=texts.dtype)
 
 
 def read_codes(root: Node, name: str, categories: Sequence[str]) -> NDArray[np.integer]:

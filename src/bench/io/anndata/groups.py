@@ -1,5 +1,6 @@
 """Open an .h5ad, a .zarr folder or a zipped .zarr, read-only, as a group."""
 
+import posixpath
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from bench.io.remote import is_remote, locate
 
 type Node = Any  # A group or an array of h5py or zarr, whose interfaces agree in all that is used here.
 
-_REMOTE_BLOCK = 2**20
+_REMOTE_BLOCK_BYTES = 2**20
 ZARR_MARKERS = ("zarr.json", ".zgroup")
+# The attributes that mark a zarr group as an annbatch collection.
 COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version": "0.1.0"}
 
 # The Rust pipeline is several times faster on local disks, and hands back to Python what it cannot read.
@@ -34,9 +36,9 @@ def open_group(path: Path) -> Node:
     if path.suffix != ".zip":
         return h5py.File(path, "r")
     with zipfile.ZipFile(path) as archive:
-        markers = [name for name in archive.namelist() if name.rpartition("/")[2] in ZARR_MARKERS]
-    # `zip -r` puts the store in a folder inside the archive.
-    inside = min((name.rpartition("/")[0] for name in markers), key=len, default="")
+        markers = [name for name in archive.namelist() if posixpath.basename(name) in ZARR_MARKERS]
+    # `zip -r` puts the store in a folder inside the archive. The root is the outermost folder with a marker.
+    inside = min(map(posixpath.dirname, markers), key=len, default="")
     return zarr.open_group(zarr.storage.ZipStore(path, mode="r"), path=inside, mode="r")
 
 
@@ -47,7 +49,7 @@ def _open_remote(url: Path) -> Node:
     if path.suffix == ".zip":
         raise InputError(f"{path} is zipped, and cannot be read where it lies. Download it, and give its path.")
     # fsspec would read 50 MB ahead at each seek.
-    return h5py.File(path.fs.open(path.path, "rb", block_size=_REMOTE_BLOCK, cache_type="blockcache"), "r")
+    return h5py.File(path.fs.open(path.path, "rb", block_size=_REMOTE_BLOCK_BYTES, cache_type="blockcache"), "r")
 
 
 def is_array(node: Node) -> bool:
@@ -55,5 +57,6 @@ def is_array(node: Node) -> bool:
 
 
 def text_attr(node: Node, name: str) -> str | None:
+    """An attribute as text, even if it was stored as bytes, or None if it is absent."""
     value = node.attrs.get(name)
     return value.decode() if isinstance(value, bytes) else value

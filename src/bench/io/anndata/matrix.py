@@ -15,7 +15,9 @@ from bench.io.anndata.groups import Node, is_array, text_attr
 type Rows = NDArray[np.int64]
 type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.
 
-_SCAN_VALUES = 2**24
+_SCAN_VALUES = 2**24  # A pass over a CSC matrix holds this many values at a time.
+_MOST_CHUNKS_IN_READ = 32
+_READS_IN_FLIGHT = 16
 
 
 class Matrix:
@@ -23,7 +25,9 @@ class Matrix:
 
     def __init__(self, node: Node, *, cache_indptr: bool = False) -> None:
         if is_array(node):
-            self.layout, shape, self._data = "dense", node.shape, node
+            self.layout = "dense"
+            shape = node.shape
+            self._data = node
         else:
             encoding = text_attr(node, "h5sparse_format") or text_attr(node, "encoding-type") or ""
             self.layout = encoding.removesuffix("_matrix")
@@ -45,7 +49,7 @@ class Matrix:
         """Raise if the sparse arrays disagree in their lengths."""
         if self.layout == "dense":
             return
-        major = self.shape[self.layout == "csc"]
+        major = self.shape[1] if self.layout == "csc" else self.shape[0]
         if self._indptr.shape != (major + 1,) or self._indptr[major] > min(self.n_values, self._indices.shape[0]):
             raise ValueError("its indptr does not match its shape and its data")
 
@@ -71,7 +75,8 @@ class Matrix:
         if self.layout == "csc":
             return self._scan_columns(rows)
         breaks = np.flatnonzero(np.diff(rows) != 1) + 1
-        starts, stops = rows[np.r_[0, breaks]], rows[np.r_[breaks - 1, -1]] + 1
+        run_firsts, run_lasts = np.r_[0, breaks], np.r_[breaks - 1, -1]  # As positions in `rows`.
+        starts, stops = rows[run_firsts], rows[run_lasts] + 1
         if self.layout == "dense":
             return _read_runs(self._data, starts, stops).astype(self.dtype, copy=False)
         if isinstance(self._indptr, np.ndarray):
@@ -81,29 +86,36 @@ class Matrix:
             ends = _read_runs(self._indptr, starts + 1, stops + 1).astype(np.int64)
         if begins[0] < 0 or ends[-1] > self.n_values or (ends < begins).any():
             raise ValueError("its indptr is damaged")
-        runs = begins[np.r_[0, breaks]], ends[np.r_[breaks - 1, -1]]
-        data = _read_runs(self._data, *runs).astype(self.dtype, copy=False)
+        value_starts, value_stops = begins[run_firsts], ends[run_lasts]
+        data = _read_runs(self._data, value_starts, value_stops).astype(self.dtype, copy=False)
+        indices = _read_runs(self._indices, value_starts, value_stops)
         indptr = np.r_[0, np.cumsum(ends - begins)]
-        return sp.csr_matrix((data, _read_runs(self._indices, *runs), indptr), shape=(len(rows), self.shape[1]))
+        return sp.csr_matrix((data, indices, indptr), shape=(len(rows), self.shape[1]))
 
     def _scan_columns(self, rows: Rows) -> Block:
-        """CSC has no way to a row but a pass over all its values."""
+        """The given rows of a CSC matrix, which can only be found by a pass over all its values."""
         position = np.full(self.shape[0], -1, dtype=np.int32)
         position[rows] = np.arange(len(rows))
         indptr = self._indptr[...].astype(np.int64)
-        found: list[Any] = [(np.empty(0, self.dtype), np.empty(0, np.int32), np.empty(0, np.int32))]
+        data = [np.empty(0, self.dtype)]
+        new_rows = [np.empty(0, np.int32)]
+        columns = [np.empty(0, np.int32)]
         for start in range(0, indptr[-1], _SCAN_VALUES):
             span = slice(start, min(start + _SCAN_VALUES, indptr[-1]))
-            where = position[self._indices[span]]
-            kept = np.flatnonzero(where >= 0)
-            columns = np.asarray(np.searchsorted(indptr, start + kept, side="right") - 1, np.int32)
-            found.append((self._data[span][kept].astype(self.dtype), where[kept], columns))
-        data, where, columns = map(np.concatenate, zip(*found, strict=True))
-        return sp.csr_matrix((data, (where, columns)), shape=(len(rows), self.shape[1]))
+            positions = position[self._indices[span]]
+            kept = np.flatnonzero(positions >= 0)
+            data.append(self._data[span][kept].astype(self.dtype))
+            new_rows.append(positions[kept])
+            columns.append(np.asarray(np.searchsorted(indptr, start + kept, side="right") - 1, np.int32))
+        coordinates = (np.concatenate(new_rows), np.concatenate(columns))
+        return sp.csr_matrix((np.concatenate(data), coordinates), shape=(len(rows), self.shape[1]))
 
 
 def by_part(rows: Rows, lengths: Sequence[int]) -> Iterator[tuple[int, Rows]]:
-    """Split sorted rows between consecutive parts: each part that has any, with its own numbers for them."""
+    """Split sorted rows between consecutive parts of these lengths.
+
+    Yields the index of each part that has any of the rows, and those rows counted from the part's start.
+    """
     offsets = np.r_[0, np.cumsum(lengths)]
     cuts = np.asarray(np.searchsorted(rows, offsets))
     for part in np.flatnonzero(np.diff(cuts)).tolist():
@@ -111,33 +123,44 @@ def by_part(rows: Rows, lengths: Sequence[int]) -> Iterator[tuple[int, Rows]]:
 
 
 def stack(blocks: Sequence[Block]) -> Block:
+    """The rows of all the blocks as one block."""
     if len(blocks) == 1:
         return blocks[0]
     return sp.vstack(blocks, format="csr") if sp.issparse(blocks[0]) else np.concatenate(blocks)
 
 
 def _read_runs(array: Node, starts: Rows, stops: Rows) -> NDArray[Any]:
+    """The slices `array[start:stop]`, joined."""
     runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
-    pieces = sync(_gather(array, runs)) if isinstance(array, zarr.Array) else [array[a:b] for a, b in runs]
+    if isinstance(array, zarr.Array):
+        pieces = sync(_read_zarr_runs(array, runs))
+    else:
+        pieces = [array[start:stop] for start, stop in runs]
     return np.asarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
 
 
-async def _gather(array: Node, runs: list[tuple[int, int]]) -> list[NDArray[Any]]:
-    """A zarr read costs a millisecond and decodes whole chunks: join the runs that share one, and overlap the reads."""
+async def _read_zarr_runs(array: Node, runs: list[tuple[int, int]]) -> list[NDArray[Any]]:
+    """Read the runs concurrently, and those that share a chunk in one read.
+
+    A zarr read costs a millisecond, and decodes whole chunks.
+    """
     chunk = array.chunks[0]
     groups = [[runs[0]]]
     for start, stop in runs[1:]:
-        first, last = groups[-1][0][0], groups[-1][-1][1]
-        if start // chunk <= last // chunk and start - first < 32 * chunk:
+        group_start, group_stop = groups[-1][0][0], groups[-1][-1][1]
+        shares_chunk = start // chunk <= group_stop // chunk
+        if shares_chunk and start - group_start < _MOST_CHUNKS_IN_READ * chunk:
             groups[-1].append((start, stop))
         else:
             groups.append([(start, stop)])
-    in_flight = asyncio.Semaphore(16)
+    in_flight = asyncio.Semaphore(_READS_IN_FLIGHT)
 
     async def read(group: list[tuple[int, int]]) -> NDArray[Any]:
-        first = group[0][0]
+        group_start, group_stop = group[0][0], group[-1][1]
         async with in_flight:
-            span = await array.async_array.getitem(slice(first, group[-1][1]))
-        return np.asarray(span if len(group) == 1 else np.concatenate([span[a - first : b - first] for a, b in group]))
+            values = await array.async_array.getitem(slice(group_start, group_stop))
+        if len(group) == 1:
+            return np.asarray(values)
+        return np.concatenate([values[start - group_start : stop - group_start] for start, stop in group])
 
     return await asyncio.gather(*map(read, groups))

@@ -17,7 +17,8 @@ from bench.io.anndata.groups import Node
 from bench.io.anndata.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
-# From a name, a row's shape, a dtype and how many of its rows one row of the matrix takes: an array to fill.
+# Creates an array to fill, from its name, the shape of one item, its dtype, and the items for each row of the matrix.
+# An item is a whole row of a dense matrix, and a single value or index of a sparse one.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
 
 
@@ -34,30 +35,35 @@ class Content:
 
 
 def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
-    """The default chunks are about as large as those that anndata picks."""
+    """Write an .h5ad in chunks of `chunk_size` rows. The default chunks are about as large as those of anndata."""
     compression = compression_options(compressor)
     # Without a chunk cache, a full disk fails the write. With one it fails the close, after which HDF5 2.0 crashes.
     with h5py.File(path, "w", rdcc_nbytes=0) as root:
 
-        def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
-            chunks = (max(1, round(min(chunk_size, len(content.rows)) * scale)), *tail)
-            return root.create_dataset(name, (0, *tail), dtype, chunks=chunks, maxshape=(None, *tail), **compression)
+        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
+            chunk = max(1, round(min(chunk_size, len(content.rows)) * items_per_row))
+            return root.create_dataset(
+                name, (0, *item_shape), dtype, chunks=(chunk, *item_shape), maxshape=(None, *item_shape), **compression
+            )
 
         _write(root, content, create, np.dtype(np.int32))
 
 
 def write_contiguous_h5ad(path: Path, content: Content, n_values: int) -> None:
-    """Without chunks, which needs the number of stored values beforehand, and with the narrowest type of index."""
+    """Write an .h5ad without chunks, and with the narrowest type of index.
+
+    Such arrays cannot grow, so `n_values`, the number of stored values, must be known beforehand.
+    """
     with h5py.File(path, "w", alignment_threshold=2**16, alignment_interval=2**12) as root:
 
-        def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
-            return root.create_dataset(name, (len(content.rows), *tail) if tail else (n_values,), dtype)
+        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
+            return root.create_dataset(name, (len(content.rows), *item_shape) if item_shape else (n_values,), dtype)
 
         _write(root, content, create, np.min_scalar_type(len(content.genes) - 1))
 
 
 def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, compressor: ZarrCompressor) -> None:
-    """Sharded zarr v3 as annbatch lays it out, with the narrowest type of index."""
+    """Write sharded zarr v3 as annbatch lays it out, with the narrowest type of index. Both sizes are in rows."""
     codecs = {
         "none": None,
         "gzip": zarr.codecs.GzipCodec(level=4),
@@ -68,11 +74,15 @@ def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, c
     chunk_size = min(chunk_size, len(content.rows))
     chunks_per_shard = max(1, min(shard_size, len(content.rows)) // chunk_size)
 
-    def create(name: str, tail: tuple[int, ...], dtype: np.dtype[Any], scale: float) -> Node:
-        chunk = max(1, round(chunk_size * scale))
-        chunks, shards = (chunk, *tail), (chunk * chunks_per_shard, *tail)
+    def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
+        chunk = max(1, round(chunk_size * items_per_row))
         return root.create_array(
-            name, shape=(0, *tail), dtype=dtype, chunks=chunks, shards=shards, compressors=codecs[compressor]
+            name,
+            shape=(0, *item_shape),
+            dtype=dtype,
+            chunks=(chunk, *item_shape),
+            shards=(chunk * chunks_per_shard, *item_shape),
+            compressors=codecs[compressor],
         )
 
     _write(root, content, create, np.min_scalar_type(len(content.genes)))
@@ -112,23 +122,26 @@ class _Appender:
 
     def __init__(self, array: Node) -> None:
         self._array = array
-        self._unit = (getattr(array, "shards", None) or array.chunks or (1,))[0]
+        unit_shape = getattr(array, "shards", None) or array.chunks
+        self._unit = unit_shape[0] if unit_shape else 1
         self._held: list[NDArray[Any]] = []
-        self._length = self._written = 0
+        self._n_held = self._n_written = 0
 
     def append(self, values: NDArray[Any]) -> None:
         self._held.append(values.astype(self._array.dtype, copy=False))
-        self._length += len(values)
-        if self._length >= self._unit:
-            self.flush(keep=self._length % self._unit)
+        self._n_held += len(values)
+        if self._n_held >= self._unit:
+            self.flush(keep=self._n_held % self._unit)
 
     def flush(self, keep: int = 0) -> None:
-        if not self._length:
+        """Write all that is held but the last `keep` items."""
+        if not self._n_held:
             return
         values = np.concatenate(self._held) if len(self._held) > 1 else self._held[0]
-        start, count = self._written, self._length - keep
-        self._written += count
-        if self._written > self._array.shape[0]:
-            self._array.resize((self._written, *values.shape[1:]))
-        self._array[start : self._written] = values[:count]
-        self._held, self._length = [values[count:].copy()], keep
+        start, count = self._n_written, self._n_held - keep
+        self._n_written += count
+        if self._n_written > self._array.shape[0]:
+            self._array.resize((self._n_written, *values.shape[1:]))
+        self._array[start : self._n_written] = values[:count]
+        self._held = [values[count:].copy()]
+        self._n_held = keep
