@@ -1,5 +1,6 @@
 """What one rank of a trial leaves behind. The timed process writes it, and everything else is computed from it."""
 
+from collections import defaultdict
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,17 @@ from numpy.typing import NDArray
 
 
 class Sampled(NamedTuple):
-    """The non-zeros of some delivered rows: which of `rows` and which column, and the value."""
+    """The non-zero values of some delivered rows.
+
+    Attributes
+    ----------
+    rows
+        The number in the source that each sampled row came with.
+    where
+        Two arrays with an item for each value: the position of its row in `rows`, and its column.
+    widths
+        The number of columns in each batch that was sampled.
+    """
 
     rows: NDArray[np.int64]
     where: NDArray[np.int64]
@@ -19,6 +30,8 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """The times, row numbers, labels and sampled values of all that one rank delivered."""
+
     # For each batch, warm-up included.
     epochs: NDArray[np.int64]
     sizes: NDArray[np.int64]  # Rows of x.
@@ -26,7 +39,7 @@ class Record:
     # For each batch of the timed window, which starts with batch number `window_start`.
     window_start: int
     ends: NDArray[np.float64]  # Seconds since the clock started.
-    fetch: NDArray[np.float64]
+    fetch: NDArray[np.float64]  # This and the next three are the seconds spent in each phase.
     transfer: NDArray[np.float64]
     densify: NDArray[np.float64]
     step: NDArray[np.float64]
@@ -36,7 +49,7 @@ class Record:
     samples: dict[str, Sampled]  # For x, and for each of the extras.
 
     finished_epochs: NDArray[np.int64]
-    starts_with_epoch: bool
+    starts_with_epoch: bool  # Whether the window's first batch is the first of an epoch.
     layout: str
     first_batch_seconds: float
     open_seconds: float = 0.0
@@ -47,25 +60,36 @@ class Record:
 
     @property
     def window(self) -> slice:
+        """Which of all the batches were timed."""
         return slice(self.window_start, self.window_start + len(self.ends))
 
     def batches_of(self, epoch: int) -> slice:
+        """Which of all the batches belong to an epoch."""
         return slice(*np.searchsorted(self.epochs, [epoch, epoch + 1]))
 
     def rows_of(self, epoch: int) -> NDArray[np.int64]:
+        """The row numbers that were delivered in an epoch, in order."""
         batches = self.batches_of(epoch)
         return self.rows[self.sizes[: batches.start].sum() : self.sizes[: batches.stop].sum()]
 
     def save(self, path: Path) -> None:
+        """Write an .npz with an array for each field. A sample's arrays have keys such as "rows:x"."""
         arrays: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
-        samples = arrays.pop("samples")
-        arrays |= {f"{part}:{name}": array for name, own in samples.items() for part, array in own._asdict().items()}
+        for name, sample in arrays.pop("samples").items():
+            for part, array in sample._asdict().items():
+                arrays[f"{part}:{name}"] = array
         np.savez(path, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read what `save` wrote."""
+        values: dict[str, Any] = {}
+        sample_parts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         with np.load(path) as saved:
-            names = [key.removeprefix("rows:") for key in saved if key.startswith("rows:")]
-            samples = {name: Sampled(*(saved[f"{part}:{name}"] for part in Sampled._fields)) for name in names}
-            plain = {key: array if (array := saved[key]).ndim else array.item() for key in saved if ":" not in key}
-        return cls(samples=samples, **plain)
+            for key, array in saved.items():
+                if ":" in key:
+                    part, name = key.split(":", 1)
+                    sample_parts[name][part] = array
+                else:
+                    values[key] = array if array.ndim else array.item()
+        return cls(samples={name: Sampled(**parts) for name, parts in sample_parts.items()}, **values)

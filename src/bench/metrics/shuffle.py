@@ -1,5 +1,6 @@
 """How well batches are shuffled, from their row numbers alone. docs/methodology.md defines the figures."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,69 +12,108 @@ type Rows = NDArray[np.int64]
 
 _MOST_BATCHES = 256
 _LEAST_REGIONS = 256
+_COARSENING = 4  # Each scale has this many times fewer regions than the one before.
+_LEAST_RANGE_BITS = 0.1
 
 
 def shuffle_metrics(records: Sequence[Record], n_obs: int, labels: NDArray[np.integer] | None) -> dict[str, float]:
-    batches = [batch for record in records for batch in _some_batches(record.rows, record.sizes)]
-    rng = np.random.default_rng(0)
-    size = max(map(len, batches))
-    # Few batches would make a noisy reference, so it repeats their sizes.
-    sizes = np.resize([len(batch) for batch in batches], len(batches) * -(-_MOST_BATCHES // len(batches)))
-    at_random = [rng.choice(n_obs, count, replace=False, shuffle=False) for count in sizes]
-    # A short batch in file order is the last one, and the others start at multiples of the batch size.
-    starts = np.where(sizes == size, size * rng.integers(n_obs // size, size=len(sizes)), n_obs - sizes)
-    in_order = [np.arange(start, start + count) for start, count in zip(starts, sizes, strict=True)]
+    """`mixing`, the label entropies and `epoch_repeat`, where they apply. `labels` has a code for each source row."""
+    batches = [batch for record in records for batch in _sample_batches(record.rows, record.sizes)]
+    at_random, in_order = _reference_batches(batches, n_obs)
 
     metrics = {}
-    # Fine regions tell long blocks from short ones, and coarse ones tell scattered blocks from neighbours.
-    finest = min(n_obs, max(size, _LEAST_REGIONS))
-    scales = [finest // 4**level for level in range(16) if finest // 4**level >= 2] or [1]
-    seen, best, worst = (
-        np.mean([_entropy([rows * regions // n_obs for rows in own]) for regions in scales])
-        for own in (batches, at_random, in_order)
-    )
-    if best - worst > 0.1:  # Otherwise a batch is one row, or nearly all of them, and order makes no difference.
+    region_counts = _region_counts(n_obs, batch_size=max(map(len, batches)))
+    seen = _region_entropy(batches, region_counts, n_obs)
+    best = _region_entropy(at_random, region_counts, n_obs)
+    worst = _region_entropy(in_order, region_counts, n_obs)
+    # Otherwise a batch is one row, or nearly all of them, and order makes no difference.
+    if best - worst > _LEAST_RANGE_BITS:
         metrics["mixing"] = float(np.clip((seen - worst) / (best - worst), 0, 1))
     if labels is not None:
         metrics["label_entropy_bits"] = _entropy([labels[rows] for rows in batches])
         metrics["label_entropy_random_bits"] = _entropy([labels[rows] for rows in at_random])
-    repeats = [share for record in records if (share := _epoch_repeat(record, n_obs)) is not None]
-    if repeats:
-        metrics["epoch_repeat"] = float(np.mean(repeats))
+    repeats = [_epoch_repeat(record, n_obs) for record in records]
+    if known_repeats := [share for share in repeats if share is not None]:
+        metrics["epoch_repeat"] = float(np.mean(known_repeats))
     return metrics
 
 
-def _some_batches(rows: Rows, sizes: Rows) -> list[Rows]:
-    ends, filled = np.cumsum(sizes), np.flatnonzero(sizes)
-    chosen = np.random.default_rng(0).permutation(filled)[:_MOST_BATCHES]
+def _sample_batches(rows: Rows, sizes: Rows) -> list[Rows]:
+    """The row numbers of up to `_MOST_BATCHES` random batches that are not empty."""
+    ends = np.cumsum(sizes)
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(sizes))[:_MOST_BATCHES]
     return [rows[ends[batch] - sizes[batch] : ends[batch]] for batch in chosen]
+
+
+def _reference_batches(batches: Sequence[Rows], n_obs: int) -> tuple[list[Rows], list[Rows]]:
+    """Batches of the same sizes as these: first as a permutation would give them, then as file order would."""
+    rng = np.random.default_rng(0)
+    # Few batches would make a noisy reference, so it repeats their sizes.
+    sizes = np.tile([len(batch) for batch in batches], math.ceil(_MOST_BATCHES / len(batches)))
+    at_random = [rng.choice(n_obs, (size,), replace=False, shuffle=False) for size in sizes]
+    # A short batch in file order is the last one, and the others start at multiples of the batch size.
+    batch_size = sizes.max()
+    full_starts = batch_size * rng.integers(n_obs // batch_size, size=len(sizes))
+    starts = np.where(sizes == batch_size, full_starts, n_obs - sizes)
+    in_order = [np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+    return at_random, in_order
+
+
+def _region_counts(n_obs: int, batch_size: int) -> list[int]:
+    """The numbers of equal regions to cut the source into, from the finest scale to the coarsest.
+
+    Fine regions tell long blocks from short ones, and coarse ones tell scattered blocks from neighbours.
+    """
+    counts = [min(n_obs, max(batch_size, _LEAST_REGIONS))]
+    while counts[-1] // _COARSENING >= 2:
+        counts.append(counts[-1] // _COARSENING)
+    return counts
+
+
+def _region_entropy(batches: Sequence[Rows], region_counts: Sequence[int], n_obs: int) -> float:
+    """The entropy of the regions that a batch's rows come from, averaged over the batches and the scales."""
+    entropies = []
+    for n_regions in region_counts:
+        entropies.append(_entropy([rows * n_regions // n_obs for rows in batches]))
+    return float(np.mean(entropies))
 
 
 def _entropy(batches: Sequence[NDArray[np.integer]]) -> float:
     """The mean Shannon entropy, in bits, of the values in a batch."""
-    shares = (np.unique(values, return_counts=True)[1] / len(values) for values in batches)
-    return float(np.mean([(share * np.log2(1 / share)).sum() for share in shares]))
+    entropies = []
+    for values in batches:
+        _, counts = np.unique(values, return_counts=True)
+        shares = counts / len(values)
+        entropies.append((shares * np.log2(1 / shares)).sum())
+    return float(np.mean(entropies))
 
 
 def _epoch_repeat(record: Record, n_obs: int) -> float | None:
-    """Of the pairs of rows that share a batch in one epoch, the share beyond chance that did in the epoch before."""
+    """How far an epoch repeats the batches of the one before: 0 for new batches, 1 for the same, None if unknown.
+
+    Of the pairs of rows that share a batch, it is the share beyond chance that also did in the epoch before.
+    """
     earlier = next((int(epoch) for epoch in record.finished_epochs if epoch < record.epochs[-1]), None)
     if earlier is None:
         return None
     sizes = record.sizes[record.batches_of(earlier)]
     if len(sizes) < 2 or sizes.max() < 2:
         return None
-    batch_of = np.full(n_obs, -1, np.int32)
-    batch_of[record.rows_of(earlier)] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    again = pairs = 0
-    for rows in _some_batches(record.rows_of(earlier + 1), record.sizes[record.batches_of(earlier + 1)]):
-        before = batch_of[rows]
-        before = before[before >= 0]
-        again += _pairs(np.unique(before, return_counts=True)[1])
-        pairs += _pairs(np.array([len(before)]))
-    chance = _pairs(sizes) / _pairs(sizes.sum(keepdims=True))
-    return float(np.clip((again / pairs - chance) / (1 - chance), 0, 1)) if pairs else None
+    earlier_batch_of = np.full(n_obs, -1, np.int32)
+    earlier_batch_of[record.rows_of(earlier)] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    repeated_pairs = all_pairs = 0
+    for rows in _sample_batches(record.rows_of(earlier + 1), record.sizes[record.batches_of(earlier + 1)]):
+        earlier_batches = earlier_batch_of[rows]
+        earlier_batches = earlier_batches[earlier_batches >= 0]
+        _, counts = np.unique(earlier_batches, return_counts=True)
+        repeated_pairs += _pairs_within(counts)
+        all_pairs += math.comb(len(earlier_batches), 2)
+    if not all_pairs:
+        return None
+    chance = _pairs_within(sizes) / math.comb(sizes.sum(), 2)
+    return float(np.clip((repeated_pairs / all_pairs - chance) / (1 - chance), 0, 1))
 
 
-def _pairs(counts: NDArray[np.integer]) -> int:
-    return int((counts * (counts - 1) // 2).sum())
+def _pairs_within(group_sizes: NDArray[np.integer]) -> int:
+    """The number of pairs whose two members are in the same group."""
+    return int((group_sizes * (group_sizes - 1) // 2).sum())

@@ -1,7 +1,8 @@
 """Find the stretch of a window whose rate a long run would keep.
 
 Most loaders deliver in bursts: a slow refill, then many quick batches. A window that starts or ends inside such a
-cycle counts rows whose cost fell outside it, or the reverse. So the rate is taken between two like moments.
+cycle counts rows whose cost fell outside it, or the reverse. So the rate is taken over whole cycles.
+docs/methodology.md has a worked example.
 """
 
 from dataclasses import dataclass
@@ -10,13 +11,16 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-_LEAST_COVERAGE = 0.4
+_LEAST_COVERAGE = 0.4  # The share of the window's time that the whole cycles must span.
 _SLOW_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Steady:
-    """The window's batches `start:stop`, which are `cycles` whole epochs or refills, or else all there was."""
+    """The batches `start:stop` of a window, over which the rate is taken.
+
+    They are `cycles` whole epochs or refills, as `basis` says. With the basis "window" they are all its batches.
+    """
 
     start: int
     stop: int
@@ -25,7 +29,10 @@ class Steady:
 
 
 def find_steady(ends: NDArray[np.float64], epoch_cuts: NDArray[np.int64]) -> Steady:
-    """`ends` is when each batch was done. A cut `i` is the moment between batch `i - 1` and batch `i`."""
+    """Choose whole epochs if they span enough of the window, or else whole refills, or else the whole window.
+
+    `ends` is when each batch was done. A cut `i` is the moment between batch `i - 1` and batch `i`.
+    """
     moments = np.r_[0, ends]
     candidates: list[tuple[Literal["epochs", "refills"], NDArray[np.int64]]] = [
         ("epochs", epoch_cuts),
@@ -38,11 +45,13 @@ def find_steady(ends: NDArray[np.float64], epoch_cuts: NDArray[np.int64]) -> Ste
 
 
 def _refill_cuts(latencies: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Just after each batch that had to be waited for, when nothing fetched earlier is left in the loader.
+    """The cuts just after each batch that had to be waited for, when nothing fetched earlier is left in the loader.
 
+    A batch was waited for if it took at least half as long as a yardstick.
     The yardstick is the latency above which a fifth of the time was spent. It is a refill's in a bursty loader and
     about any batch's in an even one, and batches drained from a full queue fall far below it in both.
     """
     slowest_first = np.sort(latencies)[::-1]
-    yardstick = slowest_first[np.searchsorted(np.cumsum(slowest_first), _SLOW_SHARE * latencies.sum())]
+    time_so_far = np.cumsum(slowest_first)
+    yardstick = slowest_first[np.searchsorted(time_so_far, _SLOW_SHARE * latencies.sum())]
     return np.flatnonzero(latencies >= yardstick / 2) + 1

@@ -13,6 +13,12 @@ _ENOUGH_REFILLS = 3
 
 @dataclass(frozen=True)
 class Timing:
+    """A trial's figures of time.
+
+    `samples` and `seconds` cover the whole window. `basis` and `cycles` are as in `Steady`, for the rank whose rate is
+    least certain. `too_short` says that some rank's window held too few cycles for its rate to be trusted.
+    """
+
     samples: int
     seconds: float
     basis: str
@@ -22,46 +28,58 @@ class Timing:
 
 
 def time_trial(records: Sequence[Record], *, has_step: bool, fixed_work: bool = False) -> Timing:
-    """With `fixed_work`, a window of so many rows, a rank that is done early stands idle until the last one is."""
+    """Compute a trial's figures from one record for each rank, using only the steady stretch of each.
+
+    `fixed_work` says that the window was a number of rows. A rank that is done early then counts as idle until the
+    last one is done.
+    """
     stretches = [_steady(record) for record in records]
-    parts = [(record, slice(steady.start, steady.stop)) for record, steady in zip(records, stretches, strict=True)]
-    latencies = [np.diff(record.ends, prepend=0)[part] for record, part in parts]
-    rates = [r.sizes[r.window][part].sum() / own.sum() for (r, part), own in zip(parts, latencies, strict=True)]
     seconds = max(record.ends[-1] for record in records)
-    total = sum(
-        rate * (record.ends[-1] / seconds if fixed_work else 1) for rate, record in zip(rates, records, strict=True)
-    )
-    pooled = np.concatenate(latencies)
-    spent = {
-        name: sum(getattr(r, name)[part].sum() for r, part in parts)
-        for name in ("fetch", "transfer", "densify", "step")
-    }
+    latencies_by_rank = []
+    rates = []
+    total_rate = 0.0
+    spent = dict.fromkeys(("fetch", "transfer", "densify", "step"), 0.0)
+    for record, steady in zip(records, stretches, strict=True):
+        batches = slice(steady.start, steady.stop)
+        rank_latencies = np.diff(record.ends, prepend=0)[batches]
+        latencies_by_rank.append(rank_latencies)
+        rate = record.sizes[record.window][batches].sum() / rank_latencies.sum()
+        rates.append(rate)
+        busy_share = record.ends[-1] / seconds if fixed_work else 1
+        total_rate += rate * busy_share
+        for phase in spent:
+            spent[phase] += getattr(record, phase)[batches].sum()
+    latencies = np.concatenate(latencies_by_rank)
 
     metrics = {
-        "samples_per_sec": total,
-        "us_per_sample": 1e6 / total,
+        "samples_per_sec": total_rate,
+        "us_per_sample": 1e6 / total_rate,
         "open_seconds": max(record.open_seconds for record in records),
         "first_batch_seconds": max(record.first_batch_seconds for record in records),
-        **{f"latency_p{percent}_ms": 1000 * np.percentile(pooled, percent) for percent in (50, 95, 99)},
-        **{f"{name}_ms": 1000 * spent[name] / len(pooled) for name in ("fetch", "transfer", "densify")},
     }
+    for percent in (50, 95, 99):
+        metrics[f"latency_p{percent}_ms"] = 1000 * np.percentile(latencies, percent)
+    for phase in ("fetch", "transfer", "densify"):
+        metrics[f"{phase}_ms"] = 1000 * spent[phase] / len(latencies)
     if has_step:
-        share = min(1.0, spent["step"] / pooled.sum())
-        metrics |= {"compute_ms": 1000 * spent["step"] / len(pooled), "compute_share": share, "wait_share": 1 - share}
+        metrics["compute_ms"] = 1000 * spent["step"] / len(latencies)
+        metrics["compute_share"] = min(1.0, spent["step"] / latencies.sum())
+        metrics["wait_share"] = 1 - metrics["compute_share"]
     if len(records) > 1:
         metrics["slowest_rank_samples_per_sec"] = min(rates)
-    weakest = min(stretches, key=lambda steady: (steady.basis == "epochs", steady.cycles))
+    least_certain = min(stretches, key=lambda steady: (steady.basis == "epochs", steady.cycles))
     return Timing(
         samples=int(sum(record.sizes[record.window].sum() for record in records)),
         seconds=float(seconds),
-        basis=weakest.basis,
-        cycles=weakest.cycles,
+        basis=least_certain.basis,
+        cycles=least_certain.cycles,
         metrics={name: float(value) for name, value in metrics.items()},
         too_short=any(map(_too_short, records, stretches)),
     )
 
 
 def _steady(record: Record) -> Steady:
+    """The steady stretch of a rank's window. Its start and end count as cuts if an epoch started or ended there."""
     epochs = record.epochs[record.window]
     cuts = np.flatnonzero(np.diff(epochs)) + 1
     if record.starts_with_epoch:

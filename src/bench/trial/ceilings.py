@@ -4,8 +4,9 @@ import functools
 import mmap
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -15,13 +16,16 @@ from bench.io.disk import files_under
 
 LEAST_STORE_BYTES = 2**26  # A smaller store may sit in the CPU's caches, where neither limit holds.
 _COPY_BYTES, _COPY_ROUNDS = 2**28, 5
-_READ_BYTES, _MOST_READS, _READS_AT_ONCE, _READ_SECONDS = 2**21, 256, 16, 1.0
-_disks: dict[int, float | None] = {}
+_READ_BYTES = 2**21
+_MOST_READS = 256
+_READS_AT_ONCE = 16
+_MOST_READ_SECONDS = 1.0
+_speed_by_device: dict[int, float | None] = {}
 
 
 @functools.cache
 def copy_bytes_per_sec(threads: int) -> float:
-    """The best of a few copies between buffers that are already paged in."""
+    """The speed of copying memory with so many threads: the best of a few copies between buffers that are paged in."""
     source, target = np.ones((2, threads, _COPY_BYTES // threads), np.uint8)
     seconds = []
     with ThreadPoolExecutor(threads) as pool:
@@ -33,31 +37,43 @@ def copy_bytes_per_sec(threads: int) -> float:
 
 
 def disk_bytes_per_sec(paths: Sequence[Path]) -> float | None:
-    """Once for each file system. None where files cannot be read past the page cache, or are too small to tell."""
-    if _disks.get(device := paths[0].stat().st_dev) is None:
-        try:
-            _disks[device] = _read_directly(paths) if hasattr(os, "O_DIRECT") else None
-        except OSError:
-            return None
-    return _disks[device]
+    """The speed of reading these files past the page cache, measured once for each file system.
+
+    It is None where files cannot be read that way, or are too small to tell.
+    """
+    device = paths[0].stat().st_dev
+    if _speed_by_device.get(device) is None and hasattr(os, "O_DIRECT"):
+        with suppress(OSError):
+            _speed_by_device[device] = _time_direct_reads(paths)
+    return _speed_by_device.get(device)
 
 
-def _read_directly(paths: Sequence[Path]) -> float | None:
-    every = ((file, at) for file in files_under(paths) for at in range(0, file.stat().st_size, _READ_BYTES))
-    reads, started = list(islice(every, _MOST_READS)), time.perf_counter()
+def _time_direct_reads(paths: Sequence[Path]) -> float | None:
+    reads = list(islice(_all_reads(paths), _MOST_READS))
+    started = time.perf_counter()
 
-    def read(own: list[tuple[Path, int]]) -> int:
-        aligned, total = mmap.mmap(-1, _READ_BYTES), 0
-        for file, offset in own:
+    def read_share(thread: int) -> int:
+        buffer = mmap.mmap(-1, _READ_BYTES)  # O_DIRECT needs memory that is aligned, as a map is.
+        n_bytes = 0
+        for file, offset in reads[thread::_READS_AT_ONCE]:
             descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
             try:
-                total += os.preadv(descriptor, [aligned], offset)
+                n_bytes += os.preadv(descriptor, [buffer], offset)
             finally:
                 os.close(descriptor)
-            if time.perf_counter() - started > _READ_SECONDS:
+            if time.perf_counter() - started > _MOST_READ_SECONDS:
                 break
-        return total
+        return n_bytes
 
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        total = sum(pool.map(read, (reads[first::_READS_AT_ONCE] for first in range(_READS_AT_ONCE))))
-    return total / (time.perf_counter() - started) if total >= _READS_AT_ONCE * _READ_BYTES else None
+        total_bytes = sum(pool.map(read_share, range(_READS_AT_ONCE)))
+    if total_bytes < _READS_AT_ONCE * _READ_BYTES:
+        return None
+    return total_bytes / (time.perf_counter() - started)
+
+
+def _all_reads(paths: Sequence[Path]) -> Iterator[tuple[Path, int]]:
+    """The file and offset of each read that it would take to read everything."""
+    for file in files_under(paths):
+        for offset in range(0, file.stat().st_size, _READ_BYTES):
+            yield file, offset

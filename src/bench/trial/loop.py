@@ -21,11 +21,18 @@ from bench.workloads.window import Hooks, Window
 
 # The batches of a window that the audit samples. However long it turns out to be, they lie all over it, and are few.
 _SAMPLED = frozenset(3**power for power in range(10))
-_BATCHES_AFTER, _SECONDS_AFTER = 4, 0.25
-_BYTES_PER_BATCH = 8 * (3 + len(COLUMNS))
+_BATCHES_AFTER, _SECONDS_AFTER = 4, 0.25  # The most to spend on looking past the window's end.
+_COUNTS_PER_BATCH = 3  # Its epoch, its rows, and how many row numbers came with it.
+_NUMBER_BYTES = 8
+_BYTES_PER_BATCH = _NUMBER_BYTES * (_COUNTS_PER_BATCH + len(COLUMNS))
 
 
 class Loop:
+    """Runs one rank of one trial: the first batch, the warm-up and the timed window.
+
+    `epochs` gives the loader's batches for each epoch. `step`, if any, stands in for training after each batch.
+    """
+
     def __init__(
         self,
         epochs: Epochs,
@@ -34,19 +41,29 @@ class Loop:
         step: Step | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._epochs, self._delivery, self._hooks, self._step, self._clock = epochs, delivery, hooks, step, clock
+        self._epochs = epochs
+        self._delivery = delivery
         self._device = delivery.device
-        self._batches: Generator[Delivered] | None = None
-        self._count, self._epoch, self._epoch_began = 0, -1, 0
-        self._finished: list[int] = []
-        self._paused = 0.0
-        self._sizes = array("q")  # For each batch: its epoch, its rows, and the row numbers that came with it.
-        self._rows, self._labels = Numbers(), Numbers()
+        self._hooks = hooks
+        self._step = step
+        self._clock = clock
+
+        self._batches: Generator[Delivered] | None = None  # The rest of the current epoch. None between epochs.
+        self._n_batches = 0
+        self._epoch = -1
+        self._first_batch_of_epoch = 0
+        self._finished_epochs: list[int] = []
+        self._paused_seconds = 0.0  # Spent in `before_epoch`, which is off the clock.
+
+        self._counts = array("q")
+        self._rows = Numbers()
+        self._labels = Numbers()
         self._latest: Delivered | None = None
         self._samples: defaultdict[str, Sample] = defaultdict(Sample)
-        self._kept_bytes = 0
+        self._kept_bytes = 0  # The size of these notes, which is not charged to the loader.
 
     def run(self, window: Window, warmup_seconds: float) -> Record:
+        """Warm up, time the window, and return all that was noted. Call it once."""
         try:
             return self._run(window, warmup_seconds)
         finally:
@@ -55,8 +72,10 @@ class Loop:
     def _run(self, window: Window, warmup_seconds: float) -> Record:
         opened = self._now()
         self._pull(Window(samples=1))
-        first_batch_seconds = self._settled() - opened
-        layout = self._sample_latest()
+        first_batch_seconds = self._now_synchronized() - opened
+        self._sample_latest()
+        assert self._latest is not None
+        layout = "dense" if self._latest.x.layout == torch.strided else "sparse"
         gc.freeze()  # Later collections pass over all that was set up so far, and stay short.
         self._hooks.meet_ranks()
 
@@ -70,26 +89,28 @@ class Loop:
                 self._leave_epoch()
                 self._hooks.epoch_abandoned()
             self._hooks.meet_ranks()
-        starts_with_epoch, first = self._batches is None, self._count
+        starts_with_epoch = self._batches is None
+        window_start = self._n_batches
         self._hooks.window_starts()
-        self._paused = 0.0
-        started = self._settled()
+        self._paused_seconds = 0.0
+        started = self._now_synchronized()
         timeline = start_timeline(self._device)
         self._pull(window, timeline, look_ahead=True)
-        seconds = self._settled() - started
+        seconds = self._now_synchronized() - started
         self._hooks.window_ended()
         times = timeline.columns()
-        times["ends"][-1] = max(times["ends"][-1], seconds)
+        times["ends"][-1] = max(times["ends"][-1], seconds)  # The last batch lasts until the clock has stopped.
 
-        if self._count - first - 1 not in _SAMPLED:
+        n_timed = self._n_batches - window_start
+        if n_timed - 1 not in _SAMPLED:  # The window's last batch is always sampled, but only once.
             self._sample_latest()
-        self._look_past_window(seconds / (self._count - first))
-        epochs, sizes, numbered = np.array(self._sizes).reshape(-1, 3).T
+        self._look_past_window(seconds / n_timed)
+        epochs, sizes, numbered = np.array(self._counts).reshape(-1, _COUNTS_PER_BATCH).T
         return Record(
             epochs=epochs,
             sizes=sizes,
             numbered=numbered,
-            window_start=first,
+            window_start=window_start,
             ends=times["ends"],
             fetch=times["fetch"],
             transfer=times["transfer"],
@@ -98,7 +119,7 @@ class Loop:
             rows=self._rows.drain(),
             labels=self._labels.drain(),
             samples={name: sample.read() for name, sample in self._samples.items()},
-            finished_epochs=np.array(self._finished, np.int64),
+            finished_epochs=np.array(self._finished_epochs, np.int64),
             starts_with_epoch=starts_with_epoch,
             layout=layout,
             first_batch_seconds=first_batch_seconds,
@@ -109,10 +130,16 @@ class Loop:
 
     def _pull(self, window: Window, timeline: Timeline | None = None, *, look_ahead: bool = False) -> None:
         """Deliver batches until a limit of the window is reached. They are timed if there is a `timeline`."""
-        clock, mark, step, progress = self._clock, self._device.mark, self._step, self._hooks.progress
+        # Looked up once, since the loop below is timed.
+        clock = self._clock
+        mark = self._device.mark
+        step = self._step
+        progress = self._hooks.progress
+
         self._delivery.look_ahead = look_ahead
         deadline = self._now() + window.seconds if window.seconds < math.inf else math.inf
-        wanted, first = window.samples, self._count
+        rows_left = window.samples
+        first_batch = self._n_batches
         while True:
             if self._batches is None:
                 self._batches = self._begin_epoch()
@@ -120,25 +147,26 @@ class Loop:
                 if step:
                     step(batch.x, batch.labels)
                 if timeline:
-                    timeline.add(batch.times, mark(), self._paused)
-                size, numbered = batch.x.shape[0], self._rows.append(batch.rows)
-                labelled = 0 if batch.given_labels is None else self._labels.append(batch.given_labels)
-                self._sizes.fromlist([self._epoch, size, numbered])
+                    timeline.add(batch.times, mark(), self._paused_seconds)
+                n_rows = batch.x.shape[0]
+                n_numbers = self._rows.append(batch.rows)
+                n_labels = 0 if batch.given_labels is None else self._labels.append(batch.given_labels)
+                self._counts.fromlist([self._epoch, n_rows, n_numbers])
                 self._latest = batch
-                if timeline and self._count - first in _SAMPLED:
+                if timeline and self._n_batches - first_batch in _SAMPLED:
                     self._sample_latest()
-                self._count += 1
-                self._kept_bytes += 8 * (numbered + labelled) + _BYTES_PER_BATCH
+                self._n_batches += 1
+                self._kept_bytes += _NUMBER_BYTES * (n_numbers + n_labels) + _BYTES_PER_BATCH
                 progress(self._kept_bytes)
-                wanted -= size
-                if wanted <= 0 or clock() - self._paused >= deadline:
+                rows_left -= n_rows
+                if rows_left <= 0 or clock() - self._paused_seconds >= deadline:
                     return
             self._end_epoch()
             if window.one_epoch:
                 return
 
     def _look_past_window(self, seconds_per_batch: float) -> None:
-        """A few more batches, if they are cheap, tell whether the epoch had ended and whether the next repeats it.
+        """Take a few more batches if they are cheap, to learn whether the epoch had ended and the next repeats it.
 
         One that was fetched ahead is always taken, since its bytes have been counted.
         """
@@ -153,40 +181,46 @@ class Loop:
             self._device.synchronize()
             stopped = self._clock()
             self._hooks.before_epoch()
-            self._paused += self._clock() - stopped
-        self._epoch, self._epoch_began = self._epoch + 1, self._count
+            self._paused_seconds += self._clock() - stopped
+        self._epoch += 1
+        self._first_batch_of_epoch = self._n_batches
         return self._delivery.deliver(self._fetch(self._epoch))
 
     def _fetch(self, epoch: int) -> Iterator[Batch]:
-        """A generator, so that starting the epoch counts towards fetching its first batch."""
+        """The loader's batches. It is a generator, so that starting the epoch counts towards fetching the first."""
         yield from self._epochs(epoch)
 
     def _end_epoch(self) -> None:
-        if self._count == self._epoch_began:
+        """Note that the loader has given its epoch's last batch."""
+        if self._n_batches == self._first_batch_of_epoch:
             raise Unsupported(
                 "An epoch gave no batch. The rows are too few for batch_size with drop_last=true, "
                 "or too few for this loader to share them between the ranks."
             )
-        self._finished.append(self._epoch)
+        self._finished_epochs.append(self._epoch)
         self._batches = None
 
     def _leave_epoch(self) -> None:
+        """Abandon the current epoch, if there is one."""
         if self._batches is not None:
             self._batches.close()
             self._batches = None
 
-    def _sample_latest(self) -> str:
-        """Keep some values of the latest batch for the audit, and name its layout."""
-        assert self._latest is not None
-        batch, rows = self._latest, self._rows.latest(self._sizes[-1])
+    def _sample_latest(self) -> None:
+        """Keep some values of the latest batch for the audit."""
+        batch = self._latest
+        assert batch is not None
+        n_numbers = self._counts[-1]
+        rows = self._rows.latest(n_numbers)
         for name, tensor in (batch.extras | {"x": batch.x}).items():
             if tensor.ndim:
                 self._kept_bytes += self._samples[name].add(tensor, rows)
-        return "dense" if batch.x.layout == torch.strided else "sparse"
 
     def _now(self) -> float:
-        return self._clock() - self._paused
+        """The time, without the pauses."""
+        return self._clock() - self._paused_seconds
 
-    def _settled(self) -> float:
+    def _now_synchronized(self) -> float:
+        """The time once the device has done all its work."""
         self._device.synchronize()
         return self._now()

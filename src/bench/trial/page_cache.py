@@ -12,16 +12,22 @@ import psutil
 from bench.io.disk import files_under
 
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "9p", "fuse.", "virtiofs")
+_MOST_MEMORY_SHARE = 0.9  # A store that would take more of the memory is not warmed, even on request.
+# With disk reads under the first share of the delivered rows' stored size, a case was warm. From the second on, cold.
+_WARM_READ_SHARE, _COLD_READ_SHARE = 0.05, 0.5
 
 
 def choose(asked: str, epoch_bytes: int, memory_bytes: int) -> str:
-    """What to attempt. Reading in a store that cannot stay in memory would only waste time."""
+    """The state to attempt: "warm", "cold" or "asis". Warming a store that cannot stay in memory only wastes time."""
     if asked == "auto":
         return "warm" if epoch_bytes <= memory_bytes // 2 else "asis"
-    return "asis" if asked == "warm" and epoch_bytes > 0.9 * memory_bytes else asked
+    if asked == "warm" and epoch_bytes > _MOST_MEMORY_SHARE * memory_bytes:
+        return "asis"
+    return asked
 
 
 def warm(paths: Iterable[Path]) -> None:
+    """Read every file once, so that it is in the page cache."""
     buffer = bytearray(2**20)
     for path in files_under(paths):
         with path.open("rb", buffering=0) as file:
@@ -30,7 +36,10 @@ def warm(paths: Iterable[Path]) -> None:
 
 
 def evict(paths: Iterable[Path]) -> None:
-    """tmpfs and what other processes have mapped stay, and so does everything on a system without posix_fadvise."""
+    """Drop the files from the page cache.
+
+    Files on tmpfs and pages that other processes have mapped stay, and so does everything without posix_fadvise.
+    """
     if not hasattr(os, "posix_fadvise"):
         return
     files = list(files_under(paths))
@@ -43,13 +52,17 @@ def evict(paths: Iterable[Path]) -> None:
 
 
 def _release_mapped(names: set[str]) -> None:
-    """The kernel evicts no page that is mapped. This process's shared maps stay valid, and fault them in anew."""
+    """Release the pages of this process's shared maps of these files, since the kernel evicts no page that is mapped.
+
+    The maps stay valid, and fault their pages in anew.
+    """
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     with suppress(FileNotFoundError):
         for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-            extent, rights, *_, name = line.split(maxsplit=5)
-            if name in names and rights.endswith("s"):
+            extent, permissions, *_, name = line.split(maxsplit=5)
+            is_shared = permissions.endswith("s")
+            if name in names and is_shared:
                 start, stop = (int(address, 16) for address in extent.split("-"))
                 madvise(start, stop - start, mmap.MADV_DONTNEED)
 
@@ -60,14 +73,19 @@ def reached(attempted: str, read_share: float | None, path: Path) -> str:
         return "asis"
     if read_share is None:
         return "unconfirmed"
-    if read_share < 0.05:
+    if read_share < _WARM_READ_SHARE:
         # Lustre and GPFS do not count their reads here, so that silence proves nothing.
         return "unconfirmed" if attempted == "cold" and on_network(path) else "warm"
-    if read_share < 0.5:
+    if read_share < _COLD_READ_SHARE:
         return "mixed"
     return "cold (client)" if on_network(path) else "cold"
 
 
 def on_network(path: Path) -> bool:
+    """Whether the path lies on a network file system."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(_NETWORK)
+    if not mounts:
+        return False
+    # Reversed, because of two mounts at one point the later hides the earlier.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return innermost.fstype.startswith(_NETWORK)

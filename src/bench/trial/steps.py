@@ -10,10 +10,11 @@ from bench.delivery.device import Device
 
 type Step = Callable[[torch.Tensor, torch.Tensor | None], None]  # Given a batch and its labels, on the device.
 
-_HIDDEN = 128
+_HIDDEN_UNITS = 128
 
 
 def make_step(model: str | None, step_ms: float, stored: Stored, device: Device) -> Step | None:
+    """A step that trains `model` on a batch and then idles for `step_ms`, or None if neither is asked for."""
     if not model and not step_ms:
         return None
     train = _mlp(stored, device) if model else None
@@ -31,7 +32,7 @@ def make_step(model: str | None, step_ms: float, stored: Stored, device: Device)
 def _mlp(stored: Stored, device: Device) -> Step:
     """A forward pass, a backward pass and an update of a classifier with one hidden layer."""
     classes = max(2, len(stored.categories))
-    model = nn.Sequential(nn.Linear(stored.shape[1], _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes))
+    model = nn.Sequential(nn.Linear(stored.shape[1], _HIDDEN_UNITS), nn.ReLU(), nn.Linear(_HIDDEN_UNITS, classes))
     optimizer = torch.optim.Adam(model.to(device.torch_device).parameters())
 
     def train(x: torch.Tensor, labels: torch.Tensor | None) -> None:
@@ -40,7 +41,8 @@ def _mlp(stored: Stored, device: Device) -> Step:
         else:
             targets = labels.long()
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x.to_dense().flatten(1)), targets, ignore_index=-1).backward()  # type: ignore[no-untyped-call]
+        loss = nn.functional.cross_entropy(model(x.to_dense().flatten(1)), targets, ignore_index=-1)
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
     return train

@@ -14,17 +14,19 @@ COLUMNS = ("ends", "fetch", "transfer", "densify", "step")
 
 
 class Timeline:
-    """Time starts when it is made. On the CPU, marks are seconds already."""
+    """The `COLUMNS` of each batch, counted from when the timeline was made. On the CPU, marks are seconds already."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._start = device, device.mark()
+        self._device = device
+        self._start = device.mark()
         self._seconds = array("d")
 
     def add(self, times: Times, stepped: Mark, paused: float) -> None:
-        """`paused` is the time that has been spent off the clock so far."""
-        fetch, pinning, began, copied, arrived, finished = times
+        """Note a batch. `stepped` marks the end of its step, and `paused` is the time spent off the clock so far."""
+        fetch, pin, copy_began, copy_ended, finish_began, finish_ended = times
         end = stepped - self._start - paused
-        self._seconds.fromlist([end, fetch, pinning + copied - began, finished - arrived, stepped - finished])
+        transfer = pin + copy_ended - copy_began
+        self._seconds.fromlist([end, fetch, transfer, finish_ended - finish_began, stepped - finish_ended])
 
     def columns(self) -> dict[str, NDArray[np.float64]]:
         """Seconds for each batch, under the names that a `Record` has for them. The device must be idle."""
@@ -32,12 +34,13 @@ class Timeline:
 
 
 class EventTimeline(Timeline):
-    """On a GPU, marks are events. Each batch's are read and dropped as soon as delivery has waited for them."""
+    """A timeline for a GPU. Each batch's events are read and dropped as soon as delivery has waited for them."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._unread: deque[tuple[Times, Mark, float]] = deque()
-        self._previous, self._elapsed = self._start, 0.0
+        self._previous_end = self._start
+        self._elapsed = 0.0
 
     def add(self, times: Times, stepped: Mark, paused: float) -> None:
         self._unread.append((times, stepped, paused))
@@ -50,14 +53,18 @@ class EventTimeline(Timeline):
         return super().columns()
 
     def _read_oldest(self) -> None:
-        (fetch, pinning, began, copied, arrived, finished), stepped, paused = self._unread.popleft()
+        times, stepped, paused = self._unread.popleft()
+        fetch, pin, copy_began, copy_ended, finish_began, finish_ended = times
         between = self._device.seconds_between
-        # Lap by lap, because CUDA gives times in float32, which is too coarse for a long window.
-        self._elapsed += between(self._previous, stepped)
-        self._previous = stepped
-        transfer, densify = pinning + between(began, copied), between(arrived, finished)
-        self._seconds.fromlist([self._elapsed - paused, fetch, transfer, densify, between(finished, stepped)])
+        # Summed batch by batch, because CUDA gives times in float32, which is too coarse for a long window.
+        self._elapsed += between(self._previous_end, stepped)
+        self._previous_end = stepped
+        transfer = pin + between(copy_began, copy_ended)
+        densify = between(finish_began, finish_ended)
+        step = between(finish_ended, stepped)
+        self._seconds.fromlist([self._elapsed - paused, fetch, transfer, densify, step])
 
 
 def start_timeline(device: Device) -> Timeline:
+    """A timeline that suits the device, and starts now."""
     return EventTimeline(device) if device.queues_work else Timeline(device)

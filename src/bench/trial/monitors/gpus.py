@@ -8,7 +8,7 @@ import pynvml
 
 
 class GpuGauge:
-    """GPUs are named by UUID, since NVML and CUDA number them differently. A figure that NVML lacks is left out."""
+    """Reads the use of some GPUs. They are named by UUID, since NVML and CUDA number them differently."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self._handles = []
@@ -18,6 +18,7 @@ class GpuGauge:
                 self._handles = [_handle(uuid) for uuid in uuids]
 
     def read(self) -> dict[str, float]:
+        """Their summed memory and mean utilisation. A figure that NVML lacks is left out."""
         reading: dict[str, float] = {}
         if self._handles:
             with suppress(pynvml.NVMLError):
@@ -29,7 +30,7 @@ class GpuGauge:
 
 
 def _handle(uuid: str) -> Any:
-    """torch gives the bare UUID. NVML wants a prefix, which is another for a MIG slice than for a whole GPU."""
+    """NVML's handle for the bare UUID that torch gives. NVML wants a prefix, which differs for a MIG slice."""
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except pynvml.NVMLError:

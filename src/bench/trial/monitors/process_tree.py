@@ -5,14 +5,16 @@ from pathlib import Path
 
 import psutil
 
-# psutil reads the entry of every process on the host, which takes milliseconds. Most Linux kernels just tell.
-_KERNEL_TELLS = Path("/proc/thread-self/children").exists()
+# To find children, psutil reads the entry of every process on the host, which takes milliseconds.
+# Most Linux kernels list them directly.
+_KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
+    """The process and all its descendants. The list is empty if it has ended."""
     try:
         root = psutil.Process(pid)
-        if not _KERNEL_TELLS:
+        if not _KERNEL_LISTS_CHILDREN:
             return [root, *root.children(recursive=True)]
     except psutil.Error:
         return []
@@ -20,5 +22,6 @@ def process_tree(pid: int) -> list[psutil.Process]:
     with suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                tree += [own for child in (thread / "children").read_text().split() for own in process_tree(int(child))]
+                for child in (thread / "children").read_text().split():
+                    tree += process_tree(int(child))
     return tree
