@@ -54,7 +54,7 @@ def tune():
 
 
 def report():
-    template = CaseFolder(Path(__file__).parents[1] / "tests/results/v1/campaign/0")
+    template = CaseFolder(Path(__file__).parents[1] / "tests/released/v1/campaign/0")
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as root:
         for number, (loader, size, count) in enumerate(itertools.product(range(10), range(25), range(20))):

@@ -8,7 +8,7 @@ from bench.results.folder import CaseFolder
 from bench.results.schema import Trial
 from bench.results.stats import summarise
 
-_TEMPLATE = CaseFolder(Path(__file__).parents[1] / "results" / "v1" / "campaign" / "0")
+_TEMPLATE = CaseFolder(Path(__file__).parents[1] / "released" / "v1" / "campaign" / "0")
 
 
 def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, **fields):

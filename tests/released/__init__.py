@@ -1,0 +1,66 @@
+"""What a release promised: programs written against it keep working, and what it stored opens whole.
+
+Each folder vN holds what one release wrote, and is never edited. save.py says how to add the next.
+"""
+
+import inspect
+import json
+import lzma
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+every_version = pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+
+HOME = "/home/me/project"  # In the saved files, it stands for the folder in which the release ran.
+DATABASE = "sqlite:///mlflow.db"
+# The dataset in data.tar.gz, and one pass over it.
+SAVED_DATA = ["dataset=tiny", "dataset.n_obs=60", "dataset.n_vars=20", "dataset.n_files=2", "data_dir=data"]
+ONE_EPOCH = ["n_samples=-1", "repeats=1", "workload.warmup_seconds=0"]
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def unpack(archive):
+    shutil.unpack_archive(archive, "data", filter="data")
+
+
+def restore(version):
+    """Make the working folder the one in which the release ran, with its campaigns, data and MLflow database."""
+    unpack(version / "data.tar.gz")
+    for name in ("campaign", "unfinished", "mine"):
+        shutil.copytree(version / name, name)
+    replace_in_files(Path("unfinished"), HOME, str(Path.cwd()))
+    Path("mlflow.db").write_bytes(lzma.decompress((version / "mlflow.db.xz").read_bytes()))
+    replace_in_database("mlflow.db", HOME, str(Path.cwd()))
+
+
+def replace_in_files(folder, old, new):
+    for file in folder.rglob("*"):
+        if file.suffix in (".json", ".yaml", ".log"):
+            file.write_text(file.read_text().replace(old, new))
+
+
+def replace_in_database(path, old, new):
+    columns = {"experiments": "artifact_location", "runs": "artifact_uri", "params": "value", "tags": "value"}
+    with closing(sqlite3.connect(path)) as database, database:
+        for table, column in columns.items():
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
+
+
+def parameters_of(function):
+    """In order, each parameter's kind, and its default if it has one: `{"seed": "KEYWORD_ONLY = 0"}`."""
+    return {
+        name: parameter.kind.name + ("" if parameter.default is parameter.empty else f" = {parameter.default!r}")
+        for name, parameter in inspect.signature(function).parameters.items()
+    }
+
+
+def rows_of(batches):
+    return [batch.rows.tolist() for batch in batches]

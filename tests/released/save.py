@@ -1,0 +1,221 @@
+"""Have a release write the fixtures that hold later code to its promises.
+
+For the next release, make tests/released/v2, and put in it `mine/` (the loaders of that release's docs), `campaign/`
+(a finished one, with a skipped case), and data.tar.gz and other-stores.tar.gz (data folders, as test_saved.py reads
+them). Those of v1 can be copied where the format is unchanged. Then, with the release's source unpacked in RELEASE:
+
+    PYTHONPATH=RELEASE/src:tests unshare -n python -m released.save RELEASE tests/released/v2
+
+That writes the rest. The release runs in a temporary folder, whose path and host name are then replaced. `unshare -n`
+keeps Deep Lake from calling home. v1 is commit 1b8bba0. Its `campaign/` and first two archives are a little older.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import io
+import json
+import lzma
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import chdir, closing, redirect_stdout
+from itertools import islice
+from pathlib import Path
+from unittest import mock
+
+import yaml
+from hydra.utils import get_object
+
+from bench import cli, load_results
+from bench.direct import DirectLoader
+from released import (
+    HOME,
+    ONE_EPOCH,
+    SAVED_DATA,
+    parameters_of,
+    read_json,
+    replace_in_database,
+    replace_in_files,
+    rows_of,
+    unpack,
+)
+
+COMMANDS = ["", "prepare", "tune", "report", "compare", "sync", "ui", "doctor", "cache"]  # "" measures.
+GROUPS = ["dataset", "loader", "store", "workload", "hardware"]
+HOST = {"name": "node1", "system": "Linux x86_64"}  # In place of the real ones.
+PLATES = "data/generated-*/*.h5ad"
+
+
+def run(*arguments):
+    with redirect_stdout(io.StringIO()) as out:
+        assert cli.main(arguments) == 0, arguments
+    return out.getvalue()
+
+
+def describe_config(conf):
+    def shown(*overrides):
+        return yaml.safe_load(run(*overrides, "--cfg", "job"))
+
+    def files(group):
+        return sorted((conf / group).glob("*.yaml"))
+
+    defaults = shown()
+    return {
+        "top": {key: value for key, value in defaults.items() if key not in GROUPS},
+        "groups": {
+            group: {file.stem: shown(f"{group}={file.stem}")[group] for file in files(group)} for group in GROUPS
+        },
+        "default_options": {group: defaults[group] for group in GROUPS},
+        "sweeps": {file.stem: yaml.safe_load(file.read_text()) for file in files("sweep")},
+        "tune": yaml.safe_load((conf / "tune.yaml").read_text()),
+    }
+
+
+def describe_callable(thing):
+    described = {}
+    if isinstance(thing, type) and issubclass(thing, Exception):
+        described["is_exception"] = True
+    else:
+        described["parameters"] = parameters_of(thing)
+    if dataclasses.is_dataclass(thing):
+        described["fields"] = [field.name for field in dataclasses.fields(thing)]
+    return described
+
+
+def describe_export(thing):
+    described = describe_callable(thing)
+    if isinstance(thing, type):
+        names = [name for name in vars(thing) if not name.startswith("_") or name in ("__iter__", "__len__")]
+        members = {name: getattr(thing, name) for name in sorted(names)}
+        described["members"] = {
+            name: parameters_of(member) if inspect.isfunction(member) else None for name, member in members.items()
+        }
+    return described
+
+
+def describe_command(command):
+    """The flags and subcommands in the command's parser, each with its choices."""
+    parsers = []
+
+    def stop(parser, *_, **__):
+        parsers.append(parser)
+        raise KeyboardInterrupt
+
+    with mock.patch.multiple(argparse.ArgumentParser, parse_known_args=stop, parse_known_intermixed_args=stop):
+        cli.main(command.split())
+    words = {"-h": [], "--help": []} | ({} if command else {"help": [], "--version": []})
+    for action in parsers[0]._actions:
+        if command != "tune" or action.dest not in ("cfg", "info"):  # It parses these two only to refuse them.
+            words |= {flag: list(action.choices or ()) for flag in action.option_strings}
+        if not action.option_strings:
+            words |= {choice: [] for choice in action.choices or ()}
+    return words
+
+
+def describe_interface(conf):
+    config = describe_config(conf)
+    targets = {option.get("_target_") for group in config["groups"].values() for option in group.values()} - {None}
+    modules = [importlib.import_module(name) for name in ("bench", "bench.direct")]
+    return {
+        "config": config,
+        "targets": {target: describe_callable(get_object(target)) for target in sorted(targets)},
+        "exports": {
+            module.__name__: {name: describe_export(getattr(module, name)) for name in module.__all__}
+            for module in modules
+        },
+        "direct_loader_attributes": [name for name in vars(DirectLoader(PLATES)) if not name.startswith("_")],
+        "result_columns": list(load_results("campaign").columns),
+        "commands": {command: describe_command(command) for command in COMMANDS},
+    }
+
+
+def direct_states():
+    """For each set of arguments, a state from the middle of epoch 1, and what each rank gave when it resumed."""
+    saved = []
+    blocks = {"block_size": 4, "buffer_size": 16, "seed": 3}
+    for settings in ({}, blocks, {"world_size": 2}, blocks | {"world_size": 2, "drop_last": True}):
+        arguments = {"paths": PLATES, "batch_size": 8, **settings}
+        loader = DirectLoader(**arguments, rank=0)
+        loader.set_epoch(1)
+        rows_of(islice(loader, len(loader) // 2))
+        state, ranks = loader.state_dict(), []
+        for rank in range(settings.get("world_size", 1)):
+            resumed = DirectLoader(**arguments, rank=rank)
+            resumed.load_state_dict(state)
+            ranks.append({"rest_of_epoch": rows_of(resumed), "next_epoch": rows_of(resumed)})
+        saved.append({"arguments": arguments, "state": state, "ranks": ranks})
+    return saved
+
+
+def save_unfinished(version):
+    """A campaign of two cases, killed as the second begins."""
+    arguments = [*SAVED_DATA, *ONE_EPOCH, "batch_size=8", "loader=scdataset", "loader.block_size=2,4"]
+    arguments += ["loader.num_workers=0", "hardware=cpu", "hydra.sweep.dir=unfinished", "-m"]
+    command = [sys.executable, "-m", "bench", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        said = b""
+        while b"[2/2]" not in said:
+            said += (chunk := process.stderr.read1())
+            assert chunk, said
+        os.killpg(process.pid, signal.SIGKILL)
+    folder = shutil.copytree("unfinished", version / "unfinished")
+    replace_in_files(folder, str(Path.cwd()), HOME)
+    host = read_json(folder / "0" / "result.json")["host"]
+    for key, value in HOST.items():
+        replace_in_files(folder, f'"{key}": "{host[key]}"', f'"{key}": "{value}"')
+    write_json(version / "unfinished.json", arguments)
+
+
+def save_database(version):
+    """It holds the finished campaign, and the one case of the other that ended."""
+    run("sync", "campaign", "--tracking-uri", "sqlite:///mlflow.db")
+    replace_in_database("mlflow.db", str(Path.cwd()), HOME)
+    with closing(sqlite3.connect("mlflow.db", autocommit=True)) as database:
+        for key, value in HOST.items():
+            database.execute("UPDATE tags SET value = ? WHERE key = ?", (value, f"host.{key}"))
+        database.execute("VACUUM")  # Or the old text stays in free pages.
+    (version / "mlflow.db.xz").write_bytes(lzma.compress(Path("mlflow.db").read_bytes()))
+
+
+def save_stores(version):
+    """The formats that the other two archives lack."""
+    generated, images = SAVED_DATA[:-1], ["dataset=images", "dataset.n_obs=6", "dataset.size=8"]
+    run("prepare", *generated, "store=deeplake,deeplake_dense,h5ad", "store.compressor=gzip", "data_dir=more")
+    run("prepare", *images, "store=deeplake,png", "data_dir=more")
+
+    def without_owner(member):
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        return member
+
+    with tarfile.open(version / "more-stores.tar.gz", "w:gz") as archive:
+        for entry in sorted(Path("more").glob("[!.]*")):
+            archive.add(entry, entry.name, filter=without_owner)
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def main(release, version):
+    assert Path(cli.__file__).is_relative_to(release), f"{release}/src should come first in PYTHONPATH."
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ["PYTHONPATH"] = str(release / "src")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        unpack(version / "data.tar.gz")
+        shutil.copytree(version / "campaign", "campaign")
+        write_json(version / "interface.json", describe_interface(release / "conf"))
+        write_json(version / "direct-states.json", direct_states())
+        save_unfinished(version)
+        save_database(version)
+        save_stores(version)
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))

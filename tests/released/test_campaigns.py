@@ -1,0 +1,96 @@
+"""A release's MLflow database and its unfinished campaign can be carried on with."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import yaml
+
+from bench import load_results
+from bench.results.folder import CaseFolder
+from bench.tracking.tracker import Tracker
+from released import DATABASE, every_version, read_json, restore
+from support import runs_of
+
+pytestmark = every_version
+
+
+def tables():
+    with closing(sqlite3.connect("mlflow.db")) as database:
+        names = ("experiments", "runs", "tags", "params", "metrics")
+        return {name: {*database.execute(f"SELECT * FROM {name}")} for name in names}
+
+
+def runs_in(folder):
+    """The runs of the campaign in this folder, in the restored database."""
+    return runs_of(CaseFolder(Path(folder, "0")).read().campaign, database_uri())
+
+
+def database_uri():
+    """Absolute, since MLflow keeps one connection for each URI."""
+    return f"sqlite:///{Path.cwd()}/mlflow.db"
+
+
+def test_a_campaign_that_was_logged_is_not_logged_again(version, bench):
+    restore(version)
+    before = tables()
+    outcome = bench("sync", "campaign", "--tracking-uri", DATABASE)
+    assert outcome.status == 0, outcome.err
+    assert "Logged 0 new" in outcome.out
+    assert tables() == before
+
+
+def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(version, bench):
+    restore(version)
+    released = {run.info.run_id: run for run in runs_in("campaign")}
+    assert bench("sync", "campaign", "--tracking-uri", DATABASE, "--experiment", "today").status == 0
+    today = {run.data.tags["case_key"]: run for run in runs_in("campaign") if run.info.run_id not in released}
+    assert len(today) == len(released) == len(list(Path("campaign").glob("*/result.json")))
+    for old in released.values():
+        new = today[old.data.tags["case_key"]]
+        assert new.info.status == old.info.status
+        for kind in ("tags", "params", "metrics"):
+            assert getattr(new.data, kind).items() >= getattr(old.data, kind).items()
+
+
+def test_the_ui_finds_its_pages_in_the_database(version):
+    restore(version)
+    [latest] = runs_in("unfinished")
+    pages = Tracker(DATABASE, "loaderbench").pages()
+    assert f"experiments/{latest.info.experiment_id}/runs" in pages["Runs"]
+    assert latest.info.run_id in pages["Comparison"]
+
+
+def test_an_unfinished_campaign_is_read_reported_and_closed(version, bench):
+    restore(version)
+    done = read_json(Path("unfinished/0/result.json"))
+    table = load_results("unfinished")
+    assert list(table["loader.block_size"]) == [2, 4]
+    assert (table["status"][0], table["samples_per_sec"][0]) == ("ok", done["metrics"]["samples_per_sec"])
+
+    assert bench("report", "unfinished").status == 0
+    assert all(f"block_size={size}" in Path("unfinished/report.html").read_text() for size in (2, 4))
+
+    outcome = bench("sync", "unfinished", "--tracking-uri", DATABASE)
+    assert (outcome.status, outcome.statuses) == (1, ["failed"]), outcome.err
+    assert "resume=true" in outcome.results[0]["reason"]
+    assert sorted(run.data.tags["status"] for run in runs_in("unfinished")) == ["failed", "ok"]
+
+
+def test_resuming_runs_only_the_unfinished_case_and_records_all_that_the_release_did(version, bench):
+    restore(version)
+    done, pending = read_json(Path("unfinished/0/result.json")), read_json(Path("unfinished/1/pending.json"))
+    [old] = runs_in("unfinished")
+
+    outcome = bench(*read_json(version / "unfinished.json"), "resume=true", f"mlflow.tracking_uri={DATABASE}")
+    [result] = outcome.all_ok(1)
+    assert (result["key"], result["campaign"]) == (pending["key"], pending["campaign"])
+    assert [read_json(file) for file in sorted(Path("unfinished").glob("*/result.json"))] == [done, result]
+    assert result.keys() >= done.keys()
+    for name in ("conditions", "dataset", "audit", "config"):
+        assert result[name].keys() >= done[name].keys()
+    assert yaml.safe_load(Path("unfinished/1/.hydra/config.yaml").read_text())["loader"]["block_size"] == 4
+
+    [new] = [run for run in runs_in("unfinished") if run.info.run_id != old.info.run_id]
+    for kind in ("tags", "params", "metrics"):
+        assert getattr(new.data, kind).keys() >= getattr(old.data, kind).keys()

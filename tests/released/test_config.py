@@ -1,0 +1,102 @@
+"""A release's config groups, options, keys and defaults are still there. Additions are allowed."""
+
+import json
+from itertools import zip_longest
+
+import pytest
+import yaml
+
+from released import VERSIONS, every_version, read_json
+from support import ROOT, counts, write
+
+# Planning for these would open the source itself, so their keys are only composed.
+_ONLY_COMPOSED = ("lamin", "tahoe100m", "tiledb")
+# In place of the default, where there is none, or it needs a GPU or much disk.
+_GIVEN = {
+    "dataset.path": "a.h5ad",
+    "dataset.instance": "me/atlas",
+    "dataset.x_uri": "x",
+    "dataset.y_uri": "y",
+    "dataset.n_obs": 40,
+    "dataset.shape": [40, 4, 2],
+    "hardware.device": "cpu",
+    "dry_run": True,
+}
+
+
+def config_of(version):
+    return read_json(version / "interface.json")["config"]
+
+
+def selections():
+    """As few commands as choose every option once: each takes the next option of every group."""
+    for version in VERSIONS:
+        groups = config_of(version)["groups"]
+        for names in zip_longest(*groups.values()):
+            chosen = {group: name for group, name in zip(groups, names, strict=True) if name}
+            yield pytest.param(version, chosen, id="-".join([version.name, *chosen.values()]))
+
+
+def dotted(config, prefix=""):
+    flat = {}
+    for key, value in config.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def overrides(settings):
+    return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in settings.items()]
+
+
+def assert_has(config, settings):
+    today = dotted(config)
+    assert {key: today.get(key, "is gone") for key in settings} == settings
+
+
+def shown(bench, *arguments):
+    outcome = bench(*arguments, "--cfg", "job")
+    assert outcome.status == 0, outcome.err
+    return yaml.safe_load(outcome.out)
+
+
+@pytest.mark.parametrize(("version", "chosen"), list(selections()))
+def test_each_option_keeps_its_defaults_and_takes_each_key_as_an_override(version, chosen, bench):
+    released = config_of(version)
+    sections = {group: released["groups"][group][name] for group, name in chosen.items()}
+    defaults = dotted(released["top"] | released["default_options"] | sections)
+    options = [f"{group}={name}" for group, name in chosen.items()]
+    assert_has(shown(bench, *options), defaults)
+
+    settings = {key: _GIVEN.get(key, value) for key, value in defaults.items() if not key.endswith("_target_")}
+    if chosen.get("dataset") == "files":
+        write("a.h5ad", counts())
+    elif chosen.get("dataset") == "images":
+        settings["dataset.path"] = None
+    elif chosen.get("dataset") in _ONLY_COMPOSED:
+        source = {key: settings.pop(key) for key in list(settings) if key.startswith("dataset.")}
+        assert_has(shown(bench, options.pop(0), *overrides(source)), source)
+        options.append("dataset=tiny")
+    outcome = bench(*options, *overrides(settings))
+    assert (outcome.status, outcome.results) == (0, []), outcome.err
+
+
+@pytest.mark.parametrize("key", ["gone", "loader.gone", "hardware.gone", "mlflow.gone"])
+def test_a_dry_run_would_refuse_a_key_that_was_dropped(key, bench):
+    """Or the test above would prove nothing."""
+    assert bench("dataset=tiny", "dry_run=true", f"{key}=1").refused("gone")
+
+
+@every_version
+def test_each_sweep_keeps_its_grids(version):
+    for name, released in config_of(version)["sweeps"].items():
+        today = yaml.safe_load((ROOT / "conf" / "sweep" / f"{name}.yaml").read_text())
+        assert today.get("common") == released.get("common"), name
+        assert [grid for grid in released["grids"] if grid not in today["grids"]] == [], name
+
+
+@every_version
+def test_a_search_keeps_its_defaults_and_takes_each_key_as_an_override(version, bench):
+    released = config_of(version)["tune"]
+    assert_has(yaml.safe_load((ROOT / "conf" / "tune.yaml").read_text()), released)
+    outcome = bench("tune", "dataset=tiny", "loader=memory", "dry_run=true", *overrides(dotted(released, "tune.")))
+    assert outcome.status == 0, outcome.err

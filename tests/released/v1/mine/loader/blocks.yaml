@@ -1,0 +1,2 @@
+_target_: blocks.Blocks
+block_size: 64

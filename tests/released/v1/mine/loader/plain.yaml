@@ -1,0 +1,4 @@
+_target_: plain.Plain
+library: h5py
+memory_gb: 0
+rows_per_read: null

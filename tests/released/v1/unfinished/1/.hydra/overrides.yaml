@@ -1,0 +1,13 @@
+- dataset=tiny
+- loader=scdataset
+- hardware=cpu
+- dataset.n_obs=60
+- dataset.n_vars=20
+- dataset.n_files=2
+- data_dir='data'
+- n_samples=-1
+- repeats=1
+- workload.warmup_seconds=0
+- batch_size=8
+- loader.block_size=4
+- loader.num_workers=0
