@@ -1,6 +1,7 @@
 """annbatch: reads whole chunks of sharded zarr with threads, and shuffles them in a buffer."""
 
 import importlib.util
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,67 @@ import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.buffers import pinned_size
-from bench.io.anndata.groups import is_array, open_group
+from bench.io.anndata.groups import open_group
 from bench.loaders import snippets
 from bench.loaders.base import Loader
-from bench.loaders.rows import read_obs
-from bench.loaders.workers import data_loader, default_workers
+from bench.loaders.rows import rank_range, read_obs
+from bench.loaders.workers import QUEUED_BATCHES, default_workers
 from bench.schema import Count, Positive
 
+# The default buffer has this many rows, or fills an eighth of the memory if that is less.
 _BUFFER_ROWS = 16_384
+_BUFFERS_IN_MEMORY = 8
+_BUFFERS_FOR_A_WORKER = 3  # The room that a worker gets when their number is chosen.
+
+
+# `snippet` prints this function, so it may use nothing from this project or from the rest of this file.
+def build_loader(
+    groups: list[Any],
+    obs: list[Any] | None,
+    *,
+    batch_size: int,
+    chunk_size: int,
+    preload_nchunks: int,
+    shuffle: bool,
+    drop_last: bool,
+    seed: list[int],
+    mask: slice,
+    return_index: bool,
+    preload_to_gpu: bool,
+    to: str | None,
+    use_torch_loader: bool,
+    num_workers: int,
+) -> Any:
+    """An annbatch loader over the rows in `mask` of these zarr groups. `obs` has a data frame for each group."""
+    import annbatch
+    import anndata
+    import numpy as np
+    import zarr
+    from annbatch.samplers import RandomSampler, SequentialSampler
+
+    sizes = (chunk_size, preload_nchunks, batch_size)
+    if shuffle:
+        sampler = RandomSampler(*sizes, drop_last=drop_last, mask=mask, rng=np.random.default_rng(seed))
+    else:
+        sampler = SequentialSampler(*sizes, drop_last=drop_last, mask=mask)
+    nodes = [group["X"] for group in groups]
+    matrices = [node if isinstance(node, zarr.Array) else anndata.io.sparse_dataset(node) for node in nodes]
+    loader = annbatch.Loader(batch_sampler=sampler, return_index=return_index, preload_to_gpu=preload_to_gpu, to=to)
+    loader.add_datasets(matrices, obs=obs)
+    if not use_torch_loader:
+        return loader
+
+    from torch.utils.data import DataLoader
+
+    return DataLoader(
+        loader,
+        batch_size=None,
+        collate_fn=dict,  # The default would turn row numbers into tensors, which cost a shared-memory segment each.
+        num_workers=num_workers,
+        persistent_workers=num_workers > 0,
+        # zarrs 0.2 deadlocks in a child that was forked after its threads started.
+        multiprocessing_context="spawn" if num_workers else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -35,35 +89,20 @@ class Annbatch(Loader):
     preload: ClassVar[tuple[str, ...]] = ("annbatch",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        step = math.lcm(self.chunk_size, request.batch_size) // self.chunk_size
-        wanted = min(_BUFFER_ROWS, request.memory_bytes // 8 // stored.row_bytes) // self.chunk_size
-        nearest = max(1, round((self.preload_nchunks or wanted) / step)) * step
-        if self.preload_nchunks not in (None, nearest):
-            raise Unsupported(
-                f"annbatch needs chunk_size x preload_nchunks ({self.chunk_size} x {self.preload_nchunks}) to be a "
-                f"multiple of batch_size ({request.batch_size}). Try loader.preload_nchunks={nearest}."
-            )
-        workers = self.num_workers or 0
-        if workers and not self.use_torch_loader:
-            raise Unsupported("annbatch has workers only under a DataLoader. Add loader.use_torch_loader=true.")
-        can_split = request.shuffle and request.drop_last
-        if self.use_torch_loader and self.num_workers is None:
-            workers = default_workers(request, 3 * nearest * self.chunk_size * stored.row_bytes)
-            workers = workers if can_split else min(workers, 1)
-        if workers > 1 and not can_split:
-            raise Unsupported("annbatch needs shuffle=true and drop_last=true to use several workers.")
+        n_chunks = self._choose_buffer_chunks(stored, request)
+        workers = self._choose_workers(request, buffer_bytes=n_chunks * self.chunk_size * stored.row_bytes)
         can_preload = request.device != "cpu" and not workers and importlib.util.find_spec("cupy") is not None
         if self.preload_to_gpu and not can_preload:
             raise Unsupported("loader.preload_to_gpu needs a GPU, no workers, and CuPy (the extra cuda12 or cuda13).")
         to_gpu = can_preload if self.preload_to_gpu is None else self.preload_to_gpu
-        return replace(self, preload_nchunks=nearest, preload_to_gpu=to_gpu, num_workers=workers)
+        return replace(self, preload_nchunks=n_chunks, preload_to_gpu=to_gpu, num_workers=workers)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers = self.num_workers or 0
         rows = min(self.chunk_size * (self.preload_nchunks or 1), stored.shape[0])
         # CuPy rounds pinned memory up as torch does.
         buffer = pinned_size(rows * stored.row_bytes) if self.preload_to_gpu else rows * stored.row_bytes
-        queued = 2 * workers * min(request.batch_size, rows) * stored.row_bytes
+        queued = QUEUED_BATCHES * workers * min(request.batch_size, rows) * stored.row_bytes
         return Footprint(
             workers=workers,
             memory_bytes=max(1, workers) * 2 * buffer + queued,
@@ -71,44 +110,89 @@ class Annbatch(Loader):
             row_bytes=0 if self.preload_to_gpu else None,
         )
 
-    def snippet(self, stored: Stored, request: Request) -> str:
-        return snippets.annbatch(self, stored, request)
-
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from annbatch import Loader
-        from anndata.io import sparse_dataset
-
         groups = [open_group(path) for path in stored.paths]
-        loader = Loader(
-            batch_sampler=self._sampler(stored.shape[0], request),
-            return_index=not stored.row_column,
-            preload_to_gpu=bool(self.preload_to_gpu),
-            to="torch" if self.num_workers else None,  # Tensors leave a worker through shared memory.
-        ).add_datasets(
-            [group["X"] if is_array(group["X"]) else sparse_dataset(group["X"]) for group in groups],
-            obs=[read_obs(group, stored) for group in groups] if stored.label or stored.row_column else None,
-        )
-        if self.use_torch_loader:
-            # zarrs 0.2 deadlocks in a child that was forked after its threads started.
-            loader = data_loader(loader, self.num_workers, multiprocessing_context="spawn")
+        obs = [read_obs(group, stored) for group in groups] if stored.label or stored.row_column else None
+        loader = build_loader(groups, obs, **self._arguments(stored, request))
 
         def batches(epoch: int) -> Iterator[Batch]:
             for batch in loader:
                 rows = batch["obs"]["row"].to_numpy() if stored.row_column else batch["index"]
-                yield Batch(batch["X"], rows, batch["obs"]["label"].to_numpy(np.int64) if stored.label else None)
+                labels = batch["obs"]["label"].to_numpy(np.int64) if stored.label else None
+                yield Batch(batch["X"], rows, labels)
 
         yield batches
 
-    def _sampler(self, n_obs: int, request: Request) -> Any:
-        from annbatch.samplers import RandomSampler, SequentialSampler
+    def snippet(self, stored: Stored, request: Request) -> str:
+        """A script with the source of `build_loader` in it, which needs nothing from this project."""
+        obs = "None"
+        if stored.label:
+            obs = f'[anndata.io.read_elem(group["obs"])[[{stored.label!r}]] for group in groups]'
+        arguments = self._arguments(stored, request) | {"to": "torch"}
+        return f"""\
+from typing import Any
 
+import anndata
+import zarr
+
+zarr.config.set({{"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}})
+{snippets.assign_paths(stored)}
+
+
+{inspect.getsource(build_loader)}
+
+if __name__ == "__main__":
+    groups = [zarr.open_group(path, mode="r") for path in paths]
+    obs = {obs}
+    loader = {snippets.call("build_loader", arguments, "groups", "obs", depth=1)}
+    for batch in loader:
+        x, labels = batch["X"].to({request.device!r}), batch["obs"]"""
+
+    def _arguments(self, stored: Stored, request: Request) -> dict[str, Any]:
+        """The keyword arguments of `build_loader`."""
         # annbatch's DistributedSampler sets such a mask too, but leaves out the last n_obs % world_size rows.
-        mask = slice(request.rank * n_obs // request.world_size, (request.rank + 1) * n_obs // request.world_size)
-        if math.ceil((mask.stop - mask.start) / self.chunk_size) < max(1, self.num_workers or 0):
+        mask = rank_range(stored.shape[0], request)
+        workers = self.num_workers or 0
+        if math.ceil((mask.stop - mask.start) / self.chunk_size) < max(1, workers):
             raise Unsupported("There are fewer chunks than ranks and workers. Lower loader.chunk_size.")
-        sizes = (self.chunk_size, self.preload_nchunks, request.batch_size)
-        if not request.shuffle:
-            return SequentialSampler(*sizes, drop_last=request.drop_last, mask=mask)
-        rng = np.random.default_rng([request.seed, request.rank])
-        return RandomSampler(*sizes, drop_last=request.drop_last, mask=mask, rng=rng)
+        return {
+            "batch_size": request.batch_size,
+            "chunk_size": self.chunk_size,
+            "preload_nchunks": self.preload_nchunks,
+            "shuffle": request.shuffle,
+            "drop_last": request.drop_last,
+            "seed": [request.seed, request.rank],
+            "mask": mask,
+            "return_index": not stored.row_column,
+            "preload_to_gpu": bool(self.preload_to_gpu),
+            "to": "torch" if workers else None,  # Tensors leave a worker through shared memory.
+            "use_torch_loader": self.use_torch_loader,
+            "num_workers": workers,
+        }
+
+    def _choose_buffer_chunks(self, stored: Stored, request: Request) -> int:
+        """The value of `preload_nchunks`. annbatch needs the buffer to hold a whole number of batches."""
+        step = math.lcm(self.chunk_size, request.batch_size) // self.chunk_size
+        default_rows = min(_BUFFER_ROWS, request.memory_bytes // _BUFFERS_IN_MEMORY // stored.row_bytes)
+        wanted = self.preload_nchunks or default_rows // self.chunk_size
+        nearest = max(1, round(wanted / step)) * step
+        if self.preload_nchunks not in (None, nearest):
+            raise Unsupported(
+                f"annbatch needs chunk_size x preload_nchunks ({self.chunk_size} x {self.preload_nchunks}) to be a "
+                f"multiple of batch_size ({request.batch_size}). Try loader.preload_nchunks={nearest}."
+            )
+        return nearest
+
+    def _choose_workers(self, request: Request, buffer_bytes: int) -> int:
+        workers = self.num_workers or 0
+        if workers and not self.use_torch_loader:
+            raise Unsupported("annbatch has workers only under a DataLoader. Add loader.use_torch_loader=true.")
+        can_use_several = request.shuffle and request.drop_last
+        if self.use_torch_loader and self.num_workers is None:
+            workers = default_workers(request, _BUFFERS_FOR_A_WORKER * buffer_bytes)
+            if not can_use_several:
+                workers = min(workers, 1)
+        if workers > 1 and not can_use_several:
+            raise Unsupported("annbatch needs shuffle=true and drop_last=true to use several workers.")
+        return workers

@@ -10,7 +10,6 @@ import numpy as np
 
 from bench.contracts import Batch, Epochs, Request, Stored
 from bench.io.anndata.matrix import by_part, stack
-from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.rows import numbering, random_batches
 
@@ -20,12 +19,9 @@ class AnndataBacked(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")
     requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
 
-    def snippet(self, stored: Stored, request: Request) -> str:
-        return snippets.anndata_backed(stored, request)
-
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        number = numbering(stored)
+        rows_and_labels = numbering(stored)
         with ExitStack() as files:
             matrices = []
             for path in stored.paths:
@@ -37,7 +33,7 @@ class AnndataBacked(Loader):
             def batches(epoch: int) -> Iterator[Batch]:
                 for drawn in random_batches(stored.shape[0], request, epoch):
                     rows = np.sort(drawn)  # h5py reads dense rows only in ascending order.
-                    x = stack([matrices[part][own] for part, own in by_part(rows, lengths)])
-                    yield Batch(x, *number(rows))
+                    x = stack([matrices[part][part_rows] for part, part_rows in by_part(rows, lengths)])
+                    yield Batch(x, *rows_and_labels(rows))
 
             yield batches

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, Self
 
 from bench.contracts import Epochs, Footprint, Request, Stored
+from bench.loaders.snippets import adapter_script
 
 
 class Loader(ABC):
@@ -49,14 +50,9 @@ class Loader(ABC):
         return Footprint()
 
     def snippet(self, stored: Stored, request: Request) -> str:
-        """The Python that `bench tune` prints for its winner. By default it opens this adapter, as a trial does."""
-        return (
-            "from pathlib import PosixPath\n\n"
-            "from bench import Request, Stored\n"
-            f"from {type(self).__module__} import {type(self).__name__}\n\n"
-            f"stored = {stored!r}\n"
-            f"request = {request!r}\n"
-            f"with {self!r}.open(stored, request) as epochs:\n"
-            "    for batch in epochs(0):\n"
-            "        x = batch.x"
-        )
+        """The script that `bench tune` prints for its winner. By default it opens this adapter, as a trial does.
+
+        The script leaves the last batch in `x`, as a tensor on `request.device`. An override must call or print the
+        code that `open` runs, so that the script cannot drift from what was measured.
+        """
+        return adapter_script(self, stored, request)

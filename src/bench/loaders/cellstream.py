@@ -12,9 +12,11 @@ import numpy as np
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import pick, random_batches
+from bench.loaders.rows import labels_at, random_batches
 from bench.schema import Count, Positive
 from bench.stores.library_formats import read_labels
+
+_MOST_PREFETCHED = 16
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Cellstream(Loader):
     preload: ClassVar[tuple[str, ...]] = ("cellstream",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        return self if self.prefetch is not None else replace(self, prefetch=min(request.cpus, 16))
+        return self if self.prefetch is not None else replace(self, prefetch=min(request.cpus, _MOST_PREFETCHED))
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         rows = min((self.prefetch or 0) * request.batch_size, stored.shape[0])
@@ -38,20 +40,21 @@ class Cellstream(Loader):
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         import cellstream
 
-        labels, ahead = read_labels(stored), self.prefetch or 0
+        labels = read_labels(stored)
+        prefetch = self.prefetch or 0
 
         def gather(drawn: Rows) -> Batch:
             rows = np.sort(drawn)
-            return Batch(archive.gather_rows(rows, self.n_threads, np.float32), rows, pick(labels, rows))
+            return Batch(archive.gather_rows(rows, self.n_threads, np.float32), rows, labels_at(labels, rows))
 
         def batches(epoch: int) -> Iterator[Batch]:
             pending: deque[Future[Batch]] = deque()
             for rows in random_batches(stored.shape[0], request, epoch):
                 pending.append(pool.submit(gather, rows))
-                if len(pending) > ahead:
+                if len(pending) > prefetch:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
 
-        with closing(cellstream.open(stored.paths[0])) as archive, ThreadPoolExecutor(max(1, ahead)) as pool:
+        with closing(cellstream.open(stored.paths[0])) as archive, ThreadPoolExecutor(max(1, prefetch)) as pool:
             yield batches

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
-from bench.loaders.rows import RandomBatches
+from bench.loaders.rows import RandomBatches, dense_row_bytes, rank_range
 from bench.schema import Count, Positive
 
 
@@ -36,13 +36,13 @@ class DeepLake(Loader):
     def extra(self) -> str:  # type: ignore[override]
         return ",".join(self.requires)
 
-    def resolve(self, stored: Stored, request: Request) -> "DeepLake":
+    def resolve(self, stored: Stored, request: Request) -> Self:
         if self.framework == "tensorflow" and self.num_workers:
             raise Unsupported("Deep Lake's TensorFlow dataset has no workers. Use loader.num_workers=0.")
         return self
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        row_bytes = stored.row_bytes if stored.format == "deeplake" else max(stored.row_bytes, 4 * stored.shape[1])
+        row_bytes = stored.row_bytes if stored.format == "deeplake" else max(stored.row_bytes, dense_row_bytes(stored))
         rows = self.shuffle_buffer_size if self.framework == "tensorflow" else request.batch_size * self.prefetch
         return Footprint(
             workers=self.num_workers,
@@ -53,20 +53,28 @@ class DeepLake(Loader):
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         dataset = open_dataset(stored.paths[0])
-        label = f"obs{dataset.metadata['columns'].splitlines().index(stored.label)}" if stored.label else None
-        yield (self._torch if self.framework == "pytorch" else self._tensorflow)(dataset, stored, request, label)
+        label_column = None
+        if stored.label:
+            # The store calls its columns obs0, obs1 and so on, and lists their real names in its metadata.
+            label_column = f"obs{dataset.metadata['columns'].splitlines().index(stored.label)}"
+        if self.framework == "pytorch":
+            yield self._torch_epochs(dataset, stored, request, label_column)
+        else:
+            yield self._tensorflow_epochs(dataset, stored, request, label_column)
 
-    def _torch(self, dataset: Any, stored: Stored, request: Request, label: str | None) -> Epochs:
+    def _torch_epochs(self, dataset: Any, stored: Stored, request: Request, label_column: str | None) -> Epochs:
         from torch.utils.data import DataLoader
 
         sampler = RandomBatches(stored.shape[0], request)
-        workers = {"prefetch_factor": self.prefetch, "persistent_workers": True}
+        worker_options: dict[str, Any] = {}
+        if self.num_workers:
+            worker_options = {"prefetch_factor": self.prefetch, "persistent_workers": True}
         loader = DataLoader(
             dataset.pytorch(),
             batch_sampler=sampler,  # type: ignore[arg-type]
-            collate_fn=functools.partial(_collate, stored, label),
+            collate_fn=functools.partial(_collate, stored, label_column),
             num_workers=self.num_workers,
-            **(workers if self.num_workers else {}),  # type: ignore[arg-type]
+            **worker_options,
         )
 
         def batches(epoch: int) -> Iterator[Batch]:
@@ -75,19 +83,25 @@ class DeepLake(Loader):
 
         return batches
 
-    def _tensorflow(self, dataset: Any, stored: Stored, request: Request, label: str | None) -> Epochs:
+    def _tensorflow_epochs(self, dataset: Any, stored: Stored, request: Request, label_column: str | None) -> Epochs:
         tensorflow_on_the_host()
-        first, stop = (rank * stored.shape[0] // request.world_size for rank in (request.rank, request.rank + 1))
-        rows = (dataset[first:stop] if request.world_size > 1 else dataset).tensorflow()
+        shard = dataset[rank_range(stored.shape[0], request)] if request.world_size > 1 else dataset
+        rows = shard.tensorflow()
         if request.shuffle:
             rows = rows.shuffle(self.shuffle_buffer_size, request.seed)
         batched = rows.batch(request.batch_size, request.drop_last).prefetch(self.prefetch)
         names = [column.name for column in dataset.schema.columns]
-        return lambda epoch: (
-            assemble(dict(zip(names, batch, strict=True)), stored, label) for batch in batched.as_numpy_iterator()
-        )
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            for batch in batched.as_numpy_iterator():
+                yield assemble(dict(zip(names, batch, strict=True)), stored, label_column)
+
+        return batches
 
 
-def _collate(stored: Stored, label: str | None, items: list[Any]) -> Batch:
-    names = ["row", *matrix_columns(stored), *([label] if label else [])]
-    return assemble({name: [item[name] for item in items] for name in names}, stored, label)
+def _collate(stored: Stored, label_column: str | None, items: list[Any]) -> Batch:
+    names = ["row", *matrix_columns(stored)]
+    if label_column:
+        names.append(label_column)
+    columns = {name: [item[name] for item in items] for name in names}
+    return assemble(columns, stored, label_column)

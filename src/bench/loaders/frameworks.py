@@ -9,7 +9,10 @@ type Framework = Literal["pytorch", "tensorflow"]
 
 
 def tensorflow_on_the_host() -> Any:
-    """tf.data runs on the CPU. Left to itself, TensorFlow would take all of the GPU's memory from under torch."""
+    """Import TensorFlow with the GPUs hidden from it.
+
+    tf.data runs on the CPU. Left to itself, TensorFlow would take all of the GPU's memory from under torch.
+    """
     import tensorflow as tf
 
     tf.config.set_visible_devices([], "GPU")
@@ -17,10 +20,10 @@ def tensorflow_on_the_host() -> Any:
 
 
 def from_tensorflow(tensor: Any) -> Any:
-    """A sparse tensor has no DLPack form. It becomes COO, with each item flattened."""
+    """A dense tensor as NumPy. A sparse one has no DLPack form, so it becomes COO, with each item flattened."""
     if not hasattr(tensor, "dense_shape"):
         return tensor.numpy()
-    (n_rows, *item), where = tensor.dense_shape.numpy(), tensor.indices.numpy().T
-    return sp.coo_matrix(
-        (tensor.values.numpy(), (where[0], np.ravel_multi_index(where[1:], item))), (n_rows, np.prod(item))
-    )
+    n_rows, *item_shape = tensor.dense_shape.numpy()
+    coordinates = tensor.indices.numpy().T
+    rows, columns = coordinates[0], np.ravel_multi_index(coordinates[1:], item_shape)
+    return sp.coo_matrix((tensor.values.numpy(), (rows, columns)), shape=(n_rows, np.prod(item_shape)))

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
-from bench.loaders import snippets
 from bench.loaders.base import Loader
-from bench.loaders.rows import RandomBatches
-from bench.loaders.workers import data_loader, default_workers
+from bench.loaders.rows import RandomBatches, dense_row_bytes
+from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.schema import Count
 
 
@@ -26,21 +25,19 @@ class MappedCollection(Loader):
     def resolve(self, stored: Stored, request: Request) -> Self:
         if self.num_workers is not None:
             return self
-        each = replace(self, num_workers=1).footprint(stored, request).memory_bytes
-        return replace(self, num_workers=default_workers(request, each))
+        worker_bytes = replace(self, num_workers=1).footprint(stored, request).memory_bytes
+        return replace(self, num_workers=default_workers(request, worker_bytes))
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         """Each worker has two dense batches queued, and the rows of a third."""
-        workers, batch = self.num_workers or 0, 4 * min(request.batch_size, stored.shape[0]) * stored.shape[1]
+        workers = self.num_workers or 0
+        batch_bytes = min(request.batch_size, stored.shape[0]) * dense_row_bytes(stored)
         return Footprint(
             workers=workers,
-            memory_bytes=max(2, 3 * workers) * batch,
-            shared_bytes=2 * workers * batch,
-            row_bytes=4 * stored.shape[1],
+            memory_bytes=max(2, (QUEUED_BATCHES + 1) * workers) * batch_bytes,
+            shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
+            row_bytes=dense_row_bytes(stored),
         )
-
-    def snippet(self, stored: Stored, request: Request) -> str:
-        return snippets.mapped_collection(self, stored, request)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:

@@ -1,8 +1,9 @@
 """Dense rows in memory, with scVI's fields for each cell, through a torch DataLoader. Only their arrangement varies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -14,12 +15,14 @@ from bench.io.anndata.frames import read_codes
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Matrix
 from bench.loaders.base import Loader
-from bench.loaders.rows import RandomBatches
+from bench.loaders.rows import FLOAT32_BYTES, RandomBatches, dense_row_bytes
 
 type Arrangement = Literal["arrays", "struct_scalar", "struct_shaped", "matrix_by_item", "matrix_by_batch", "tensor"]
+type GetItem = Callable[[Any], Any]
+type Collate = Callable[[list[Any]], Any]
 
 _FIELDS = ("library_mean", "library_var", "batch", "label")
-_STEP_VALUES = 2**24
+_VALUES_IN_A_READ = 2**24
 
 
 @dataclass(frozen=True)
@@ -31,108 +34,118 @@ class Memory(Loader):
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         copies = 2 if self.arrangement == "arrays" else 1
-        return Footprint(
-            memory_bytes=copies * 4 * stored.shape[0] * (stored.shape[1] + len(_FIELDS)), row_bytes=4 * stored.shape[1]
-        )
+        table_bytes = FLOAT32_BYTES * stored.shape[0] * (stored.shape[1] + len(_FIELDS))
+        return Footprint(memory_bytes=copies * table_bytes, row_bytes=dense_row_bytes(stored))
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        import torch
-        from torch.utils.data import DataLoader
-
-        table, n_vars = _load(stored), stored.shape[1]
-        sampler = RandomBatches(len(table), request)
-        loader: Any
-        if self.arrangement == "tensor":
-            loader = DataLoader(_Items(_by_batch(torch.from_numpy(table), n_vars)), batch_size=None, sampler=sampler)  # type: ignore[arg-type]
-        else:
-            item, collate = _ARRANGEMENTS[self.arrangement](table, n_vars)
-            loader = DataLoader(_Items(item), batch_sampler=sampler, collate_fn=_with_rows(collate))  # type: ignore[arg-type]
-        del table
+        sampler = RandomBatches(stored.shape[0], request)
+        loader = self._data_loader(_load(stored), stored.shape[1], sampler)
 
         def batches(epoch: int) -> Iterator[Batch]:
             sampler.epoch = epoch
             for (x, *fields, label), rows in loader:
-                extras = dict(zip(_FIELDS, fields, strict=False))
+                extras = dict(zip(_FIELDS[:-1], fields, strict=True))
                 yield Batch(x, rows, label.reshape(-1).long() if stored.label else None, extras)
 
         yield batches
 
+    def _data_loader(self, table: NDArray[np.float32], n_vars: int, sampler: Any) -> Any:
+        """A DataLoader whose batches are pairs: the genes followed by each field, and the row numbers."""
+        import torch
+        from torch.utils.data import DataLoader
+
+        dataset: Any
+        if self.arrangement == "tensor":
+            tensor = torch.from_numpy(table)
+            dataset = _NumberedItems(lambda rows: _split(tensor[rows], n_vars))
+            return DataLoader(dataset, batch_size=None, sampler=sampler)
+        get_item, collate = _ROW_BY_ROW[self.arrangement](table, n_vars)
+        dataset = _NumberedItems(get_item)
+        return DataLoader(dataset, batch_sampler=sampler, collate_fn=partial(_collate_numbered, collate))
+
 
 def _load(stored: Stored) -> NDArray[np.float32]:
-    """One matrix: the genes, and then the fields. Each file is one of scVI's batches."""
-    n_vars, first = stored.shape[1], 0
-    table, step = np.zeros((stored.shape[0], n_vars + len(_FIELDS)), np.float32), max(1, _STEP_VALUES // n_vars)
-    for batch, root in enumerate(map(open_group, stored.paths)):
+    """The whole dataset as one table: a column for each gene, and then `_FIELDS`. Each file is one scVI batch."""
+    n_obs, n_vars = stored.shape
+    table = np.zeros((n_obs, n_vars + len(_FIELDS)), np.float32)
+    step = max(1, _VALUES_IN_A_READ // n_vars)
+    first_row = 0
+    for file_number, path in enumerate(stored.paths):
+        root = open_group(path)
         matrix = Matrix(root["X"])
-        own = table[first : (first := first + matrix.shape[0])]
-        for start in range(0, len(own), step):
-            block = matrix.take(np.arange(start, min(start + step, len(own))))
-            own[start : start + step, :n_vars] = block.toarray() if sp.issparse(block) else block
-        library = np.log1p(np.abs(own[:, :n_vars].sum(axis=1)))
-        own[:, n_vars:-1] = library.mean(), library.var(), batch
-        own[:, -1] = read_codes(root, stored.label, stored.categories) if stored.label else -1
+        part = table[first_row : first_row + matrix.shape[0]]
+        first_row += len(part)
+        for start in range(0, len(part), step):
+            block = matrix.take(np.arange(start, min(start + step, len(part))))
+            part[start : start + step, :n_vars] = block.toarray() if sp.issparse(block) else block
+        log_library_size = np.log1p(np.abs(part[:, :n_vars].sum(axis=1)))
+        part[:, n_vars:-1] = log_library_size.mean(), log_library_size.var(), file_number
+        part[:, -1] = read_codes(root, stored.label, stored.categories) if stored.label else -1
     return table
 
 
 @dataclass(frozen=True)
-class _Items:
-    item: Any
+class _NumberedItems:
+    """A map-style dataset that gives each item together with its index."""
+
+    get_item: GetItem
 
     def __getitem__(self, index: Any) -> tuple[Any, Any]:
-        return self.item(index), index
+        return self.get_item(index), index
 
 
-def _with_rows(collate: Any) -> Any:
-    return lambda items: (collate([item for item, _ in items]), np.array([row for _, row in items]))
+def _collate_numbered(collate: Collate, pairs: list[tuple[Any, int]]) -> tuple[Any, NDArray[np.int64]]:
+    return collate([item for item, _ in pairs]), np.array([row for _, row in pairs])
 
 
 def _split(table: Any, n_vars: int) -> tuple[Any, ...]:
-    return table[..., :n_vars], *(table[..., column : column + 1] for column in range(n_vars, n_vars + len(_FIELDS)))
+    """Views of the genes and of each field, for one row of the table or for several."""
+    fields = [table[..., column : column + 1] for column in range(n_vars, n_vars + len(_FIELDS))]
+    return table[..., :n_vars], *fields
 
 
-def _by_batch(table: Any, n_vars: int) -> Any:
-    return lambda rows: _split(table[rows], n_vars)
-
-
-def _arrays(table: Any, n_vars: int) -> tuple[Any, Any]:
+def _arrays(table: Any, n_vars: int) -> tuple[GetItem, Collate]:
+    """One array for the genes, and one for each field."""
     from torch.utils.data import default_collate
 
-    arrays = [np.ascontiguousarray(own) for own in _split(table, n_vars)]
-    return lambda row: tuple(own[row] for own in arrays), default_collate
+    arrays = [np.ascontiguousarray(view) for view in _split(table, n_vars)]
+    return lambda row: tuple(array[row] for array in arrays), default_collate
 
 
-def _struct(field_shape: tuple[int, ...]) -> Any:
-    def arrange(table: Any, n_vars: int) -> tuple[Any, Any]:
-        import torch
+def _struct(table: Any, n_vars: int, field_shape: tuple[int, ...]) -> tuple[GetItem, Collate]:
+    """One structured array, with a record for each row."""
+    import torch
 
-        dtype = np.dtype([("x", "f4", (n_vars,)), *((name, "f4", field_shape) for name in _FIELDS)])
+    dtype = np.dtype([("x", "f4", (n_vars,)), *((name, "f4", field_shape) for name in _FIELDS)])
+    records = table.view(dtype)[:, 0]
 
-        def collate(items: list[Any]) -> list[Any]:
-            records = np.array(items, dtype)
-            return [torch.from_numpy(records[name]) for name in ("x", *_FIELDS)]
+    def collate(items: list[Any]) -> list[Any]:
+        batch = np.array(items, dtype)
+        return [torch.from_numpy(batch[name]) for name in ("x", *_FIELDS)]
 
-        return table.view(dtype)[:, 0].__getitem__, collate
-
-    return arrange
+    return records.__getitem__, collate
 
 
-def _matrix_by_item(table: Any, n_vars: int) -> tuple[Any, Any]:
+def _matrix_by_item(table: Any, n_vars: int) -> tuple[GetItem, Collate]:
+    """One matrix, whose rows are cut into fields before they are collated."""
     from torch.utils.data import default_collate
 
     return lambda row: _split(table[row], n_vars), default_collate
 
 
-def _matrix_by_batch(table: Any, n_vars: int) -> tuple[Any, Any]:
+def _matrix_by_batch(table: Any, n_vars: int) -> tuple[GetItem, Collate]:
+    """One matrix, whose rows are cut into fields after they are collated."""
     from torch.utils.data import default_collate
 
     return table.__getitem__, lambda items: _split(default_collate(items), n_vars)
 
 
-_ARRANGEMENTS = {
+# The arrangements that fetch one row at a time. Each says how to get a row, and how to make a batch of rows.
+_ROW_BY_ROW: dict[str, Callable[[Any, int], tuple[GetItem, Collate]]] = {
     "arrays": _arrays,
-    "struct_scalar": _struct(()),
-    "struct_shaped": _struct((1,)),
+    "struct_scalar": partial(_struct, field_shape=()),
+    "struct_shaped": partial(_struct, field_shape=(1,)),
     "matrix_by_item": _matrix_by_item,
     "matrix_by_batch": _matrix_by_batch,
 }

@@ -9,10 +9,14 @@ from torch.utils.data import default_collate
 from bench.contracts import Stored
 from bench.io.anndata.frames import label_text
 from bench.io.anndata.matrix import Rows
+from bench.loaders.rows import label_codes
 
 
 class NumberedCollection(MappedCollection):  # type: ignore[misc]
-    """A subclass and not a wrapper, since `torch_worker_init_fn` must find it as the DataLoader's dataset."""
+    """Takes a batch's row numbers, and gives its matrix, those numbers and its label codes.
+
+    It is a subclass and not a wrapper, since `torch_worker_init_fn` must find it as the DataLoader's dataset.
+    """
 
     def __init__(self, stored: Stored, *, parallel: bool) -> None:
         super().__init__(
@@ -24,7 +28,7 @@ class NumberedCollection(MappedCollection):  # type: ignore[misc]
             parallel=parallel,
         )
         self._label = stored.label
-        self._codes = {None: -1} | {name: code for code, name in enumerate(stored.categories)}
+        self._codes = label_codes(stored)
 
     def __getitem__(self, rows: Rows) -> tuple[Any, Rows, Rows | None]:
         read_row = super().__getitem__

@@ -1,4 +1,4 @@
-"""Row numbers and labels, for the libraries that leave them to their caller."""
+"""What adapters need to know about rows: their size, order, numbers and labels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,9 +12,26 @@ from bench.io.anndata.frames import read_codes
 from bench.io.anndata.groups import Node, open_group
 from bench.io.anndata.matrix import Rows
 
+type Numbering = Callable[[Rows], tuple[Rows, Rows | None]]
+
+FLOAT32_BYTES = 4
+
+
+def dense_row_bytes(stored: Stored) -> int:
+    """The size of a row as dense float32."""
+    return FLOAT32_BYTES * stored.shape[1]
+
+
+def rank_range(n_obs: int, request: Request) -> slice:
+    """This rank's rows, if each rank takes one contiguous range."""
+    return slice(request.rank * n_obs // request.world_size, (request.rank + 1) * n_obs // request.world_size)
+
 
 def read_obs(root: Node, stored: Stored) -> pd.DataFrame:
-    """What a part holds of the columns `label` (as codes) and `row` (the number in the source)."""
+    """One file's labels, as codes in the column `label`, and its rows' numbers in the source, in the column `row`.
+
+    A column is absent if the store has no label, or keeps the source's order.
+    """
     columns = {}
     if stored.label:
         columns["label"] = read_codes(root, stored.label, stored.categories)
@@ -23,34 +40,48 @@ def read_obs(root: Node, stored: Stored) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def numbering(stored: Stored) -> Callable[[Rows], tuple[Rows, Rows | None]]:
-    """For an AnnData store: from positions in it to their row numbers in the source, and their labels."""
+def numbering(stored: Stored) -> Numbering:
+    """A function that takes positions in an AnnData store, and gives their row numbers in the source and labels."""
     obs = pd.concat([read_obs(open_group(path), stored) for path in stored.paths], ignore_index=True)
-    rows, labels = (obs[name].to_numpy() if name in obs else None for name in ("row", "label"))
-    return lambda positions: (positions if rows is None else rows[positions], pick(labels, positions))
+    source_rows = obs["row"].to_numpy() if "row" in obs else None
+    labels = obs["label"].to_numpy() if "label" in obs else None
+
+    def rows_and_labels(positions: Rows) -> tuple[Rows, Rows | None]:
+        rows = positions if source_rows is None else source_rows[positions]
+        return rows, labels_at(labels, positions)
+
+    return rows_and_labels
 
 
-def pick(labels: NDArray[np.integer] | None, rows: Rows) -> Rows | None:
+def labels_at(labels: NDArray[np.integer] | None, rows: Rows) -> Rows | None:
+    """These rows' label codes as int64, or None if the store has no labels."""
     return None if labels is None else labels[rows].astype(np.int64)
 
 
+def label_codes(stored: Stored) -> dict[str | None, int]:
+    """The code of each label. A missing label is None, and has the code -1."""
+    return {None: -1} | {name: code for code, name in enumerate(stored.categories)}
+
+
 def epoch_seed(request: Request, epoch: int) -> int:
-    """For the libraries that take one seed, and would give the same order with it in every epoch."""
+    """A seed for one epoch, for the libraries that would give the same order in every epoch from a single seed."""
     return int(np.random.SeedSequence([request.seed, epoch]).generate_state(1)[0])
 
 
 def random_batches(n_obs: int, request: Request, epoch: int) -> Iterator[Rows]:
     """This rank's batches of a true permutation. torch's DistributedSampler would repeat rows to even the shards."""
     order = np.random.default_rng([request.seed, epoch]).permutation(n_obs) if request.shuffle else np.arange(n_obs)
-    own = order[request.rank :: request.world_size]
-    stop = len(own) - len(own) % request.batch_size if request.drop_last else len(own)
+    rows = order[request.rank :: request.world_size]
+    stop = len(rows)
+    if request.drop_last:
+        stop -= len(rows) % request.batch_size
     for start in range(0, stop, request.batch_size):
-        yield own[start : start + request.batch_size]
+        yield rows[start : start + request.batch_size]
 
 
 @dataclass
 class RandomBatches:
-    """The same as a DataLoader's sampler, whose `epoch` its owner sets."""
+    """`random_batches` as a sampler for a DataLoader. Set `epoch` before each pass."""
 
     n_obs: int
     request: Request

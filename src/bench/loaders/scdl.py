@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Self
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import RandomBatches, pick
-from bench.loaders.workers import data_loader, default_workers
+from bench.loaders.rows import RandomBatches, labels_at
+from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.schema import Count
 from bench.stores.library_formats import read_labels
 from bench.stores.scdl import open_scdl
+
+_BATCHES_IN_A_WORKER = 4  # What it holds at once, with those that it has queued.
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,34 @@ class Scdl(Loader):
     def resolve(self, stored: Stored, request: Request) -> Self:
         if self.num_workers is not None:
             return self
-        return replace(self, num_workers=default_workers(request, 4 * request.batch_size * stored.row_bytes))
+        worker_bytes = _BATCHES_IN_A_WORKER * request.batch_size * stored.row_bytes
+        return replace(self, num_workers=default_workers(request, worker_bytes))
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        workers, batch = self.num_workers or 0, min(request.batch_size, stored.shape[0]) * stored.row_bytes
-        return Footprint(workers=workers, memory_bytes=max(2, 4 * workers) * batch, shared_bytes=2 * workers * batch)
+        workers = self.num_workers or 0
+        batch_bytes = min(request.batch_size, stored.shape[0]) * stored.row_bytes
+        return Footprint(
+            workers=workers,
+            memory_bytes=max(2, _BATCHES_IN_A_WORKER * workers) * batch_bytes,
+            shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
+        )
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        labels, sampler = read_labels(stored), RandomBatches(stored.shape[0], request)
+        labels = read_labels(stored)
+        sampler = RandomBatches(stored.shape[0], request)
         loader = data_loader(_Collated(stored), self.num_workers, sampler)
 
         def batches(epoch: int) -> Iterator[Batch]:
             sampler.epoch = epoch
-            return (Batch(x, rows, pick(labels, rows)) for x, rows in loader)
+            return (Batch(x, rows, labels_at(labels, rows)) for x, rows in loader)
 
         yield batches
 
 
 @dataclass
 class _Collated:
-    """Opened in the worker, since pickling a memory map would copy it."""
+    """A dataset of whole batches. It opens the store in the worker, since pickling a memory map would copy it."""
 
     stored: Stored
 
@@ -62,6 +71,6 @@ class _Collated:
         from bench.delivery.tensors import Csr, as_tensor
 
         x = collate_sparse_matrix_batch([self._dataset[row] for row in rows.tolist()])
-        # In 0.1.3 it is only as wide as its last gene that has a value.
+        # In bionemo-scdl 0.1.3 the batch is only as wide as its last gene that has a value.
         shape = len(rows), self.stored.shape[1]
         return as_tensor(Csr(x.crow_indices().int(), x.col_indices(), x.values(), shape)), rows

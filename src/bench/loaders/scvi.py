@@ -13,7 +13,8 @@ from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupport
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import stack
 from bench.loaders.base import Loader
-from bench.loaders.rows import numbering
+from bench.loaders.rows import dense_row_bytes, numbering
+from bench.loaders.workers import QUEUED_BATCHES
 from bench.schema import Count
 
 
@@ -29,9 +30,10 @@ class Scvi(Loader):
     preload: ClassVar[tuple[str, ...]] = ("scvi",)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        row_bytes = stored.row_bytes if self.load_sparse_tensor else 4 * stored.shape[1]
-        queued = 2 * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes
-        held = 0 if self.backed else 3 * stored.shape[0] * stored.row_bytes  # While the files are joined.
+        row_bytes = stored.row_bytes if self.load_sparse_tensor else dense_row_bytes(stored)
+        queued = QUEUED_BATCHES * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes
+        copies = 0 if self.backed else 3  # Of the whole dataset, while its files are joined.
+        held = copies * stored.shape[0] * stored.row_bytes
         return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued, row_bytes=row_bytes)
 
     @contextmanager
@@ -39,7 +41,8 @@ class Scvi(Loader):
         from scvi.data import AnnDataManager, fields
         from scvi.dataloaders import AnnDataLoader
 
-        adata, number = self._read(stored), numbering(stored)
+        adata = self._read(stored)
+        rows_and_labels = numbering(stored)
         adata.obs = pd.DataFrame({"row": np.arange(adata.n_obs)}, index=adata.obs_names)
         manager = AnnDataManager(
             [fields.LayerField("X", None, is_count_data=False), fields.NumericalObsField("row", "row")]
@@ -56,7 +59,7 @@ class Scvi(Loader):
             num_workers=self.num_workers,
             persistent_workers=bool(self.num_workers),
         )
-        yield lambda epoch: (Batch(batch["X"], *number(batch["row"].numpy().ravel())) for batch in loader)
+        yield lambda epoch: (Batch(batch["X"], *rows_and_labels(batch["row"].numpy().ravel())) for batch in loader)
 
     def _read(self, stored: Stored) -> Any:
         if not self.backed:

@@ -10,10 +10,13 @@ import scipy.sparse as sp
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
-from bench.loaders.rows import epoch_seed, pick
+from bench.loaders.rows import epoch_seed, labels_at
 from bench.schema import Positive
 from bench.stores.library_formats import read_labels
 from bench.stores.slaf import COLUMNS, open_slaf
+
+_RECORD_BYTES = 12  # A cell's number, a gene's number and a value.
+_COPIES_OF_A_READ = 4
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class Slaf(Loader):
         return self
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        read = min(12 * self.n_scanners * self.prefetch_batch_size, 3 * stored.shape[0] * stored.row_bytes)
-        return Footprint(memory_bytes=4 * read)
+        scanned_bytes = _RECORD_BYTES * self.n_scanners * self.prefetch_batch_size
+        table_bytes = 3 * stored.shape[0] * stored.row_bytes  # At most: a record is three times a dense value.
+        return Footprint(memory_bytes=_COPIES_OF_A_READ * min(scanned_bytes, table_bytes))
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -47,8 +51,8 @@ class Slaf(Loader):
         n_values = array.expression.count_rows()
 
         def batches(epoch: int) -> Iterator[Batch]:
-            np.random.seed(epoch_seed(request, epoch))  # It draws its scanners from there.
-            dataset = SLAFIterableDataset(  # What SLAFDataLoader wraps, which would fix the seed.
+            np.random.seed(epoch_seed(request, epoch))  # SLAF draws its scanners from NumPy's global generator.
+            dataset = SLAFIterableDataset(  # SLAFDataLoader wraps this class, but would fix the seed.
                 array,
                 tokenizer=None,
                 batch_size=request.batch_size,
@@ -59,15 +63,20 @@ class Slaf(Loader):
                 n_scanners=self.n_scanners,
                 prefetch_batch_size=self.prefetch_batch_size,
             )
-            left = n_values
+            # slafdb 0.5's iterator waits 80 s after the last row, so the epoch ends by counting the values.
+            values_left = n_values
             try:
-                for batch in dataset if left else ():
+                if not values_left:
+                    return
+                for batch in dataset:
                     cells, genes, values = (batch["x"][name].to_numpy() for name in COLUMNS)
-                    indptr = np.r_[0, np.flatnonzero(cells[1:] != cells[:-1]) + 1, len(cells)]
+                    row_starts = np.flatnonzero(cells[1:] != cells[:-1]) + 1
+                    indptr = np.r_[0, row_starts, len(cells)]
                     rows = cells[indptr[:-1]].astype(np.int64)
                     x = sp.csr_matrix((values, genes, indptr), shape=(len(rows), stored.shape[1]))
-                    yield Batch(x, rows, pick(labels, rows))
-                    if not (left := left - len(values)):  # In 0.5 its iterator would wait 80 s for more.
+                    yield Batch(x, rows, labels_at(labels, rows))
+                    values_left -= len(values)
+                    if not values_left:
                         return
             finally:
                 dataset.prefetcher.stop()

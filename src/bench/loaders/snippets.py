@@ -1,137 +1,111 @@
-"""Code that builds each library's loader as its adapter does, in a script that needs nothing of the harness."""
+"""Write the scripts that `bench tune` prints. They call the code that was measured, and repeat none of it.
 
-import os
+Every script leaves the last batch in `x`, as a tensor on the request's device.
+"""
+
+import dataclasses
+import inspect
+import pprint
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bench.contracts import Request, Stored
+from bench.io.remote import is_remote
+from bench.redact import HIDDEN, redact
+
+_INDENT = "    "
+_VALUE_WIDTH = 80
 
 
-def annbatch(settings: Any, stored: Stored, request: Request) -> str:
-    matrix = 'anndata.io.sparse_dataset(group["X"])' if stored.sparse else 'group["X"]'
-    obs = f'[anndata.io.read_elem(group["obs"])[[{stored.label!r}]] for group in groups]' if stored.label else None
-    workers = f"""
-loader = torch.utils.data.DataLoader(
-    loader, batch_size=None, num_workers={settings.num_workers}, collate_fn=dict,
-    multiprocessing_context="spawn", persistent_workers=True,
-)"""
+def adapter_script(loader: object, stored: Stored, request: Request) -> str:
+    """A script that opens a loader and delivers its batches, as a trial does. It need not be a `Loader`."""
+    loader_class = type(loader)
+    stored_fields = _changed_fields(stored, besides="paths")
+    request_fields = _changed_fields(request, besides="artifacts")
+    if any(is_remote(path) for path in stored.paths):
+        path_class, upath_import = "UPath", "from upath import UPath\n\n"
+    else:
+        path_class, upath_import = "Path", ""
     return f"""\
-import anndata, annbatch, torch, zarr
+import tempfile
+from pathlib import Path
 
-zarr.config.set({{"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}})
-{_paths(stored)}
-groups = [zarr.open_group(path, mode="r") for path in paths]
-loader = annbatch.Loader(
-    batch_size={request.batch_size}, shuffle={request.shuffle}, drop_last={request.drop_last}, to="torch",
-    chunk_size={settings.chunk_size}, preload_nchunks={settings.preload_nchunks},
-    preload_to_gpu={settings.preload_to_gpu},
-).add_datasets(
-    [{matrix} for group in groups],
-    obs={obs},
-){workers if settings.num_workers else ""}
+{upath_import}from bench import Request, Stored
+from bench.delivery.choose import open_delivery
+{_import_of(loader_class)}
+
+{assign_paths(stored)}
+stored = {call("Stored", stored_fields, f"tuple(map({path_class}, paths))")}
+loader = {call(loader_class.__name__, _settings_of(loader))}
 
 if __name__ == "__main__":
-    for batch in loader:
-        x, obs = batch["X"], batch["obs"]"""
+    with tempfile.TemporaryDirectory() as scratch:  # For any statistics that the loader saves.
+        request = {call("Request", request_fields, "artifacts=Path(scratch)", depth=2)}
+        delivery = open_delivery(request.device, output="native", with_labels=True)
+        with loader.open(stored, request) as epochs:
+            for batch in delivery.deliver(epochs(0)):
+                x, labels = batch.x, batch.labels"""
 
 
-def scdataset(settings: Any, stored: Stored, request: Request) -> str:
-    opener = "h5py.File(path)" if "h5ad" in stored.format else 'zarr.open_group(path, mode="r")'
-    pipeline = 'zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})\n' * ("h5ad" not in stored.format)
-    matrix = f'anndata.io.sparse_dataset({opener}["X"])' if stored.sparse else f'{opener}["X"]'
-    tensor = "torch.sparse_csr_tensor(x.indptr, x.indices, x.data, x.shape)" if stored.sparse else "torch.from_numpy(x)"
-    index = "own" if stored.sparse else "np.flatnonzero(own)"
-    strategy = f"BlockShuffling({settings.block_size})" if request.shuffle else "Streaming()"
-    workers = (
-        f", num_workers={settings.num_workers}, prefetch_factor={settings.prefetch_factor}, persistent_workers=True"
-    )
-    return f"""\
-import functools
-
-import anndata, h5py, numpy as np, scdataset, scipy.sparse, torch, zarr
-
-{pipeline}{_paths(stored)}
-
-@functools.cache
-def files():  # Opened in each worker.
-    matrices = [{matrix} for path in paths]
-    return matrices, np.cumsum([0] + [x.shape[0] for x in matrices])
-
-def fetch(_, rows):  # A mask makes anndata read whole runs of rows.
-    matrices, offsets = files()
-    mask = np.zeros(offsets[-1], bool)
-    mask[rows] = True
-    parts = zip(matrices, np.split(mask, offsets[1:-1]))
-    return {_stack(stored)}([x[{index}] for x, own in parts if own.any()]), rows
-
-def pick(fetched, positions):
-    x = fetched[0][positions]
-    return {tensor}, fetched[1][positions]
-
-dataset = scdataset.scDataset(
-    range({stored.shape[0]}), scdataset.{strategy}, batch_size={request.batch_size},
-    fetch_factor={settings.fetch_factor}, drop_last={request.drop_last}, fetch_callback=fetch, batch_callback=pick,
-)
-loader = torch.utils.data.DataLoader(dataset, batch_size=None{workers if settings.num_workers else ""})
-
-if __name__ == "__main__":
-    for x, rows in loader:  # Look the labels up by `rows`, which count through `paths`.
-        pass"""
+def assign_paths(stored: Stored) -> str:
+    """The statement that puts the store's paths or URLs, as text, in the list `paths`."""
+    lines = [f"{_INDENT}{_literal(str(path))}," for path in stored.paths]
+    return "\n".join(["paths = [", *lines, "]"])
 
 
-def mapped_collection(settings: Any, stored: Stored, request: Request) -> str:
-    workers = f"""
-    num_workers={settings.num_workers}, worker_init_fn=mapped.torch_worker_init_fn, persistent_workers=True,"""
-    return f"""\
-import torch
-from lamindb.core import MappedCollection
+def call(name: str, settings: Mapping[str, Any], *first: str, depth: int = 0) -> str:
+    """A call with one argument on each line: `first`, which are code, and then `settings` as keywords.
 
-{_paths(stored)}
-mapped = MappedCollection(paths, obs_keys={stored.label!r}, parallel={bool(settings.num_workers)})
-loader = torch.utils.data.DataLoader(
-    mapped, batch_size={request.batch_size}, shuffle={request.shuffle},
-    drop_last={request.drop_last},{workers if settings.num_workers else ""}
-)
-
-if __name__ == "__main__":
-    for batch in loader:
-        x = batch["X"]"""
+    `depth` is the level of indentation of the line on which the call starts.
+    """
+    arguments = [f"{code}," for code in first]
+    for key, value in settings.items():
+        if redact({key: value})[key] == HIDDEN:
+            arguments.append(f"{key}=None,  # A secret. Fill it in.")
+        else:
+            arguments.append(f"{key}={_literal(value)},".replace("\n", "\n" + " " * len(f"{key}=")))
+    if not arguments:
+        return f"{name}()"
+    body = textwrap.indent("\n".join(arguments), _INDENT * (depth + 1))
+    return f"{name}(\n{body}\n{_INDENT * depth})"
 
 
-def anndata_backed(stored: Stored, request: Request) -> str:
-    stop = f"offsets[-1] - {request.batch_size - 1}" if request.drop_last else "offsets[-1]"
-    return f"""\
-import anndata, numpy as np, scipy.sparse
-
-{_paths(stored)}
-matrices = [anndata.read_h5ad(path, backed="r").X for path in paths]
-offsets = np.cumsum([0] + [x.shape[0] for x in matrices])
-
-order = np.{"random.permutation" if request.shuffle else "arange"}(offsets[-1])
-for start in range(0, {stop}, {request.batch_size}):
-    rows = np.sort(order[start : start + {request.batch_size}])
-    parts = zip(matrices, offsets, np.split(rows, np.searchsorted(rows, offsets[1:-1])))
-    x = {_stack(stored)}([own[index - first] for own, first, index in parts if len(index)])"""
+def _literal(value: Any) -> str:
+    """A value as Python, without any credentials in it. A long sequence is wrapped."""
+    if isinstance(value, Path):
+        return f"Path({_literal(str(value))})"
+    if isinstance(value, str):
+        return repr(redact(value))
+    safe = tuple(redact(value)) if isinstance(value, tuple) else redact(value)
+    return str(redact(pprint.pformat(safe, width=_VALUE_WIDTH, compact=True, sort_dicts=False)))
 
 
-def direct(settings: Any, stored: Stored, request: Request) -> str:
-    return f"""\
-from bench.direct import DirectLoader
-
-{_paths(stored)}
-loader = DirectLoader(
-    paths, batch_size={request.batch_size}, shuffle={request.shuffle}, drop_last={request.drop_last},
-    block_size={settings.block_size}, buffer_size={settings.buffer_size}, label={stored.label!r}, device="cpu",
-)
-for batch in loader:
-    x, labels = batch.x, batch.labels"""
+def _changed_fields(instance: Stored | Request, besides: str) -> dict[str, Any]:
+    """The fields that differ from their defaults, or have none."""
+    changed = {}
+    for field in dataclasses.fields(instance):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        value = getattr(instance, field.name)
+        if field.name != besides and value != default:
+            changed[field.name] = value
+    return changed
 
 
-def _stack(stored: Stored) -> str:
-    return "scipy.sparse.vstack" if stored.sparse else "np.concatenate"
+def _settings_of(loader: object) -> dict[str, Any]:
+    """The arguments of the loader's constructor, as far as it keeps them under the same names."""
+    names = inspect.signature(type(loader)).parameters
+    return {name: getattr(loader, name) for name in names if hasattr(loader, name)}
 
 
-def _paths(stored: Stored) -> str:
-    folder = Path(os.path.commonpath([path.parent for path in stored.paths]))
-    names = [str(path.relative_to(folder)) for path in stored.paths]
-    return f'folder = {str(folder)!r}\npaths = [f"{{folder}}/{{name}}" for name in {names!r}]'
+def _import_of(loader_class: type) -> str:
+    """The import of a loader's class. A user's module may lie in a `--config-dir`, where Python would not look."""
+    module = loader_class.__module__
+    statement = f"from {module} import {loader_class.__name__}"
+    if module.startswith("bench."):
+        return statement
+    file = Path(inspect.getfile(loader_class)).absolute()
+    location = file.parent if file.stem == "__init__" else file
+    folder = location.parents[module.count(".")]
+    return f"\nimport sys\n\nsys.path.append({str(folder)!r})\n{statement}"

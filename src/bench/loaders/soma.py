@@ -1,5 +1,6 @@
 """TileDB-SOMA-ML: reads many random chunks of rows in one query, and shuffles them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,10 @@ from bench.schema import Positive
 from bench.stores.library_formats import code_column
 from bench.stores.soma import LAYER, MEASUREMENT
 
+# A read's size in memory, in multiples of its rows' size. SOMA reads 20 bytes for each value, holds the values twice
+# more as CSR, and reads ahead.
+_MEMORY_FACTOR = 11
+
 
 @dataclass(frozen=True)
 class Soma(Loader):
@@ -27,25 +32,25 @@ class Soma(Loader):
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         if request.shuffle and self.io_batch_size % self.shuffle_chunk_size:
-            nearest = -(-self.io_batch_size // self.shuffle_chunk_size) * self.shuffle_chunk_size
+            nearest = math.ceil(self.io_batch_size / self.shuffle_chunk_size) * self.shuffle_chunk_size
             raise Unsupported(f"SOMA reads whole chunks of shuffle_chunk_size. Try loader.io_batch_size={nearest}.")
         if stored.shape[0] % request.world_size and not request.drop_last:
             raise Unsupported("SOMA leaves out rows to give these ranks equally many. Add drop_last=true.")
         return self
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        """It reads 20 bytes for each value, holds them twice more as CSR, and reads ahead."""
-        return Footprint(memory_bytes=11 * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
+        return Footprint(memory_bytes=_MEMORY_FACTOR * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         import tiledbsoma
         from tiledbsoma_ml import ExperimentDataset
 
-        label = stored.label and code_column(stored.label)
+        label = code_column(stored.label) if stored.label else None
 
         def batches(epoch: int) -> Iterator[Batch]:
-            dataset = ExperimentDataset(  # Anew, because `set_epoch` leaves the order as it is in 0.1.
+            # A new dataset for each epoch, because `set_epoch` does not change the order in tiledbsoma-ml 0.1.
+            dataset = ExperimentDataset(
                 query,
                 LAYER,
                 obs_column_names=["soma_joinid", label] if label else ["soma_joinid"],
@@ -58,9 +63,11 @@ class Soma(Loader):
                 use_eager_fetch=self.use_eager_fetch,
             )
             for x, obs in dataset:
-                if len(obs) == request.batch_size or not request.drop_last:
-                    labels = obs[label].to_numpy(np.int64) if label else None
-                    yield Batch(x if x.ndim == 2 else x[None], obs["soma_joinid"].to_numpy(), labels)
+                if request.drop_last and len(obs) != request.batch_size:
+                    continue
+                matrix = x if x.ndim == 2 else x[np.newaxis]  # A batch of one row may come as a vector.
+                labels = obs[label].to_numpy(np.int64) if label else None
+                yield Batch(matrix, obs["soma_joinid"].to_numpy(), labels)
 
         with (
             tiledbsoma.Experiment.open(str(stored.paths[0])) as experiment,

@@ -12,8 +12,10 @@ from bench.io.anndata.frames import label_text
 from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
+from bench.loaders.rows import dense_row_bytes, label_codes, rank_range
 from bench.schema import Count, Positive
 
+_MIB = 2**20
 _BUFFER_ROWS = 16_384
 _KINDS = {"dense": "DENSE", "csr": "SPARSE_CSR", "coo": "SPARSE_COO"}
 
@@ -40,22 +42,30 @@ class TileDBML(Loader):
         return "tiledb" if self.framework == "pytorch" else "tiledb,tensorflow"
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        sparse, torch = stored.details.get("sparse", stored.sparse), self.framework == "pytorch"
-        has_csr = torch and len(stored.item_shape) < 2
-        kind = self.tensor_kind or (("csr" if has_csr else "coo") if sparse else "dense")
+        sparse = stored.details.get("sparse", stored.sparse)
+        uses_torch = self.framework == "pytorch"
+        has_csr = uses_torch and len(stored.item_shape) < 2
+        if self.tensor_kind:
+            kind = self.tensor_kind
+        elif sparse:
+            kind = "csr" if has_csr else "coo"
+        else:
+            kind = "dense"
         if kind != "dense" and not sparse:
             raise Unsupported("TileDB-ML makes sparse batches only from a sparse array. Use loader.tensor_kind=dense.")
         if kind == "csr" and not has_csr:
             raise Unsupported("TileDB-ML makes CSR batches only of a matrix, for PyTorch. Use loader.tensor_kind=coo.")
-        if torch and self.num_workers and kind != "dense":
+        if uses_torch and self.num_workers and kind != "dense":
             raise Unsupported("TileDB-ML has torch workers only for dense batches. Use loader.tensor_kind=dense.")
         return replace(self, tensor_kind=kind, shuffle_buffer_size=self.shuffle_buffer_size or _BUFFER_ROWS)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        row_bytes = stored.row_bytes if self.tensor_kind != "dense" else max(stored.row_bytes, 4 * stored.shape[1])
-        buffer = min(stored.shape[0], request.shuffle * (self.shuffle_buffer_size or 0)) * row_bytes
-        each = buffer + 2**21 * self.total_budget_mb
-        return Footprint(workers=self.num_workers, memory_bytes=max(1, self.num_workers) * each, row_bytes=row_bytes)
+        row_bytes = stored.row_bytes if self.tensor_kind != "dense" else max(stored.row_bytes, dense_row_bytes(stored))
+        buffer_rows = min(stored.shape[0], self.shuffle_buffer_size or 0) if request.shuffle else 0
+        process_bytes = buffer_rows * row_bytes + 2 * self.total_budget_mb * _MIB
+        return Footprint(
+            workers=self.num_workers, memory_bytes=max(1, self.num_workers) * process_bytes, row_bytes=row_bytes
+        )
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -63,17 +73,14 @@ class TileDBML(Loader):
         from tiledb.ml.readers.types import ArrayParams, TensorKind
 
         ctx = context(
-            {"sm.mem.total_budget": self.total_budget_mb * 2**20, "py.init_buffer_bytes": self.init_buffer_mb * 2**20}
+            {"sm.mem.total_budget": self.total_budget_mb * _MIB, "py.init_buffer_bytes": self.init_buffer_mb * _MIB}
         )
-        x, y = (
-            KeyedArray(path, stored.details[key], ctx)
-            for path, key in zip(stored.paths, ("x_key_dim", "y_key_dim"), strict=True)
-        )
-        attribute, to_codes = _label_of(y, stored)
-        first, stop = (
-            x.origin[0] + rank * x.shape[0] // request.world_size for rank in (request.rank, request.rank + 1)
-        )
-        shard = slice(first, stop - 1)
+        x_path, y_path = stored.paths
+        x = KeyedArray(x_path, stored.details["x_key_dim"], ctx)
+        y = KeyedArray(y_path, stored.details["y_key_dim"], ctx)
+        attribute, to_codes = _label_attribute(y, stored)
+        rank_rows = rank_range(x.shape[0], request)
+        shard = slice(x.origin[0] + rank_rows.start, x.origin[0] + rank_rows.stop - 1)  # TileDB includes the end.
         arrays = (
             ArrayParams(
                 x.array,
@@ -84,14 +91,19 @@ class TileDBML(Loader):
             # y's coordinates are the row numbers, which the library does not otherwise return.
             ArrayParams(y.array, y.key_dim, (y.dims[0], attribute), {y.dims[0]: shard}),
         )
-        loader = self._torch(arrays, request) if self.framework == "pytorch" else self._tensorflow(arrays, request)
+        one_pass = self._torch(arrays, request) if self.framework == "pytorch" else self._tensorflow(arrays, request)
 
         def batches(epoch: int) -> Iterator[Batch]:
-            for xs, (keys, values) in loader():
-                matrix, *others = xs if stored.extras else [xs]
-                rows = np.asarray(keys).reshape(len(keys), -1)[:, 0].astype(np.int64) - y.origin[0]
-                extras = dict(zip(stored.extras, others, strict=True)) | ({"y": values} if len(y.shape) > 1 else {})
-                yield Batch(matrix, rows, to_codes(np.asarray(values)) if stored.label else None, extras)
+            for x_attributes, (keys, y_values) in one_pass():
+                matrix, *others = x_attributes if stored.extras else [x_attributes]
+                # If y has several dimensions, each row's key is repeated for every value of the row.
+                row_keys = np.asarray(keys).reshape(len(keys), -1)[:, 0]
+                rows = row_keys.astype(np.int64) - y.origin[0]
+                labels = to_codes(np.asarray(y_values)) if stored.label else None
+                extras = dict(zip(stored.extras, others, strict=True))
+                if len(y.shape) > 1:
+                    extras["y"] = y_values
+                yield Batch(matrix, rows, labels, extras)
 
         tiledb.stats_enable()
         with x.array, y.array:
@@ -101,17 +113,23 @@ class TileDBML(Loader):
     def _torch(self, arrays: tuple[Any, Any], request: Request) -> Callable[[], Iterable[Any]]:
         from tiledb.ml.readers.pytorch import PyTorchTileDBDataLoader
 
-        import bench.loaders.flatmap  # noqa: F401
+        import bench.loaders.flatmap  # noqa: F401 (registers a datapipe that TileDB-ML needs)
 
-        # A forked child would wait for TileDB's threads, which it does not have.
-        workers = {"prefetch_factor": self.prefetch, "persistent_workers": True, "multiprocessing_context": "spawn"}
+        worker_options: dict[str, Any] = {}
+        if self.num_workers:
+            worker_options = {
+                "prefetch_factor": self.prefetch,
+                "persistent_workers": True,
+                # A forked child would wait for TileDB's threads, which it does not have.
+                "multiprocessing_context": "spawn",
+            }
         loader = PyTorchTileDBDataLoader(
             *arrays,
             shuffle_buffer_size=self.shuffle_buffer_size if request.shuffle else 0,
             batch_size=request.batch_size,
             drop_last=request.drop_last,
             num_workers=self.num_workers,
-            **(workers if self.num_workers else {}),
+            **worker_options,
         )
         return lambda: loader
 
@@ -126,11 +144,15 @@ class TileDBML(Loader):
         return lambda: (tf.nest.map_structure(from_tensorflow, batch) for batch in dataset)
 
 
-def _label_of(y: KeyedArray, stored: Stored) -> tuple[str, Callable[[Any], Any]]:
-    """The attribute of y to read. A store's holds codes, and a user's holds the labels themselves."""
+def _label_attribute(y: KeyedArray, stored: Stored) -> tuple[str, Callable[[Any], Any]]:
+    """The attribute of y to read, and a function that turns its values into label codes.
+
+    In a store that this project wrote, the values are codes already. In a user's array they are the labels themselves.
+    """
     if COLUMNS in y.array.meta:
-        return f"c{y.array.meta[COLUMNS].splitlines().index(stored.label) if stored.label else 0}", np.asarray
-    codes = {None: -1} | {name: code for code, name in enumerate(stored.categories)}
+        index = y.array.meta[COLUMNS].splitlines().index(stored.label) if stored.label else 0
+        return f"c{index}", np.asarray
+    codes = label_codes(stored)
 
     def to_codes(values: Any) -> Any:
         distinct, positions = np.unique(values, return_inverse=True)

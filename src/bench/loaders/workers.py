@@ -4,18 +4,21 @@ from typing import Any
 
 from bench.contracts import Request
 
+QUEUED_BATCHES = 2  # What each worker keeps ready in shared memory, by torch's default `prefetch_factor`.
 _MOST_WORKERS = 8
 
 
 def default_workers(request: Request, bytes_each: int) -> int:
-    """One for each CPU, as far as half the memory holds them. On one CPU a worker would only add copies."""
-    return 0 if request.cpus == 1 else min(request.cpus, _MOST_WORKERS, request.memory_bytes // 2 // bytes_each)
+    """One worker for each CPU, or as many as fit in half the memory."""
+    if request.cpus == 1:
+        return 0  # A worker would only add copies.
+    return min(request.cpus, _MOST_WORKERS, request.memory_bytes // 2 // bytes_each)
 
 
 def data_loader(dataset: Any, num_workers: int | None, sampler: Any = None, **worker_options: Any) -> Any:
     """A DataLoader over a dataset that makes whole batches, with workers that outlive an epoch.
 
-    It does not pin them: the harness's delivery does that for every loader alike.
+    It does not pin the batches: the harness's delivery does that for every loader alike.
     """
     from torch.utils.data import DataLoader
 
@@ -24,5 +27,5 @@ def data_loader(dataset: Any, num_workers: int | None, sampler: Any = None, **wo
 
 
 def _as_is(batch: Any) -> Any:
-    """The default would turn row numbers into tensors, at the price of a shared-memory segment each."""
+    """Collate nothing. torch's default would turn row numbers into tensors, which cost a shared-memory segment each."""
     return batch
