@@ -16,6 +16,8 @@ from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_pieces, write_labels
 from bench.stores.survey import survey
 
+_VALUES_IN_A_BLOCK = 2**24  # What the writer encodes at once.
+
 
 @dataclass(frozen=True)
 class Cellstream(Store):
@@ -24,14 +26,16 @@ class Cellstream(Store):
     extra: ClassVar[str] = "cellstream"
 
     def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes  # Far less in the end, but it is staged beside itself.
+        return outline.row_bytes  # The archive is far smaller, but the writer stages the data beside it.
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         from cellstream.cell.archive_writer import CellArchiveWriter
 
-        dtype = np.uint32 if np.can_cast(survey(source).dtype, np.uint32) else np.float32  # It picks the codec.
-        path, (n_obs, n_vars) = folder / "cells.csad", source.shape
-        with CellArchiveWriter(path, n_vars=n_vars, value_dtype=dtype, encode_block_nnz=2**24) as writer:
+        # cellstream picks its codec by this type.
+        dtype = np.uint32 if np.can_cast(survey(source).dtype, np.uint32) else np.float32
+        path = folder / "cells.csad"
+        n_obs, n_vars = source.shape
+        with CellArchiveWriter(path, n_vars=n_vars, value_dtype=dtype, encode_block_nnz=_VALUES_IN_A_BLOCK) as writer:
             for _, block in csr_pieces(source, dtype, advance):
                 writer.add_block(block)
             writer.finalize(obs=pd.DataFrame(index=range(n_obs)), var=pd.DataFrame(index=list(source.genes)))
@@ -41,5 +45,9 @@ class Cellstream(Store):
     def reader(self, stored: Stored) -> Iterator[Read]:
         import cellstream
 
+        def read(start: int, stop: int) -> Batch:
+            rows = np.arange(start, stop)
+            return Batch(archive.gather_rows(rows), rows)
+
         with closing(cellstream.open(stored.paths[0])) as archive:
-            yield lambda start, stop: Batch(archive.gather_rows(rows := np.arange(start, stop)), rows)
+            yield read

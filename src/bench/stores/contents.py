@@ -1,5 +1,6 @@
 """Cut a source into the files of a store, in its own order or shuffled, a buffer at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -12,61 +13,81 @@ from bench.io.anndata.write import Content
 
 ROW_COLUMN = "source_row"
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.
-_BUFFER_BYTES = 2**29
-_PIECE_BYTES = 2**25
+_BUFFER_BYTES = 2**29  # Rows that are read, and shuffled, together.
+_PIECE_BYTES = 2**25  # Rows that are handed to a writer at once.
 _SHUFFLE_BLOCK_ROWS = 256
+_WIDEST_VALUE_BYTES = 8
+
+type Buffers = list[Rows]  # The rows of one file, in the order in which they are written, cut into buffers.
 
 
 def in_order(source: Source, columns: Sequence[str], advance: Advance) -> Iterator[Content]:
-    """One file for each of the source's, or several for a long one."""
-    files = (
-        _split(np.arange(start, min(start + _FILE_ROWS, stop)), _BUFFER_BYTES // 4 // source.row_bytes)
-        for first, stop in pairwise(np.r_[0, np.cumsum(source.lengths)])
-        for start in range(first, stop, _FILE_ROWS)
-    )
-    return _contents(source, files, columns, advance, keep_rows=False)
+    """The content of each file of a store in the source's order. A long file of the source becomes several."""
+    buffer_rows = _BUFFER_BYTES // 4 // source.row_bytes  # Nothing is shuffled, so a small buffer will do.
+
+    def files() -> Iterator[Buffers]:
+        for first, stop in pairwise(np.r_[0, np.cumsum(source.lengths)]):
+            for start in range(first, stop, _FILE_ROWS):
+                yield _split(np.arange(start, min(start + _FILE_ROWS, stop)), buffer_rows)
+
+    return _contents(source, files(), columns, advance, keep_rows=False)
 
 
 def shuffled(source: Source, columns: Sequence[str], advance: Advance) -> Iterator[Content]:
-    """annbatch's method: fill a buffer with blocks from all over the source, and permute its rows."""
+    """The content of each file of a shuffled store.
+
+    This is annbatch's method: fill a buffer with blocks from all over the source, and permute its rows.
+    """
     rng = np.random.default_rng(0)
     n_obs, buffer_rows = source.shape[0], max(1, _BUFFER_BYTES // source.row_bytes)
-    starts = rng.permutation(np.arange(0, n_obs, _SHUFFLE_BLOCK_ROWS))
+    block_starts = rng.permutation(np.arange(0, n_obs, _SHUFFLE_BLOCK_ROWS))
 
-    def files() -> Iterator[list[Rows]]:
-        for own in _split(starts, _FILE_ROWS // _SHUFFLE_BLOCK_ROWS):
-            rows = (own[:, None] + np.arange(_SHUFFLE_BLOCK_ROWS)).ravel()
-            yield [rng.permutation(buffer) for buffer in _split(rows[rows < n_obs], buffer_rows)]
+    def files() -> Iterator[Buffers]:
+        for starts in _split(block_starts, _FILE_ROWS // _SHUFFLE_BLOCK_ROWS):
+            rows = (starts[:, None] + np.arange(_SHUFFLE_BLOCK_ROWS)).ravel()
+            rows = rows[rows < n_obs]  # The source's last block may be short.
+            yield [rng.permutation(buffer) for buffer in _split(rows, buffer_rows)]
 
     return _contents(source, files(), columns, advance, keep_rows=True)
 
 
 def pieces(source: Source, multiple: int = 1, *, dense: bool = False) -> Iterator[Rows]:
-    """All rows in order, a multiple of so many at a time, and few enough to hold several copies of, even dense."""
-    row_bytes = 8 * source.shape[1] * (1 + len(source.extras)) if dense else source.row_bytes
+    """All row numbers in order, in pieces that are small enough to hold several copies of.
+
+    The length of each piece but the last is a multiple of `multiple`. Pass `dense` if the rows will be made dense.
+    """
+    n_obs, n_vars = source.shape
+    row_bytes = _WIDEST_VALUE_BYTES * n_vars * (1 + len(source.extras)) if dense else source.row_bytes
     step = max(1, _PIECE_BYTES // row_bytes // multiple) * multiple
-    return (np.arange(start, min(start + step, source.shape[0])) for start in range(0, source.shape[0], step))
+    for start in range(0, n_obs, step):
+        yield np.arange(start, min(start + step, n_obs))
 
 
 def _split(rows: Rows, most: int) -> list[Rows]:
-    return np.array_split(rows, -(-len(rows) // max(1, most)))
+    """Cut into parts of nearly equal length, none longer than `most`."""
+    return np.array_split(rows, math.ceil(len(rows) / max(1, most)))
 
 
 def _contents(
-    source: Source, files: Iterator[list[Rows]], names: Sequence[str], advance: Advance, *, keep_rows: bool
+    source: Source, files: Iterator[Buffers], names: Sequence[str], advance: Advance, *, keep_rows: bool
 ) -> Iterator[Content]:
-    def blocks(buffers: list[Rows]) -> Iterator[Block]:
-        for rows in buffers:
-            ascending = np.sort(rows)
-            held = source.take(ascending)
-            for piece in _split(np.searchsorted(ascending, rows), _PIECE_BYTES // source.row_bytes):
-                yield held[piece]
-                advance(len(piece))
-            del held
+    """Each file's rows, and its part of the columns `names`. `keep_rows` adds their numbers as `ROW_COLUMN`."""
 
-    whole = {name: source.column(name) for name in names}
+    def blocks(buffers: Buffers) -> Iterator[Block]:
+        for rows in buffers:
+            ascending = np.sort(rows)  # A source gives rows only in order.
+            buffer = source.take(ascending)
+            positions = np.searchsorted(ascending, rows)
+            for piece in _split(positions, _PIECE_BYTES // source.row_bytes):
+                yield buffer[piece]
+                advance(len(piece))
+            del buffer  # Before the next is read, so that only one is in memory.
+
+    whole_columns = {name: source.column(name) for name in names}
     for buffers in files:
         rows = np.concatenate(buffers)
-        columns = {name: column[rows] for name, column in whole.items()} | ({ROW_COLUMN: rows} if keep_rows else {})
+        columns = {name: column[rows] for name, column in whole_columns.items()}
+        if keep_rows:
+            columns[ROW_COLUMN] = rows
         values_per_row = source.values_per_row if source.sparse else None
         yield Content(blocks(buffers), rows, columns, source.genes, source.dtype, values_per_row)

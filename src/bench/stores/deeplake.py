@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bench.console import Advance
-from bench.contracts import Stored
+from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
 from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.stores.base import Read, Store
@@ -21,21 +21,24 @@ class DeepLake(Store):
     format: ClassVar[str] = "deeplake"
     requires: ClassVar[tuple[str, ...]] = ("deeplake",)
     extra: ClassVar[str] = "deeplake"
-    packs: ClassVar[bool] = True  # Images as PNG, and sparse rows as they are.
+    packs: ClassVar[bool] = True  # Whether images are stored as PNG, and sparse rows stay sparse.
 
     def row_bytes(self, outline: Outline) -> int:
-        return (
-            outline.row_bytes if self.packs or not outline.sparse else 4 * outline.shape[1] * (1 + len(outline.extras))
-        )
+        if self.packs or not outline.sparse:
+            return outline.row_bytes
+        n_matrices = 1 + len(outline.extras)
+        return n_matrices * outline.shape[1] * np.dtype(np.float32).itemsize
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         import deeplake
         from deeplake import types
 
-        dataset, item = deeplake.create(str(folder / "dataset")), source.item_shape or source.shape[1:]
-        sources = {"x": source, **source.extras}
+        dataset = deeplake.create(str(folder / "dataset"))
+        item_shape = source.item_shape or source.shape[1:]
+        matrices = {"x": source, **source.extras}
         ragged = source.sparse and self.packs
-        dtypes = {name: np.result_type(own.dtype, np.uint8) for name, own in sources.items()}
+        # Promoting with uint8 turns booleans into numbers.
+        dtypes = {name: np.result_type(matrix.dtype, np.uint8) for name, matrix in matrices.items()}
         codes = {f"obs{index}": source.column(name).codes.astype(np.int32) for index, name in enumerate(columns)}
         dataset.add_column("row", types.Int64())
         for name in codes:
@@ -47,18 +50,18 @@ class DeepLake(Store):
                 dataset.add_column(name, types.Array(dtype.name, dimensions=1))
                 dataset.add_column(f"{name}_indices", types.Array("int32", dimensions=1))
             else:
-                dataset.add_column(name, types.Array(dtype.name, shape=list(item)))
+                dataset.add_column(name, types.Array(dtype.name, shape=list(item_shape)))
         dataset.metadata["columns"] = "\n".join(columns) + "\n"
 
         for rows in pieces(source, dense=not ragged):
-            values: dict[str, Any] = {"row": rows, **{name: own[rows] for name, own in codes.items()}}
-            for name, own in sources.items():
-                block = own.take(rows).astype(dtypes[name], copy=False)
+            values: dict[str, Any] = {"row": rows, **{name: column[rows] for name, column in codes.items()}}
+            for name, matrix in matrices.items():
+                block = matrix.take(rows).astype(dtypes[name], copy=False)
                 if ragged:
                     values[name] = np.split(block.data, block.indptr[1:-1])
                     values[f"{name}_indices"] = np.split(block.indices.astype(np.int32), block.indptr[1:-1])
                 else:
-                    values[name] = (block.toarray() if source.sparse else block).reshape(-1, *item)
+                    values[name] = (block.toarray() if source.sparse else block).reshape(-1, *item_shape)
             dataset.append(values)
             advance(len(rows))
         dataset.commit()
@@ -67,12 +70,17 @@ class DeepLake(Store):
     @contextmanager
     def reader(self, stored: Stored) -> Iterator[Read]:
         dataset = open_dataset(stored.paths[0])
-        yield lambda start, stop: assemble(
-            {name: dataset[name][start:stop] for name in ("row", *matrix_columns(stored))}, stored
-        )
+
+        def read(start: int, stop: int) -> Batch:
+            columns = {name: dataset[name][start:stop] for name in ("row", *matrix_columns(stored))}
+            return assemble(columns, stored)
+
+        yield read
 
 
 @dataclass(frozen=True)
 class DeepLakeDense(DeepLake):
+    """Plain arrays of one shape, which is all that Deep Lake's TensorFlow dataset reads."""
+
     format: ClassVar[str] = "deeplake_dense"
     packs: ClassVar[bool] = False

@@ -26,7 +26,9 @@ class H5ad(Store):
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
 
     def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes // (1 if self.compressor in (None, "none") else 2)
+        if self.compressor in (None, "none"):
+            return outline.row_bytes
+        return outline.row_bytes // 2  # Compression is taken to halve the size.
 
     def reader(self, stored: Stored) -> AbstractContextManager[Read]:
         return anndata_reader(stored)

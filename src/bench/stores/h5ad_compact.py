@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import Source
 from bench.io.anndata.write import write_contiguous_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
@@ -21,16 +21,14 @@ class H5adCompact(Store):
     format: ClassVar[str] = "h5ad_compact"
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
 
-    def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes
-
     def reader(self, stored: Stored) -> AbstractContextManager[Read]:
         return anndata_reader(stored)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
-        found, paths = survey(source), []
+        values = survey(source)
+        paths = []
         for index, content in enumerate(in_order(source, columns, advance)):
             paths.append(folder / f"part{index}.h5ad")
-            n_values = int(found.row_lengths[content.rows].sum(dtype=int))
-            write_contiguous_h5ad(paths[-1], replace(content, dtype=found.dtype), n_values)
+            n_values = int(values.row_lengths[content.rows].sum(dtype=int))
+            write_contiguous_h5ad(paths[-1], replace(content, dtype=values.dtype), n_values)
         return paths

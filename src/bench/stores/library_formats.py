@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.source import Source
+from bench.datasets.source import Outline, Source
 from bench.io.anndata.matrix import Block, Rows
 from bench.io.anndata.write import Content, write_h5ad
 from bench.stores.contents import pieces
@@ -26,9 +26,15 @@ def csr_pieces(source: Source, dtype: Any, advance: Advance) -> Iterator[tuple[R
         advance(len(rows))
 
 
+def row_bytes_with_h5ad(outline: Outline) -> int:
+    """Estimate a row's size on disk while the copy from `as_one_h5ad` lies beside the store. Both hold CSR."""
+    csr_bytes = outline.row_bytes if outline.sparse else 2 * outline.row_bytes  # Each dense value gains an index.
+    return 2 * csr_bytes
+
+
 @contextmanager
 def as_one_h5ad(source: Source, folder: Path, advance: Advance) -> Iterator[Path]:
-    """A passing copy in float32 CSR, for a converter that takes nothing else."""
+    """A temporary copy of the source as one .h5ad file in float32 CSR, for a converter that takes nothing else."""
     path, dtype = folder / "input.h5ad", np.dtype(np.float32)
     blocks = (block for _, block in csr_pieces(source, dtype, advance))
     write_h5ad(path, Content(blocks, np.arange(source.shape[0]), {}, source.genes, dtype, source.values_per_row))
@@ -37,18 +43,19 @@ def as_one_h5ad(source: Source, folder: Path, advance: Advance) -> Iterator[Path
 
 
 def code_column(name: str) -> str:
-    """Where a column of `obs` is kept as codes. The prefix keeps it clear of the names that a format reserves."""
+    """The name under which a column of `obs` is kept as codes. The prefix avoids names that a format reserves."""
     return f"code_{name}"
 
 
 def write_labels(source: Source, columns: Sequence[str], folder: Path) -> Path:
-    """The last of the store's paths."""
+    """Save the columns' codes in a file. The store must list it as its last path, where `read_labels` looks."""
     codes: dict[str, Any] = {code_column(name): source.column(name).codes for name in columns}
     np.savez(folder / "labels.npz", **codes)
     return folder / "labels.npz"
 
 
 def read_labels(stored: Stored) -> NDArray[np.integer] | None:
+    """Every row's label code, or None if no label was asked for."""
     if stored.label is None:
         return None
     with np.load(stored.paths[-1]) as codes:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from bench.console import Advance
 from bench.contracts import Batch, InputError, Stored
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import Source
 from bench.schema import Count
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
@@ -24,9 +24,6 @@ class Png(Store):
 
     format: ClassVar[str] = "png"
     requires: ClassVar[tuple[str, ...]] = ("pillow",)
-
-    def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         if not source.images:
@@ -44,4 +41,7 @@ class Png(Store):
             with (stored.paths[0] / f"{row}.png").open("rb") as file:
                 return np.asarray(Image.open(file))
 
-        yield lambda start, stop: Batch(np.stack([decode(row) for row in range(start, stop)]), np.arange(start, stop))
+        def read(start: int, stop: int) -> Batch:
+            return Batch(np.stack([decode(row) for row in range(start, stop)]), np.arange(start, stop))
+
+        yield read

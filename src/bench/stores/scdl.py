@@ -13,7 +13,9 @@ from bench.console import Advance
 from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import as_one_h5ad, write_labels
+from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
+
+_BLOCK_BYTES = 2**26  # What the converter reads at once.
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Scdl(Store):
     extra: ClassVar[str] = "scdl"
 
     def row_bytes(self, outline: Outline) -> int:
-        return (2 if outline.sparse else 4) * outline.row_bytes  # With the converter's input.
+        return row_bytes_with_h5ad(outline)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         from bionemo.scdl.io.single_cell_memmap_dataset import SingleCellMemMapDataset
@@ -34,7 +36,7 @@ class Scdl(Store):
                 str(h5ad),
                 use_X_not_raw=True,
                 paginated_load_cutoff=128,  # MB. By default it would hold a file of up to 10 GB in memory.
-                load_block_row_size=max(1, 2**26 // source.row_bytes),
+                load_block_row_size=max(1, _BLOCK_BYTES // source.row_bytes),
             )
         return [folder / "scdl", write_labels(source, columns, folder)]
 
@@ -44,8 +46,9 @@ class Scdl(Store):
 
         def read(start: int, stop: int) -> Batch:
             indptr = dataset.row_index[start : stop + 1].astype(np.int64)
-            arrays = (np.array(own[indptr[0] : indptr[-1]]) for own in (dataset.data, dataset.col_index))
-            x = sp.csr_matrix((*arrays, indptr - indptr[0]), shape=(stop - start, stored.shape[1]))
+            values = np.array(dataset.data[indptr[0] : indptr[-1]])
+            genes = np.array(dataset.col_index[indptr[0] : indptr[-1]])
+            x = sp.csr_matrix((values, genes, indptr - indptr[0]), shape=(stop - start, stored.shape[1]))
             return Batch(x, np.arange(start, stop))
 
         yield read

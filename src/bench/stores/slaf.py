@@ -16,7 +16,7 @@ from bench.contracts import Batch, Stored
 from bench.datasets.source import Outline, Source
 from bench.schema import Positive
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import as_one_h5ad, write_labels
+from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
 from bench.stores.survey import survey
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")
@@ -31,10 +31,10 @@ class Slaf(Store):
     extra: ClassVar[str] = "slaf"
 
     def row_bytes(self, outline: Outline) -> int:
-        return (2 if outline.sparse else 4) * outline.row_bytes  # With the converter's input.
+        return row_bytes_with_h5ad(outline)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
-        os.environ.setdefault("LANCE_LOG", "error")  # It warns of each table that it creates.
+        os.environ.setdefault("LANCE_LOG", "error")  # Lance warns of each table that it creates.
         from loguru import logger
         from slaf.data import SLAFConverter
 
@@ -62,7 +62,7 @@ class Slaf(Store):
 def open_slaf(stored: Stored) -> Any:
     from slaf import SLAFArray
 
-    with redirect_stdout(io.StringIO()):  # Its banner.
+    with redirect_stdout(io.StringIO()):  # It prints a banner.
         array = SLAFArray(str(stored.paths[0]))
     array.wait_for_metadata()  # Without this, its loader gives nothing.
     return array

@@ -13,14 +13,17 @@ from bench.stores.base import Read
 
 @contextmanager
 def anndata_reader(stored: Stored) -> Iterator[Read]:
+    """The `reader` of the .h5ad and zarr stores. A slice may span several files."""
     groups = [open_group(path) for path in stored.paths]
     matrices = [Matrix(group["X"], cache_indptr=True) for group in groups]
     lengths = [matrix.shape[0] for matrix in matrices]
-    numbers = np.concatenate([group["obs"][stored.row_column][...] for group in groups]) if stored.row_column else None
+    source_rows = None
+    if stored.row_column:
+        source_rows = np.concatenate([group["obs"][stored.row_column][...] for group in groups])
 
     def read(start: int, stop: int) -> Batch:
-        rows = np.arange(start, stop)
-        x = stack([matrices[part].take(own) for part, own in by_part(rows, lengths)])
-        return Batch(x, rows if numbers is None else numbers[rows])
+        positions = np.arange(start, stop)
+        x = stack([matrices[part].take(rows) for part, rows in by_part(positions, lengths)])
+        return Batch(x, positions if source_rows is None else source_rows[positions])
 
     yield read

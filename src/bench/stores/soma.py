@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from bench.console import Advance
 from bench.contracts import Batch, Stored
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import Source
 from bench.schema import Positive
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import code_column, csr_pieces
@@ -28,9 +28,6 @@ class Soma(Store):
     requires: ClassVar[tuple[str, ...]] = ("tiledbsoma",)
     extra: ClassVar[str] = "soma"
 
-    def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes
-
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         import tiledbsoma as soma
 
@@ -38,7 +35,8 @@ class Soma(Store):
             table = pa.table({"soma_joinid": np.arange(length), **values})
             owner.add_new_dataframe(name, schema=table.schema, domain=[(0, length - 1)]).write(table)
 
-        path, (n_obs, n_vars) = folder / "experiment", source.shape
+        path = folder / "experiment"
+        n_obs, n_vars = source.shape
         # Tiles of whole rows. By default they are 2,048 genes wide, so that a read decodes many rows that it discards.
         layout = {
             "dims": {"soma_dim_1": {"tile": n_vars}},

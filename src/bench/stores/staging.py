@@ -15,16 +15,19 @@ _MANIFEST = "entry.json"
 
 
 def staged(prepared: Prepared, stage_dir: str) -> Prepared:
-    """Later cases on the node find the copy."""
+    """Copy the store to `stage_dir` on this node, unless an earlier case has done so."""
     folder = os.path.expandvars(stage_dir)
     if "$" in folder:
         raise InputError(f"hardware.stage_dir={stage_dir} uses a variable that is not set on this node.")
     recipe = copying(f"staged-{prepared.name}", f"a copy of {prepared.name}", prepared.stored.paths)
-    return _at(prepared, Cache.at(folder).ensure(recipe).paths)
+    return _with_paths(prepared, Cache.at(folder).ensure(recipe).paths)
 
 
 def uploaded(prepared: Prepared, url: str) -> Prepared:
-    """In a folder of its own below `url`. The manifest is written last, and marks the copy as whole."""
+    """Upload the store to a folder of its own below `url`, unless it is there already.
+
+    The manifest is written last, and marks the copy as whole.
+    """
     folder, originals = locate(url) / prepared.name, prepared.stored.paths
     with reaching(url):
         try:
@@ -36,8 +39,8 @@ def uploaded(prepared: Prepared, url: str) -> Prepared:
                     names.append(copy.name)
                     advance(1)
             (folder / _MANIFEST).write_text(json.dumps({"version": 1, "paths": names}))
-    return _at(prepared, tuple(folder / name for name in names))
+    return _with_paths(prepared, tuple(folder / name for name in names))
 
 
-def _at(prepared: Prepared, paths: tuple[Path, ...]) -> Prepared:
+def _with_paths(prepared: Prepared, paths: tuple[Path, ...]) -> Prepared:
     return replace(prepared, stored=replace(prepared.stored, paths=paths))

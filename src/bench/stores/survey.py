@@ -21,26 +21,30 @@ class Survey:
 
 
 def survey(source: Source) -> Survey:
-    fitting = [np.dtype(name) for name in _NARROWEST_FIRST if np.dtype(name).itemsize <= source.dtype.itemsize]
+    """Read the whole source, and find the narrowest type for its values and the length of each row."""
+    candidates = [np.dtype(name) for name in _NARROWEST_FIRST if np.dtype(name).itemsize <= source.dtype.itemsize]
     lengths = np.full(source.shape[0], source.shape[1], np.int32)
     for rows in pieces(source):
         block = source.take(rows)
         if source.sparse:
             lengths[rows] = np.diff(block.indptr)
         values = block.data if source.sparse else block
-        if values.size and fitting:
-            fitting = _lossless(values, fitting)
-    return Survey(fitting[0] if fitting else source.dtype, lengths)
+        if values.size and candidates:
+            candidates = _lossless(values, candidates)
+    return Survey(candidates[0] if candidates else source.dtype, lengths)
 
 
 def _lossless(values: NDArray[Any], dtypes: list[np.dtype[Any]]) -> list[np.dtype[Any]]:
+    """Those of `dtypes` that hold every one of the values exactly."""
     low, high = values.min().item(), values.max().item()
-    whole = values.dtype.kind != "f" or np.array_equal(np.trunc(values), values)
+    are_integers = values.dtype.kind != "f" or np.array_equal(np.trunc(values), values)
 
     def holds(dtype: np.dtype[Any]) -> bool:
         if dtype.kind != "f":
-            return bool(whole and np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+            return bool(are_integers and np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+        if dtype == values.dtype:
+            return True
         with np.errstate(all="ignore"):
-            return dtype == values.dtype or np.array_equal(values.astype(dtype).astype(values.dtype), values, True)
+            return np.array_equal(values.astype(dtype).astype(values.dtype), values, equal_nan=True)
 
-    return list(filter(holds, dtypes))
+    return [dtype for dtype in dtypes if holds(dtype)]

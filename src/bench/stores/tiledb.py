@@ -1,6 +1,5 @@
 """Two TileDB arrays: x, with an attribute for each matrix, and y, with the codes of the columns of obs."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import scipy.sparse as sp
 
 from bench.console import Advance
 from bench.contracts import Batch, InputError, Stored
-from bench.datasets.source import Outline, Source
+from bench.datasets.source import Source
 from bench.io.anndata.matrix import Block
 from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.schema import Count, Positive
@@ -21,6 +20,7 @@ from bench.stores.contents import pieces
 
 _ROW_TILE = 1024
 _MOST_TILE_CELLS = 2**22
+_LEAST_INT64_SIZE = 2**30  # A dimension of this size or more gets 64-bit coordinates.
 
 
 @dataclass(frozen=True)
@@ -33,47 +33,18 @@ class TileDB(Store):
     requires: ClassVar[tuple[str, ...]] = ("tiledb",)
     extra: ClassVar[str] = "tiledb"
 
-    def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes
-
     @property
     def details(self) -> dict[str, Any]:  # type: ignore[override]
-        return {"x_key_dim": self.key_dim, "y_key_dim": 0} | ({} if self.sparse is None else {"sparse": self.sparse})
+        details: dict[str, Any] = {"x_key_dim": self.key_dim, "y_key_dim": 0}
+        if self.sparse is not None:
+            details["sparse"] = self.sparse
+        return details
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
-        import tiledb
-
         shape = (source.shape[0], *(source.item_shape or source.shape[1:]))
-        tiles, sparse = self._tiles(shape), source.sparse if self.sparse is None else self.sparse
-        sources, ctx, zstd = {"a0": source, **source.extras}, context(), [tiledb.ZstdFilter()]
-        dims = [
-            tiledb.Dim(f"d{index}", (0, size - 1), tiles[index], dtype=np.int64 if size >= 2**30 else np.int32)
-            for index, size in enumerate(shape)
-        ]
-        dims.insert(self.key_dim, dims.pop(0))
-        attributes = [
-            tiledb.Attr(name, np.result_type(own.dtype, np.uint8), filters=zstd) for name, own in sources.items()
-        ]
-        tiledb.Array.create(
-            str(folder / "x"), tiledb.ArraySchema(tiledb.Domain(*dims), attributes, sparse=sparse), ctx=ctx
-        )
-        with tiledb.open(str(folder / "x"), "w", ctx=ctx) as x:
-            for rows in pieces(source, multiple=tiles[0], dense=not sparse):
-                blocks = {name: own.take(rows).astype(x.attr(name).dtype) for name, own in sources.items()}
-                (self._write_sparse if sparse else self._write_dense)(x, int(rows[0]), blocks, shape[1:])
-                advance(len(rows))
-
-        codes = {f"c{index}": source.column(name).codes.astype(np.int32) for index, name in enumerate(columns)}
-        codes = codes or {"c0": np.zeros(shape[0], np.int32)}
-        domain = tiledb.Domain(tiledb.Dim("d0", (0, shape[0] - 1), tiles[0], dtype=np.int64))
-        tiledb.Array.create(
-            str(folder / "y"),
-            tiledb.ArraySchema(domain, [tiledb.Attr(name, np.int32, filters=zstd) for name in codes]),
-            ctx=ctx,
-        )
-        with tiledb.open(str(folder / "y"), "w", ctx=ctx) as y:
-            y[:] = codes
-            y.meta[COLUMNS] = "\n".join(columns) + "\n"
+        tiles, ctx = self._tiles(shape), context()
+        self._write_x(source, str(folder / "x"), shape, tiles, ctx, advance)
+        _write_y(source, columns, str(folder / "y"), tiles[0], ctx)
         return [folder / "x", folder / "y"]
 
     @contextmanager
@@ -88,7 +59,7 @@ class TileDB(Store):
             yield read
 
     def _tiles(self, shape: tuple[int, ...]) -> list[int]:
-        """By default 1,024 x 32 x 4 for items of two dimensions, and whole rows for a matrix."""
+        """Each dimension's tile extent: by default whole rows for a matrix, and 1,024 x 32 x 4 for 2-D items."""
         if self.tiles:
             tiles = list(self.tiles)
         elif len(shape) == 2:
@@ -100,30 +71,82 @@ class TileDB(Store):
                 f"The data has {len(shape)} dimensions. "
                 "store.tiles needs an extent for each, and store.key_dim one of them."
             )
-        return list(map(min, tiles, shape))
+        return [min(tile, size) for tile, size in zip(tiles, shape, strict=True)]
 
-    def _write_dense(self, x: Any, start: int, blocks: dict[str, Block], item: tuple[int, ...]) -> None:
-        arrays = {
-            name: (block.toarray() if sp.issparse(block) else block).reshape(-1, *item)
-            for name, block in blocks.items()
-        }
-        where = [slice(None)] * len(item)
-        where.insert(self.key_dim, slice(start, start + len(arrays["a0"])))
-        x[tuple(where)] = {
-            name: np.ascontiguousarray(np.moveaxis(own, 0, self.key_dim)) for name, own in arrays.items()
-        }
+    def _write_x(
+        self, source: Source, uri: str, shape: tuple[int, ...], tiles: list[int], ctx: Any, advance: Advance
+    ) -> None:
+        """Write the matrices. `shape` and `tiles` have the rows first, and the array has them at `key_dim`."""
+        import tiledb
 
-    def _write_sparse(self, x: Any, start: int, blocks: dict[str, Block], item: tuple[int, ...]) -> None:
-        """With some zeros: TileDB-ML 0.10 fails on an empty row, and takes the shape from the outermost cells."""
+        sparse = source.sparse if self.sparse is None else self.sparse
+        matrices = {"a0": source, **source.extras}
+        dims = []
+        for index, (size, tile) in enumerate(zip(shape, tiles, strict=True)):
+            dtype = np.int64 if size >= _LEAST_INT64_SIZE else np.int32
+            dims.append(tiledb.Dim(f"d{index}", (0, size - 1), tile, dtype=dtype))
+        dims.insert(self.key_dim, dims.pop(0))
+        # Promoting with uint8 turns booleans into numbers.
+        attributes = [
+            tiledb.Attr(name, np.result_type(matrix.dtype, np.uint8), filters=[tiledb.ZstdFilter()])
+            for name, matrix in matrices.items()
+        ]
+        tiledb.Array.create(uri, tiledb.ArraySchema(tiledb.Domain(*dims), attributes, sparse=sparse), ctx=ctx)
+        write_blocks = self._write_sparse if sparse else self._write_dense
+        with tiledb.open(uri, "w", ctx=ctx) as x:
+            for rows in pieces(source, multiple=tiles[0], dense=not sparse):
+                blocks = {name: matrix.take(rows).astype(x.attr(name).dtype) for name, matrix in matrices.items()}
+                write_blocks(x, int(rows[0]), blocks, shape[1:])
+                advance(len(rows))
+
+    def _write_dense(self, x: Any, start: int, blocks: dict[str, Block], item_shape: tuple[int, ...]) -> None:
+        """Write each attribute's block of rows, from the row `start` on."""
+        arrays = {}
+        for name, block in blocks.items():
+            items = (block.toarray() if sp.issparse(block) else block).reshape(-1, *item_shape)
+            arrays[name] = np.ascontiguousarray(np.moveaxis(items, 0, self.key_dim))
+        ranges = [slice(None)] * len(item_shape)
+        ranges.insert(self.key_dim, slice(start, start + blocks["a0"].shape[0]))
+        x[tuple(ranges)] = arrays
+
+    def _write_sparse(self, x: Any, start: int, blocks: dict[str, Block], item_shape: tuple[int, ...]) -> None:
+        """The same for a sparse array, in which a cell has a value for every attribute or for none."""
         matrices = {name: sp.csr_matrix(block) for name, block in blocks.items()}
-        cells: Any = sum(
-            sp.csr_matrix((np.ones(own.nnz, bool), own.indices, own.indptr), own.shape) for own in matrices.values()
-        )
-        empty = np.flatnonzero(np.diff(cells.indptr) == 0)
-        padding = (np.r_[0, 0, empty], np.r_[0, math.prod(item) - 1, 0 * empty])
-        rows, columns = (
-            cells + sp.csr_matrix((np.ones(len(padding[0]), bool), padding), matrices["a0"].shape)
-        ).nonzero()
-        where = list(np.unravel_index(columns, item))
-        where.insert(self.key_dim, start + rows.astype(np.int64))
-        x[tuple(where)] = {name: np.asarray(own[rows, columns]).ravel() for name, own in matrices.items()}
+        rows, columns = _cells_to_write(list(matrices.values()))
+        coordinates = list(np.unravel_index(columns, item_shape))
+        coordinates.insert(self.key_dim, start + rows.astype(np.int64))
+        x[tuple(coordinates)] = {name: np.asarray(matrix[rows, columns]).ravel() for name, matrix in matrices.items()}
+
+
+def _cells_to_write(matrices: Sequence[Block]) -> tuple[Any, Any]:
+    """The rows and columns of the cells in which any of the matrices has a value, and of a few that hold zeros.
+
+    TileDB-ML 0.10 fails on an empty row, so each of those gets its first cell. It takes the array's shape from the
+    outermost cells, so the first row gets its first and last.
+    """
+    shape = matrices[0].shape
+    occupied: Any = sum(
+        sp.csr_matrix((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape) for matrix in matrices
+    )
+    empty_rows = np.flatnonzero(np.diff(occupied.indptr) == 0)
+    padding_rows = np.r_[0, 0, empty_rows]
+    padding_columns = np.r_[0, shape[1] - 1, np.zeros_like(empty_rows)]
+    padding = sp.csr_matrix((np.ones(len(padding_rows), bool), (padding_rows, padding_columns)), shape)
+    rows, columns = (occupied + padding).nonzero()
+    return rows, columns
+
+
+def _write_y(source: Source, columns: Sequence[str], uri: str, row_tile: int, ctx: Any) -> None:
+    """Write the codes of each column of `obs` as the attributes c0, c1 and so on, and its name as metadata."""
+    import tiledb
+
+    n_obs = source.shape[0]
+    codes = {f"c{index}": source.column(name).codes.astype(np.int32) for index, name in enumerate(columns)}
+    if not codes:
+        codes = {"c0": np.zeros(n_obs, np.int32)}  # The loader reads y for its row numbers, even without a label.
+    domain = tiledb.Domain(tiledb.Dim("d0", (0, n_obs - 1), row_tile, dtype=np.int64))
+    attributes = [tiledb.Attr(name, np.int32, filters=[tiledb.ZstdFilter()]) for name in codes]
+    tiledb.Array.create(uri, tiledb.ArraySchema(domain, attributes), ctx=ctx)
+    with tiledb.open(uri, "w", ctx=ctx) as y:
+        y[:] = codes
+        y.meta[COLUMNS] = "\n".join(columns) + "\n"

@@ -1,5 +1,6 @@
 """Sharded zarr, in the source's order or as annbatch's pre-shuffled collection."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -36,11 +37,13 @@ class Zarr(Store):
         if self.shard_size and self.shard_size % chunk:
             raise InputError(
                 f"store.shard_size={self.shard_size} should be a multiple of store.chunk_size={chunk}, "
-                f"such as {-(-self.shard_size // chunk) * chunk}."
+                f"such as {math.ceil(self.shard_size / chunk) * chunk}."
             )
 
     def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes // (1 if self.compressor == "none" else 2)
+        if self.compressor == "none":
+            return outline.row_bytes
+        return outline.row_bytes // 2  # Compression is taken to halve the size.
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         return self._write(in_order(source, columns, advance), source, folder, "part{}.zarr")
@@ -48,18 +51,21 @@ class Zarr(Store):
     def reader(self, stored: Stored) -> AbstractContextManager[Read]:
         return anndata_reader(stored)
 
-    def _write(self, contents: Iterable[Content], source: Source, folder: Path, name: str) -> list[Path]:
+    def _write(self, contents: Iterable[Content], source: Source, folder: Path, name_pattern: str) -> list[Path]:
         shard_size = self.shard_size or _SHARD_BYTES // source.row_bytes
         paths = []
         for index, content in enumerate(contents):
-            paths.append(folder / name.format(index))
+            paths.append(folder / name_pattern.format(index))
             write_zarr(paths[-1], content, self.chunk_size or _CHUNK_ROWS, shard_size, self.compressor or "lz4")
         return paths
 
 
 @dataclass(frozen=True)
 class ZarrShuffled(Zarr):
-    """Written here because `DatasetCollection.add_adatas` holds several copies of a whole file in memory."""
+    """annbatch's pre-shuffled collection.
+
+    annbatch's own writer, `DatasetCollection.add_adatas`, would hold several copies of a whole file in memory.
+    """
 
     format: ClassVar[str] = "zarr_shuffled"
     row_column: ClassVar[str | None] = ROW_COLUMN
