@@ -1,1 +1,4 @@
-"""Show results. Everything here derives from `result.json` and the files beside it."""
+"""Show results. Everything here derives from `result.json` and the files beside it.
+
+To add a figure, write a function in `figures.py` and add it to the list `FIGURES` in `page.py`.
+"""

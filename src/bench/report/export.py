@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import yaml
@@ -13,27 +14,31 @@ from bench.console import one_line, warn
 from bench.contracts import InputError
 from bench.report import page
 from bench.report.findings import Findings
-from bench.report.ranking import problems, ranking
+from bench.report.ranking import Ranking, problems, ranking
 from bench.results.table import as_frame
 from bench.tracking.tracker import Tracker
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
 _IMAGES = ("svg", "png")
 _FIGURE_WIDTH = 900
+_PNG_SCALE = 3
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+# An underscore inside a word, as in chunk_size, means nothing in Markdown.
+_MARKDOWN_SYNTAX = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w))")
 
 
 def _csv(frame: pd.DataFrame, path: Path) -> None:
+    texts = frame.select_dtypes(exclude=["number", "bool"]).map(_escape_formula)
+    frame.assign(**texts).rename(columns=_escape_formula).to_csv(path, index=False)
+
+
+def _escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-
-    def inert(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-    texts = frame.select_dtypes(exclude=["number", "bool"]).map(inert)
-    frame.assign(**texts).rename(columns=inert).to_csv(path, index=False)
+    return f"'{value}" if isinstance(value, str) and _FORMULA_START.match(value) else value
 
 
 def _yaml(frame: pd.DataFrame, path: Path) -> None:
-    records = json.loads(frame.to_json(orient="records"))
+    records = json.loads(frame.to_json(orient="records"))  # By way of JSON, NumPy's types become plain ones.
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     path.write_text(yaml.dump(records, Dumper=dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
@@ -48,18 +53,25 @@ FORMATS = ("html", "markdown", *_TABLES, *_IMAGES)
 
 
 def write_report(findings: Findings, folder: Path, formats: Sequence[str] = DEFAULT_FORMATS) -> list[Path]:
+    """Write the report in each of the formats, and return the files in that order."""
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    frame, files = as_frame(findings.cases), []
+    frame = as_frame(findings.cases)
+    files = []
     for name in dict.fromkeys(formats):
         if name in _IMAGES:
             files += _images(findings, folder / "figures", name)
-        elif name in _TABLES:
-            files.append(folder / f"results.{name}")
-            _TABLES[name](frame, files[-1])
+            continue
+        if name in _TABLES:
+            file = folder / f"results.{name}"
+            _TABLES[name](frame, file)
+        elif name == "html":
+            file = folder / "report.html"
+            file.write_text(page.render(findings), encoding="utf-8")
         else:
-            files.append(folder / ("report.html" if name == "html" else "report.md"))
-            files[-1].write_text(page.render(findings) if name == "html" else _markdown(findings), encoding="utf-8")
+            file = folder / "report.md"
+            file.write_text(_markdown(findings), encoding="utf-8")
+        files.append(file)
     return files
 
 
@@ -75,23 +87,33 @@ def publish(findings: Findings, folder: Path, tracker: Tracker) -> Path | None:
 
 
 def _markdown(findings: Findings) -> str:
-    def plain(words: str) -> str:
-        return re.sub(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(words.split()))
-
-    table = ranking(list(findings.cases.values()))
-    rule = ["--:" if index in table.numbers else "---" for index in range(len(table.columns))]
-    rows = [map(plain, table.columns), rule, *(map(plain, row) for row in table.rows)]
     blocks = ["# loaderbench report"]
     for answer in findings.answers:
-        blocks += [plain(answer.text), *(["    " + answer.command.replace("\n", "\n    ")] if answer.command else [])]
-    blocks += [plain(table.heading), "\n".join(f"| {' | '.join(row)} |" for row in rows), *table.remarks]
-    blocks.append(
-        "\n".join(f"- {plain(f'{kind} ({names}): {text}')}" for kind, names, text in problems(findings.cases))
-    )
-    return "\n\n".join(filter(None, blocks)) + "\n"
+        blocks.append(_escape_markdown(answer.text))
+        if answer.command:
+            blocks.append("    " + answer.command.replace("\n", "\n    "))
+    table = ranking(list(findings.cases.values()))
+    blocks += [_escape_markdown(table.heading), _markdown_table(table), *table.remarks]
+    notes = [f"{kind} ({names}): {text}" for kind, names, text in problems(findings.cases)]
+    blocks.append("\n".join(f"- {_escape_markdown(note)}" for note in notes))
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _markdown_table(table: Ranking) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(_escape_markdown, cells))} |"
+
+    alignments = ["--:" if index in table.numbers else "---" for index in range(len(table.columns))]
+    return "\n".join(map(line, [table.columns, alignments, *table.rows]))
+
+
+def _escape_markdown(words: str) -> str:
+    """The words on one line, with nothing in them that Markdown would read as markup."""
+    return _MARKDOWN_SYNTAX.sub(r"\\\1", " ".join(words.split()))
 
 
 def _images(findings: Findings, folder: Path, suffix: str) -> list[Path]:
+    """Save every figure as a file, through Kaleido and Chrome."""
     instead = "Or use the buttons beside each figure in report.html."
     if not importlib.util.find_spec("kaleido"):
         raise InputError(
@@ -100,7 +122,7 @@ def _images(findings: Findings, folder: Path, suffix: str) -> list[Path]:
     import kaleido
 
     folder.mkdir(exist_ok=True)
-    jobs = [
+    jobs: list[dict[str, Any]] = [
         {
             "fig": {"data": figure.data, "layout": figure.layout},
             "path": folder / f"{figure.name}.{suffix}",
@@ -108,17 +130,16 @@ def _images(findings: Findings, folder: Path, suffix: str) -> list[Path]:
                 "format": suffix,
                 "width": _FIGURE_WIDTH,
                 "height": figure.layout["height"],
-                "scale": 1 if suffix == "svg" else 3,
+                "scale": 1 if suffix == "svg" else _PNG_SCALE,
             },
         }
         for figure in page.draw(findings)
     ]
     try:
-        kaleido.write_fig_from_object_sync(
-            jobs, kopts={"mathjax": False}, cancel_on_error=True
-        )  # MathJax would be fetched.
+        # With MathJax on, Kaleido would fetch it from the network.
+        kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False}, cancel_on_error=True)
     except Exception as error:
         raise InputError(
             f"Kaleido could not draw the figures ({one_line(error)}). Install Chrome or Chromium. {instead}"
         ) from None
-    return [job["path"] for job in jobs]  # type: ignore[misc]
+    return [job["path"] for job in jobs]

@@ -1,11 +1,12 @@
-"""How figures and conditions are spelled, in the terminal and in the report."""
+"""How numbers and conditions are spelled, in the terminal and in the report."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from bench.results.limits import nearest
 from bench.results.schema import Result
 
-# Rates cannot be compared across these without knowing it.
+# A case's conditions, each with how it is written. Two rates are comparable only if all of these are the same.
 CONDITIONS: dict[str, Callable[[Result], str]] = {
     "workload": lambda result: result.workload,
     "data": lambda result: f"{result.dataset.name} ({result.dataset.n_obs:,} x {result.dataset.n_vars:,})",
@@ -14,45 +15,101 @@ CONDITIONS: dict[str, Callable[[Result], str]] = {
     "cache": lambda result: result.conditions.page_cache or "",
 }
 
-# The figures of the ranked table: the metric that each needs, and how it is written.
-FIGURES: dict[str, tuple[str, Callable[[dict[str, float]], str]]] = {
-    "samples/s": ("samples_per_sec", lambda m: rate(m["samples_per_sec"])),
-    "MB/s": ("mb_per_sec", lambda m: rate(m["mb_per_sec"])),
-    "spread": ("samples_per_sec_spread", lambda m: f"{m['samples_per_sec_spread']:.0%}"),
-    "95% interval": (
-        "samples_per_sec_low",
-        lambda m: f"{short(m['samples_per_sec_low'])}-{short(m['samples_per_sec_high'])}",
-    ),
-    "slowest rank": ("slowest_rank_samples_per_sec", lambda m: rate(m["slowest_rank_samples_per_sec"])),
-    "waiting": ("wait_share", lambda m: f"{m['wait_share']:.0%}"),
-    "mixing": ("mixing", lambda m: f"{m['mixing']:.2f}"),
-    "memory": ("peak_memory_mb", lambda m: f"{m['peak_memory_mb']:,.0f} MB"),
+_HOST_ACTIONS = {"copy": "copies memory", "disk": "reads its disk", "bus": "sends to the GPU"}
+
+
+@dataclass(frozen=True)
+class MetricColumn:
+    """A numeric column of the ranked table: the metric that it needs, and how it is written from a case's metrics."""
+
+    metric: str
+    write: Callable[[dict[str, float]], str]
+
+    def cell(self, result: Result) -> str:
+        return self.write(result.metrics) if self.metric in result.metrics else ""
+
+
+def _column(metric: str, write: Callable[[float], str]) -> MetricColumn:
+    """A column that shows just one metric."""
+    return MetricColumn(metric, lambda metrics: write(metrics[metric]))
+
+
+def rate(value: float) -> str:
+    """Such as "12,345" or "1.23"."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def short(value: float) -> str:
+    """Three significant digits, such as "12.3k" or "1.5M"."""
+    rounded = float(f"{value:.3g}")
+    if rounded >= 1e6:
+        return f"{rounded / 1e6:g}M"
+    if rounded >= 1e3:
+        return f"{rounded / 1e3:g}k"
+    return f"{rounded:g}"
+
+
+def duration(seconds: float) -> str:
+    """In seconds up to 90 s, in minutes up to 90 min, and then in hours."""
+    if seconds > 90 * 60:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds > 90:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.2g} s"
+
+
+def _interval(metrics: dict[str, float]) -> str:
+    return f"{short(metrics['samples_per_sec_low'])}-{short(metrics['samples_per_sec_high'])}"
+
+
+METRIC_COLUMNS = {
+    "samples/s": _column("samples_per_sec", rate),
+    "MB/s": _column("mb_per_sec", rate),
+    "spread": _column("samples_per_sec_spread", "{:.0%}".format),
+    "95% interval": MetricColumn("samples_per_sec_low", _interval),
+    "slowest rank": _column("slowest_rank_samples_per_sec", rate),
+    "waiting": _column("wait_share", "{:.0%}".format),
+    "mixing": _column("mixing", "{:.2f}".format),
+    "memory": _column("peak_memory_mb", "{:,.0f} MB".format),
 }
 
 
 def shared_conditions(measured: Sequence[Result]) -> dict[str, str]:
-    """Those that are the same for all. The others must stand beside each rate."""
+    """The conditions that are the same for all these cases, with their values."""
     values = {name: set(map(describe, measured)) for name, describe in CONDITIONS.items()}
     if len({result.dataset.fingerprint for result in measured}) > 1:
-        del values["data"]
+        del values["data"]  # Different data may have the same name and shape.
     return {name: seen.pop() for name, seen in values.items() if len(seen) == 1}
 
 
 def unshared_conditions(measured: Sequence[Result]) -> dict[str, Callable[[Result], str]]:
+    """The conditions that differ among these cases, and so must stand beside each rate, with how each is written."""
+    if not measured:
+        return {}
     shared = shared_conditions(measured)
-    unshared = {name: describe for name, describe in CONDITIONS.items() if measured and name not in shared}
-    if len(set(map(CONDITIONS["data"], measured))) < len({result.dataset.fingerprint for result in measured}):
+    unshared = {name: describe for name, describe in CONDITIONS.items() if name not in shared}
+    descriptions = set(map(CONDITIONS["data"], measured))
+    fingerprints = {result.dataset.fingerprint for result in measured}
+    if len(descriptions) < len(fingerprints):  # Two datasets would look alike.
         unshared["data"] = lambda result: f"{CONDITIONS['data'](result)} #{result.dataset.fingerprint[:4]}"
     return unshared
 
 
+def listed(conditions: dict[str, str]) -> str:
+    """Such as "batch 1024, cache warm". The default workload goes without saying."""
+    return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) != ("workload", "epoch"))
+
+
 def host_limits(measured: Sequence[Result]) -> str:
-    """What was measured of the hosts, as a sentence, or nothing."""
+    """A sentence on how fast the hosts' memory, disk and bus are, or nothing if none was measured."""
     clauses = []
-    for name, act in {"copy": "copies memory", "disk": "reads its disk", "bus": "sends to the GPU"}.items():
+    for name, action in _HOST_ACTIONS.items():
         metric = f"host_{name}_mb_per_sec"
-        if values := sorted(result.metrics[metric] / 1000 for result in measured if metric in result.metrics):
-            clauses.append(f"{act} at {' to '.join(dict.fromkeys(map(rate, (values[0], values[-1]))))} GB/s")
+        gb_per_sec = [result.metrics[metric] / 1000 for result in measured if metric in result.metrics]
+        if gb_per_sec:
+            low, high = rate(min(gb_per_sec)), rate(max(gb_per_sec))
+            speed = low if low == high else f"{low} to {high}"
+            clauses.append(f"{action} at {speed} GB/s")
     if len(clauses) > 1:
         clauses[-1] = f"and {clauses[-1]}"
     return f"The host {', '.join(clauses)}." if clauses else ""
@@ -60,30 +117,8 @@ def host_limits(measured: Sequence[Result]) -> str:
 
 def share_of_limit(result: Result) -> str:
     """Such as "76% copy", or nothing if no limit was measured."""
-    if not (found := nearest(result)):
+    limit = nearest(result)
+    if limit is None:
         return ""
-    name, share = found
+    name, share = limit
     return f"{share:.0%} {name}" if share >= 0.01 else f"<1% {name}"
-
-
-def listed(conditions: dict[str, str]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) != ("workload", "epoch"))
-
-
-def rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def short(value: float) -> str:
-    rounded = float(f"{value:.3g}")
-    return f"{rounded / 1e6:g}M" if rounded >= 1e6 else f"{rounded / 1e3:g}k" if rounded >= 1e3 else f"{rounded:g}"
-
-
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:,.1f} h"
-        if seconds > 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds > 90
-        else f"{seconds:.2g} s"
-    )

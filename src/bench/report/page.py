@@ -10,39 +10,48 @@ import jinja2
 
 from bench.console import warn
 from bench.io.disk import human_size
-from bench.report import figures
+from bench.report import figures, sweep_figures
 from bench.report.findings import Findings
 from bench.report.formatting import duration
 from bench.report.plotting import Figure, Palette
 from bench.report.ranking import problems, ranking
-from bench.report.sweep_figures import swept
 from bench.results.schema import flatten
+
+# The report's figures, from the top of the page down. To add one, write a function that takes the findings and the
+# palette and yields a `Figure`, or none if the results lack its data, and list it here.
+FIGURES = [
+    figures.ranked,
+    figures.trade_offs,
+    sweep_figures.swept,
+    figures.batch_time,
+    figures.latency_tails,
+    figures.over_time,
+]
 
 _ATLAS_ROWS = 100_000_000
 _MOST_COSTED = 20
+_LONGEST_NAME = 80
 
 
 def draw(findings: Findings) -> list[Figure]:
-    """Every figure that the data has, each under a name that is safe for a file."""
+    """Every figure for which there is data, each under a unique name that is safe for a file."""
     if not findings.measured:
         return []
     palette = Palette(result.loader for result in findings.measured)
-    drawn = [
-        figures.ranked(findings, palette),
-        *figures.trade_offs(findings, palette),
-        *swept(findings, palette),
-        *figures.batch_time(findings, palette),
-        *figures.over_time(findings, palette),
-    ]
-    names: list[str] = []
-    for figure in drawn:
-        name = re.sub(r"[^A-Za-z0-9_]+", "-", figure.name)[:80].strip("-")
-        names.append(f"{name}-{len(names)}" if name in names else name)
-    return [replace(figure, name=name) for figure, name in zip(drawn, names, strict=True)]
+    drawn: list[Figure] = []
+    for make_figures in FIGURES:
+        for figure in make_figures(findings, palette):
+            name = re.sub(r"[^A-Za-z0-9_]+", "-", figure.name)[:_LONGEST_NAME].strip("-")
+            if any(earlier.name == name for earlier in drawn):
+                name = f"{name}-{len(drawn)}"
+            drawn.append(replace(figure, name=name))
+    return drawn
 
 
 def render(findings: Findings) -> str:
-    drawn, results, script = draw(findings), list(findings.cases.values()), ""
+    """The page, with Plotly's script inside it."""
+    results = list(findings.cases.values())
+    drawn, script = draw(findings), ""
     if drawn and importlib.util.find_spec("plotly"):
         script = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
     elif drawn:
@@ -69,6 +78,7 @@ def render(findings: Findings) -> str:
 
 
 def _costs(findings: Findings) -> dict[str, Any]:
+    """The table "What the store costs"."""
     shown, note = figures.leading(findings, _MOST_COSTED)
     rows = [
         [
@@ -84,10 +94,11 @@ def _costs(findings: Findings) -> dict[str, Any]:
 
 
 def _facts(findings: Findings) -> list[list[str]]:
-    facts: dict[str, dict[str, None]] = {}
+    """The table "Host and versions": each fact, with every value that it has among the cases."""
+    facts: dict[str, list[str]] = {}
     for result in findings.cases.values():
         about = {"data": result.dataset.description, "host": result.host, **result.versions, "commit": result.commit}
         for name, value in flatten(about).items():
             if value is not None:
-                facts.setdefault(name, {})[str(value)] = None
-    return [[name, "; ".join(values)] for name, values in facts.items()]
+                facts.setdefault(name, []).append(str(value))
+    return [[name, "; ".join(dict.fromkeys(values))] for name, values in facts.items()]

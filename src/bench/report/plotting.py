@@ -10,6 +10,14 @@ from bench.results.metrics import METRICS
 
 type Json = dict[str, Any]
 
+LABEL_WIDTH = 62  # Characters in one line of a case's label.
+
+# By the ratio of an axis' largest value to its smallest: above the first it is logarithmic, and from the second on it
+# has ticks only at powers of ten.
+_LOG_RATIO, _DECADES_RATIO = 30, 3000
+# The pixels of a figure with a row for each case: around the rows, between two rows, and for one line of a label.
+_FRAME_HEIGHT, _ROW_GAP, _LINE_HEIGHT = 110, 10, 14
+
 # Okabe and Ito's colours, then Paul Tol's, both made for colour blindness. Shapes tell loaders apart too.
 _COLOURS = (
     "#0072B2",
@@ -29,15 +37,17 @@ _COLOURS = (
     "#117733",
 )
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star")
-# So that these look the same in every report.
-_RESERVED = (
-    *("annbatch", "scdataset", "mapped_collection", "anndata_backed", "tiledb_ml", "deeplake", "memory"),
-    *("cellstream", "scdl", "scvi", "slaf", "soma", "direct"),
-)
+# The built-in loaders take the first colours and shapes, so that each looks the same in every report.
+_BUILT_IN_LOADERS = (
+    "annbatch", "scdataset", "mapped_collection", "anndata_backed", "tiledb_ml", "deeplake", "memory",
+    "cellstream", "scdl", "scvi", "slaf", "soma", "direct",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Figure:
+    """`name` is its id on the page and its file's name. `data`, a list of traces, and `layout` go to Plotly."""
+
     name: str
     title: str
     note: str
@@ -46,8 +56,11 @@ class Figure:
 
 
 class Palette:
+    """A colour and a shape for each loader."""
+
     def __init__(self, loaders: Iterable[str]) -> None:
-        self._index = {name: index for index, name in enumerate(dict.fromkeys([*_RESERVED, *sorted(set(loaders))]))}
+        others = sorted(set(loaders) - set(_BUILT_IN_LOADERS))
+        self._index = {name: index for index, name in enumerate([*_BUILT_IN_LOADERS, *others])}
 
     def colour(self, loader: str) -> str:
         return _COLOURS[self._index[loader] % len(_COLOURS)]
@@ -57,12 +70,13 @@ class Palette:
 
 
 def text(words: object, width: int = 1000) -> str:
-    """Plotly reads tags and links in labels, and a name must stay a name."""
-    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(str(words), width, max_lines=3) or [""])
+    """A label, wrapped to at most three lines. It is escaped, because Plotly reads tags and links in labels."""
+    lines = textwrap.wrap(str(words), width, max_lines=3)
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
 def axis(title: str, **options: Any) -> Json:
-    """For a metric's name, its label and unit."""
+    """An axis with Plotly's `options`. If `title` is a metric's name, it shows that metric's label and unit."""
     if metric := METRICS.get(title):
         title = f"{metric.label} ({metric.unit})" if metric.unit else metric.label
     return {
@@ -74,12 +88,12 @@ def axis(title: str, **options: Any) -> Json:
 
 
 def scale(values: Iterable[float]) -> Json:
-    """Logarithmic where a linear axis would flatten the small values."""
+    """Options for `axis`: linear from zero, or logarithmic if that would flatten the small values."""
     positive = [value for value in values if value > 0]
-    if positive and max(positive) > 30 * min(positive):
+    if positive and max(positive) > _LOG_RATIO * min(positive):
         return {
             "type": "log",
-            "dtick": "D2" if max(positive) < 3000 * min(positive) else 1,
+            "dtick": "D2" if max(positive) < _DECADES_RATIO * min(positive) else 1,
             "tickformat": "~s" if min(positive) >= 1 else "~g",
         }
     return {"rangemode": "tozero"}
@@ -87,14 +101,15 @@ def scale(values: Iterable[float]) -> Json:
 
 def rows_axis(labels: list[str]) -> tuple[Json, int]:
     """An axis with one case on each row, from the top, and the height that the figure needs for them."""
-    ticks = [text(label, 62) for label in labels]
-    height = 110 + len(labels) * (10 + 14 * (1 + max(tick.count("<br>") for tick in ticks)))
-    return axis(
-        "", tickvals=list(range(len(ticks))), ticktext=ticks, range=[len(ticks) - 0.5, -0.5], showgrid=False
-    ), height
+    ticks = [text(label, LABEL_WIDTH) for label in labels]
+    most_lines = 1 + max(tick.count("<br>") for tick in ticks)
+    height = _FRAME_HEIGHT + len(ticks) * (_ROW_GAP + most_lines * _LINE_HEIGHT)
+    rows = axis("", tickvals=list(range(len(ticks))), ticktext=ticks, range=[len(ticks) - 0.5, -0.5], showgrid=False)
+    return rows, height
 
 
 def layout(x: Json, y: Json, height: int = 400, **options: Any) -> Json:
+    """A figure's layout with these axes. Plotly's `options` replace the defaults."""
     return {
         "xaxis": x,
         "yaxis": y,

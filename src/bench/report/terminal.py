@@ -13,38 +13,44 @@ from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 
 _LEAST_WRAPPED_WIDTH = 24
+_UNLIMITED_WIDTH = 10_000
 
 
 def outcome(result: Result) -> str:
+    """A case's rate, or its status if it has none."""
     return f"{rate(result.metrics['samples_per_sec'])} samples/s" if result.status == "ok" else result.status
 
 
 def print_results(cases: Mapping[CaseFolder, Result]) -> None:
+    """Print the ranked table, and below it the remarks, reasons and warnings."""
     if not cases:
         return
     table = ranking(list(cases.values()))
     print(f"\n{table.heading}\n" if table.heading else "")
-    print_table(
-        table.columns,
-        table.rows,
-        table.numbers,
-        wrap=table.columns.index("varied") if "varied" in table.columns else None,
-    )
-    if notes := [*table.remarks, *(f"{kind} [{names}]: {text}" for kind, names, text in problems(cases))]:
+    wrap = table.columns.index("varied") if "varied" in table.columns else None
+    print_table(table.columns, table.rows, table.numbers, wrap)
+    notes = table.remarks + [f"{kind} [{names}]: {text}" for kind, names, text in problems(cases)]
+    if notes:
         print("\n" + "\n".join(notes))
 
 
 def print_table(
     columns: Sequence[str], rows: Sequence[Sequence[str]], numbers: Container[int], wrap: int | None
 ) -> None:
-    """Only the column `wrap` gives way to a narrow terminal: sooner a long line than a figure cut off."""
+    """Print a table, with the columns at the indices in `numbers` aligned to the right.
+
+    In a narrow terminal only the column at the index `wrap` is wrapped. A long line is better than a number cut off.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
     for index, name in enumerate(columns):
         table.add_column(name, justify="right" if index in numbers else "left", overflow="fold", no_wrap=index != wrap)
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console(markup=False, highlight=False, emoji=False)
-    needed = console.measure(table, options=console.options.update_width(10_000)).maximum
-    spare = 0 if wrap is None else max(0, max(len(row[wrap]) for row in rows) - _LEAST_WRAPPED_WIDTH)
-    console.width = max(console.width, needed - spare) if console.is_terminal else needed
+    full_width = console.measure(table, options=console.options.update_width(_UNLIMITED_WIDTH)).maximum
+    least_width = full_width
+    if wrap is not None:
+        longest_cell = max(len(row[wrap]) for row in rows)
+        least_width -= max(0, longest_cell - _LEAST_WRAPPED_WIDTH)
+    console.width = max(console.width, least_width) if console.is_terminal else full_width
     console.print(table)

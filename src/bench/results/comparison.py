@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from bench.results.schema import Result
@@ -14,7 +15,8 @@ from bench.results.stats import pooled
 
 type Verdict = Literal["faster", "slower", "no clear difference"]
 
-_FALSE_ALARMS = 0.05
+_FALSE_ALARM_RATE = 0.05
+_LARGEST_LOG = 700  # The exponential of much more overflows a float.
 
 
 @dataclass(frozen=True)
@@ -31,45 +33,61 @@ class Change:
         return "faster" if self.ratio > 1 else "slower"
 
     def is_regression(self, threshold: float) -> bool:
+        """Whether it is significantly slower, and by more than `threshold`, a share of the old rate."""
         return self.verdict == "slower" and self.ratio < 1 - threshold
 
 
 def match(old: Sequence[Result], new: Sequence[Result]) -> list[tuple[Result | None, Result | None]]:
-    """By the loader, and the settings that vary within either side. Any other that differs is the change."""
-    keys: dict[str, set[str]] = {}
+    """Pair each old case with the new one of the same name. A case on one side only is paired with None.
+
+    A case is named by its loader, and by the settings that vary within either side. Any other setting that differs
+    between the sides is the change that is being judged. Cases of the same name on one side are pooled.
+    """
+    keys_by_loader: dict[str, set[str]] = {}
     for result in (*renamed(old), *renamed(new)):
-        keys.setdefault(result.loader, set()).update(result.varied)
-    sides: dict[str, tuple[list[Result], list[Result]]] = {}
-    for side, results in enumerate((old, new)):
-        for result in results:
-            settings = measured(result)
-            named = result.model_copy(
-                update={"varied": {key: settings.get(key) for key in sorted(keys[result.loader])}}
-            )
-            sides.setdefault(named.name, ([], []))[side].append(named)
-    return [(pooled(before) if before else None, pooled(after) if after else None) for before, after in sides.values()]
+        keys_by_loader.setdefault(result.loader, set()).update(result.varied)
+    before, after = _pooled_by_name(old, keys_by_loader), _pooled_by_name(new, keys_by_loader)
+    return [(before.get(name), after.get(name)) for name in before | after]
+
+
+def _pooled_by_name(results: Sequence[Result], keys_by_loader: dict[str, set[str]]) -> dict[str, Result]:
+    by_name: dict[str, list[Result]] = {}
+    for result in results:
+        settings = measured(result)
+        varied = {key: settings.get(key) for key in sorted(keys_by_loader[result.loader])}
+        named = result.model_copy(update={"varied": varied})
+        by_name.setdefault(named.name, []).append(named)
+    return {name: pooled(repeats) for name, repeats in by_name.items()}
 
 
 def changes(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Change]:
-    """Student's t on log rates, with Bonferroni's correction, so that the intervals hold for all cases together.
+    """The change in each case, given the rates of its old trials and of its new ones.
 
+    The test is Student's t on log rates, with Bonferroni's correction, so the intervals hold for all cases together.
     Pooling the two sides' variance gives four degrees of freedom at three repeats, where Welch's test may have two and
-    little power. Three repeats can agree by luck, so no case counts as quieter than the median case.
+    little power. With few trials, a case can look steady by chance. So the test uses at least the median variance of
+    all cases.
     """
     logs = [(np.log(old), np.log(new)) for old, new in pairs]
-    freedoms = [len(old) + len(new) - 2 for old, new in logs]
-    variances = [
-        (len(old) * old.var() + len(new) * new.var()) / max(1, df)
-        for (old, new), df in zip(logs, freedoms, strict=True)
-    ]
-    testable = [variance for variance, freedom in zip(variances, freedoms, strict=True) if freedom]
-    least = statistics.median(testable) if testable else 0
-    found = []
-    for (old, new), variance, freedom in zip(logs, variances, freedoms, strict=True):
-        shift, interval = new.mean() - old.mean(), None
-        if freedom:
-            error = np.sqrt(max(variance, least) * (1 / len(old) + 1 / len(new)))
-            margin = error * stdtrit(freedom, 1 - _FALSE_ALARMS / 2 / len(testable))
-            interval = float(np.exp(shift - margin)), float(np.exp(min(shift + margin, 700)))
-        found.append(Change(float(np.exp(shift)), interval))
-    return found
+    variances = [_pooled_variance(old, new) for old, new in logs]
+    known_variances = [variance for variance in variances if variance is not None]
+    least_variance = statistics.median(known_variances) if known_variances else 0
+    judged = []
+    for (old, new), variance in zip(logs, variances, strict=True):
+        shift = new.mean() - old.mean()
+        interval = None
+        if variance is not None:
+            standard_error = np.sqrt(max(variance, least_variance) * (1 / len(old) + 1 / len(new)))
+            quantile = 1 - _FALSE_ALARM_RATE / 2 / len(known_variances)
+            margin = standard_error * stdtrit(len(old) + len(new) - 2, quantile)  # The quantile of Student's t.
+            interval = float(np.exp(shift - margin)), float(np.exp(min(shift + margin, _LARGEST_LOG)))
+        judged.append(Change(float(np.exp(shift)), interval))
+    return judged
+
+
+def _pooled_variance(old: NDArray[np.float64], new: NDArray[np.float64]) -> float | None:
+    """The variance within the two sides, or None if each has a single trial."""
+    degrees_of_freedom = len(old) + len(new) - 2
+    if not degrees_of_freedom:
+        return None
+    return float((len(old) * old.var() + len(new) * new.var()) / degrees_of_freedom)

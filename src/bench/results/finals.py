@@ -8,7 +8,11 @@ from bench.results.stats import pooled
 
 
 def fold_finals(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:
-    """Each finalist's repeats, pooled, take the place of the trial that chose it, and keep their `repeat_of`."""
+    """Make one case of each finalist, from its repeats alone. Other cases stay as they are.
+
+    The trial that chose a finalist may have been lucky, so it is left out. The pooled result takes its folder, its
+    name and its config, and keeps `repeat_of`, which marks it as a finalist.
+    """
     keys = {(result.campaign, result.key) for result in cases.values()}
     repeats: dict[tuple[str, str | None], list[Result]] = {}
     folded = {}
@@ -18,8 +22,10 @@ def fold_finals(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:
         else:
             folded[folder] = result
     for folder, result in folded.items():
-        if own := repeats.get((result.campaign, result.key)):
+        finals = repeats.get((result.campaign, result.key))
+        if finals:
+            # The search itself added repeats=1, which the command to run the case again should not have.
             arguments = [argument for argument in result.arguments if argument != "repeats=1"]
-            named = {"key": result.key, "varied": result.varied, "config": result.config, "arguments": arguments}
-            folded[folder] = pooled(own).model_copy(update=named)
+            identity = {"key": result.key, "varied": result.varied, "config": result.config, "arguments": arguments}
+            folded[folder] = pooled(finals).model_copy(update=identity)
     return folded

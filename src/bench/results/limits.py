@@ -3,19 +3,26 @@
 from bench.results.schema import Result
 
 _LIMITS = ("copy", "disk", "bus")
-_LEAST_READ_SHARE = 0.5
+_LEAST_READ_SHARE = 0.5  # The disk limits a case that reads at least this share of what it delivers from there.
 
 
 def applying(result: Result) -> dict[str, float]:
-    """Samples a second by the limit's name. The disk does not limit a case that reads mostly from the page cache."""
-    metrics = result.metrics
-    limits = {name: metrics[key] for name in _LIMITS if (key := f"{name}_limit_samples_per_sec") in metrics}
-    if "disk" in limits:
-        row_mb = metrics["host_disk_mb_per_sec"] / limits["disk"]
-        delivered_mb = row_mb * sum(trial.samples for trial in result.trials)
-        if sum(trial.metrics.get("disk_read_mb", 0) for trial in result.trials) < _LEAST_READ_SHARE * delivered_mb:
-            del limits["disk"]
+    """The limits that apply to a case, in samples a second by their names."""
+    limits = {}
+    for name in _LIMITS:
+        metric = f"{name}_limit_samples_per_sec"
+        if metric in result.metrics:
+            limits[name] = result.metrics[metric]
+    if "disk" in limits and _reads_from_page_cache(result):
+        del limits["disk"]
     return limits
+
+
+def _reads_from_page_cache(result: Result) -> bool:
+    row_mb = result.metrics["host_disk_mb_per_sec"] / result.metrics["disk_limit_samples_per_sec"]
+    delivered_mb = row_mb * sum(trial.samples for trial in result.trials)
+    read_mb = sum(trial.metrics.get("disk_read_mb", 0) for trial in result.trials)
+    return read_mb < _LEAST_READ_SHARE * delivered_mb
 
 
 def nearest(result: Result) -> tuple[str, float] | None:
@@ -23,5 +30,5 @@ def nearest(result: Result) -> tuple[str, float] | None:
     limits = applying(result)
     if not limits:
         return None
-    name = min(limits, key=limits.__getitem__)
+    name = min(limits, key=lambda name: limits[name])
     return name, result.metrics["samples_per_sec"] / limits[name]

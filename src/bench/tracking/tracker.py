@@ -1,4 +1,4 @@
-"""The way to MLflow. It may be slow or dead, and must never cost a result or more than a few seconds."""
+"""The connection to MLflow. A slow or dead server must never cost a result, or more than a few seconds."""
 
 import importlib.util
 import json
@@ -21,20 +21,25 @@ from bench.results.schema import Result
 
 _SQLITE = "sqlite:///"
 # With MLflow's own defaults, one call to a dead server takes four minutes.
-_IMPATIENT = {
+_ENVIRONMENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "8",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
-_MOST_COMPARED = 50
+_MOST_COMPARED = 50  # Runs in the link to the comparison page.
 
 
 def tracking_uri(given: str | None) -> str:
-    """A local database gets an absolute path, so that `bench sync` finds it from any folder."""
+    """Where to log: the given URI or database file, or else MLFLOW_TRACKING_URI, or else ./mlflow.db.
+
+    A local database gets an absolute path, so that `bench sync` finds it from any folder.
+    """
     uri = given or os.environ.get("MLFLOW_TRACKING_URI") or "mlflow.db"
-    if uri.startswith(_SQLITE) or ("://" not in uri and uri.endswith((".db", ".sqlite"))):
+    has_scheme = "://" in uri
+    if uri.startswith(_SQLITE) or (not has_scheme and uri.endswith((".db", ".sqlite"))):
         return _SQLITE + str(Path(uri.removeprefix(_SQLITE)).expanduser().absolute())
-    if uri.startswith("file:") or ("://" not in uri and not uri.startswith("databricks")):
+    is_folder = uri.startswith("file:") or (not has_scheme and not uri.startswith("databricks"))
+    if is_folder:  # MLflow refuses its old file store.
         raise InputError(
             f"MLflow cannot track to {uri}. Give a database, such as sqlite:///mlflow.db, or a server's URL."
         )
@@ -47,6 +52,12 @@ def database_of(uri: str) -> Path | None:
 
 
 class Tracker:
+    """Logs results to one MLflow experiment, and imports MLflow only when it is first needed.
+
+    Logging never raises. After a failure it warns once, and does nothing more until `log_all`. `n_new` counts the
+    results that it has logged and that were not there before.
+    """
+
     def __init__(self, uri: str | None, experiment: str) -> None:
         self.uri, self.experiment = tracking_uri(uri), experiment
         self.shown_uri = str(redact(self.uri))
@@ -60,10 +71,12 @@ class Tracker:
         self._down = self._warned = False
 
     def connect(self) -> None:
-        """Early, so that the user hears of a problem while they are still looking."""
+        """Find or create the experiment. Call this early, so that the user hears of a problem while still looking."""
         self._attempt(lambda: None)
 
     def log(self, folder: CaseFolder) -> None:
+        """Log a case as a run, unless it is logged already."""
+
         def act() -> None:
             from bench.tracking.mlflow_run import log_once
 
@@ -75,6 +88,8 @@ class Tracker:
             self._attempt(act)
 
     def attach(self, result: Result, files: Sequence[Path]) -> None:
+        """Add a campaign's report to the run of one of its cases."""
+
         def act() -> None:
             from bench.tracking.mlflow_run import attach
 
@@ -83,25 +98,30 @@ class Tracker:
         self._attempt(act)
 
     def log_all(self, folders: Sequence[CaseFolder]) -> bool:
-        """Give a server that was down one more chance. Returns whether every case is now logged."""
+        """Log these cases, with one more try at a server that was down. Returns whether all are now logged."""
         self._down = False
         for folder in folders:
             self.log(folder)
         return self.is_installed and not self._down
 
     def require(self) -> None:
-        """For the commands that have no other purpose."""
+        """Raise if MLflow is not installed. This is for the commands that can do nothing without it."""
         if not self.is_installed:
             raise InputError("MLflow is not installed. Run `pip install mlflow`, or use a machine that has it.")
 
     def how_to_view(self) -> str:
+        """The URL of the runs on a server, or the command that shows a database's."""
         if self.is_server:
             return f"{self.shown_uri.rstrip('/')}/{_runs_page(self._experiment_id)}"
-        words = ["bench", "ui"] + ([] if self.uri == tracking_uri(None) else ["--tracking-uri", self.shown_uri])
-        return shlex.join(words + ([] if self.experiment == "loaderbench" else ["--experiment", self.experiment]))
+        command = ["bench", "ui"]
+        if self.uri != tracking_uri(None):
+            command += ["--tracking-uri", self.shown_uri]
+        if self.experiment != "loaderbench":
+            command += ["--experiment", self.experiment]
+        return shlex.join(command)
 
     def pages(self) -> dict[str, str]:
-        """Where in the UI the runs are, and where the latest campaign's are compared."""
+        """The links within MLflow's UI, by title: to the runs, and to a comparison of the latest campaign's."""
         try:
             experiment = self._open().get_experiment_by_name(self.experiment)
             if experiment is None:
@@ -116,16 +136,15 @@ class Tracker:
             raise
         except Exception as error:
             raise InputError(f"Cannot read {self.shown_uri}: {_cause(error)}") from None
-        latest = [run.info.run_id for run in runs if run.data.tags["campaign"] == runs[0].data.tags["campaign"]]
         pages = {"Runs": _runs_page(experiment.experiment_id)}
-        if latest:
-            ids, experiments = (
-                quote(json.dumps(own, separators=(",", ":"))) for own in (latest, [experiment.experiment_id])
-            )
-            pages["Comparison"] = f"#/compare-runs?runs={ids}&experiments={experiments}"
+        if runs:
+            latest_campaign = runs[0].data.tags["campaign"]  # The newest run comes first.
+            run_ids = [run.info.run_id for run in runs if run.data.tags["campaign"] == latest_campaign]
+            pages["Comparison"] = _comparison_page(experiment.experiment_id, run_ids)
         return pages
 
     def health(self) -> str:
+        """One line for `bench doctor` on whether logging will work."""
         if not self.is_installed:
             return "MLflow is not installed. `bench sync` logs the results on a machine that has it"
         if self.database and not self.database.exists():
@@ -137,49 +156,52 @@ class Tracker:
         return f"{self.shown_uri} (reachable)"
 
     def _attempt(self, act: Callable[[], None]) -> None:
+        """Connect and call `act`. On any failure, warn, and count MLflow as down."""
         if self._down or not self.is_installed:
             return
         try:
+            lock_file = None
             if self.database:
                 self.database.parent.mkdir(parents=True, exist_ok=True)
+                lock_file = self.database.with_name(f"{self.database.name}.lock")
             # Processes that create a database together crash, and two that log one case together log it twice.
-            with _lock(self.database and self.database.with_name(f"{self.database.name}.lock")):
+            with _lock(lock_file):
                 self._experiment_id = self._experiment_id or self._find_experiment()
                 act()
         except Exception as error:
             self._down = True
             if not self._warned:
-                warn(
-                    redact(
-                        f"Cannot log to MLflow at {self.shown_uri} ({_cause(error)}). The results are safe: "
-                        "`bench sync` logs them later."
-                    )
-                )
+                problem = f"Cannot log to MLflow at {self.shown_uri} ({_cause(error)})."
+                warn(redact(f"{problem} The results are safe: `bench sync` logs them later."))
             self._warned = True
 
     def _open(self) -> Any:
+        """The MLflow client, which is made at the first call."""
         if self._client is None:
-            for name, value in _IMPATIENT.items():
+            for name, value in _ENVIRONMENT_DEFAULTS.items():
                 os.environ.setdefault(name, value)
             import mlflow
             import mlflow.store.db.utils
 
             for name in ("mlflow", "alembic", "urllib3"):
                 logging.getLogger(name).setLevel(logging.CRITICAL)
-            mlflow.store.db.utils.MAX_RETRY_COUNT = 1  # A dead database has no setting, and costs 100 s.
+            # The retries on a dead database take 100 s, and MLflow has no setting for them.
+            mlflow.store.db.utils.MAX_RETRY_COUNT = 1
             os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
             self._client = mlflow.MlflowClient(self.uri)
         return self._client
 
     def _find_experiment(self) -> str:
+        """The experiment's id. The experiment is created if it does not exist."""
         from mlflow.exceptions import MlflowException
 
         client = self._open()
         if client.get_experiment_by_name(self.experiment) is None:
+            artifact_location = (self.database.parent / "mlruns").as_uri() if self.database else None
             try:
-                client.create_experiment(self.experiment, self.database and (self.database.parent / "mlruns").as_uri())
+                client.create_experiment(self.experiment, artifact_location)
             except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another process may have been quicker.
                     raise
         experiment = client.get_experiment_by_name(self.experiment)
         if experiment.lifecycle_stage == "deleted":
@@ -188,6 +210,7 @@ class Tracker:
 
 
 def _lock(path: Path | None) -> AbstractContextManager[object]:
+    """A lock between processes, or none if there is no path or its folder is read-only."""
     return FileLock(path) if path and os.access(path.parent, os.W_OK) else nullcontext()
 
 
@@ -195,8 +218,17 @@ def _runs_page(experiment_id: str) -> str:
     return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning"  # Otherwise an empty GenAI page opens.
 
 
+def _comparison_page(experiment_id: str, run_ids: list[str]) -> str:
+    runs = quote(json.dumps(run_ids, separators=(",", ":")))
+    experiments = quote(json.dumps([experiment_id]))
+    return f"#/compare-runs?runs={runs}&experiments={experiments}"
+
+
 def _cause(error: BaseException) -> str:
-    """The innermost error, since MLflow wraps a refused connection in three others."""
-    while not isinstance(error, InputError) and (inner := error.__cause__ or error.__context__):
+    """The innermost error's message, since MLflow wraps a refused connection in three others."""
+    while not isinstance(error, InputError):
+        inner = error.__cause__ or error.__context__
+        if inner is None:
+            return one_line(error)
         error = inner
-    return str(error) if isinstance(error, InputError) else one_line(error)
+    return str(error)
