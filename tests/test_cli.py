@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from bench.cli import HYDRA_VERBS, OTHER_VERBS
-from support import LOADERS, QUICK, ROOT, runs_of
+from support import LOADERS
 
 
 def test_help_fits_one_screen_and_names_every_verb_and_loader(bench):

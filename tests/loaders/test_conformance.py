@@ -29,11 +29,11 @@ def test_it_shuffles_anew_each_epoch_with_labels(bench, loader):
 @pytest.mark.parametrize("name", LOADERS)
 def test_it_keeps_order_and_drops_the_last_batch_or_says_that_it_cannot(name, cache):
     dataset, loader = Generated(1100, 50, label=None), loader_named(name)
-    store = built("store", next(own for own in loader.formats if own != "zarr_shuffled"))
+    store = built("store", next(store for store in loader.formats if store != "zarr_shuffled"))
     stored = Data(dataset, store, cache).prepare().stored
     request = Request(batch_size=128, shuffle=False, drop_last=True)
     with pytest.raises(Unsupported, match="always shuffles") if name == "slaf" else nullcontext():
-        loader = loader.resolve(stored, request) if hasattr(loader, "resolve") else loader
+        loader = loader.resolve(stored, request)
         with loader.open(stored, request) as epochs:
             batches = [(np.asarray(batch.rows).tolist(), batch.labels) for batch in epochs(0)]
         assert batches == [(list(range(start, start + 128)), None) for start in range(0, 1024, 128)]

@@ -22,7 +22,6 @@ from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.schema import suggest
 
-
 # Composing takes a tenth of a second, and the step before Hydra and the sweeper both ask for the same config.
 _composed: dict[tuple[str, ...], DictConfig] = {}
 

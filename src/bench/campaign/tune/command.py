@@ -29,6 +29,7 @@ from bench.redact import redact
 from bench.report.findings import Findings
 from bench.results.schema import Result, exit_status
 from bench.schema import checked
+from bench.trial.machine import place_store
 
 
 def tune(app: HydraApp, arguments: Sequence[str]) -> int:
@@ -125,5 +126,5 @@ def _snippet(case: Case, winner: Result) -> str:
         loader = replace(loader, **winner.conditions.loader_settings)
     device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
     request = replace(case.request, device=device, world_size=1)
-    stored = replace(case.data.prepare().stored, remote=case.data.in_place and case.data.outline.remote)
+    stored = (place_store(case) if case.streams else case.data.prepare()).stored  # Not a node's staged copy.
     return with_defaults(loader, Loader).snippet(stored, request)  # type: ignore[type-abstract]
