@@ -9,11 +9,12 @@ BIN := $(VENV)/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 # The pinned torch is not built for every CUDA version, so a chosen build takes the newest that it has.
 PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--constraints constraints.txt)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 comma := ,
 # Deep Lake calls home, so outside CI it is tested only if you have installed it.
 TESTED := cellstream,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
-.PHONY: help run test lint install constraints
+.PHONY: help run check test lint install constraints
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -21,8 +22,11 @@ help:  ## List these targets
 run: $(VENV)/.installed  ## Compare the main loaders. ARGS="key=value ..." passes overrides
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
 
-test: $(VENV)/.tested  ## Install the other loaders, and run the tests. ARGS goes to pytest
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+check: lint  ## Lint, and run the quick tests
+	$(PYTEST) -n 2 -m "not slow" $(ARGS)
+
+test: $(VENV)/.tested  ## Install the other loaders, and run all tests. ARGS goes to pytest
+	$(PYTEST) -n 3 $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -12,7 +12,21 @@ import torch
 from bench import cli
 from bench.io.cache import Cache
 from bench.trial.server import SERVER
-from support import CONF, Outcome, results_in
+from support import CONF, ROOT, Outcome, results_in
+
+# These take longest. Started last, one of them would keep a single worker busy at the end.
+FIRST = ["test_cluster.py", "test_remote.py", "test_running.py", "test_conformance.py", "test_hydra.py"]
+
+gc.set_threshold(100_000)  # As the command line does for itself.
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "launch" in item.fixturenames:
+            item.add_marker("slow")
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name not in FIRST, item.path not in slow_files))
 
 
 def pytest_runtest_setup(item):
@@ -81,10 +95,15 @@ def mine(bench):
 
 @pytest.fixture
 def launch(tmp_path):
-    """The command line in a process of its own, with `.finish()` to wait for its outcome."""
+    """The command line in a process of its own, with `.finish()` to wait for its outcome.
+
+    It can import MLflow only with `mlflow=True`, and also finds the modules in the folders of `path`.
+    """
     started = []
 
-    def start(*arguments, prefix=(), **environment):
+    def start(*arguments, prefix=(), mlflow=False, path=(), **environment):
+        folders = [*path, *([] if mlflow else [ROOT / "tests/without_mlflow"]), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         command = [*prefix, sys.executable, "-m", "bench", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = subprocess.Popen(command, env=os.environ | environment, **pipes)

@@ -1,14 +1,14 @@
 """A GPU machine often has no network and few packages. Its results are carried to one that has the rest."""
 
 import json
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from support import QUICK, counts, need_module, runs_of, write
+
+pytestmark = pytest.mark.slow
 
 ABSENT = ("mlflow", "plotly", "optuna", "hdf5plugin")
 
@@ -19,8 +19,7 @@ def bare(launch, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
-    return lambda *arguments: launch(*arguments, PYTHONPATH=path).finish()
+    return lambda *arguments: launch(*arguments, path=[tmp_path / "site"]).finish()
 
 
 def test_a_campaign_finishes_and_another_machine_logs_it_to_its_own_store(bare, bench, tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 from bench.trial import ceilings
 from support import QUICK, ROOT, counts, write
 
+pytestmark = pytest.mark.slow
+
 README = (ROOT / "README.md").read_text()
 COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:python -m )?bench (.*)$", README, re.M)]
 # What makes each brief. `bench ui` serves until it is ended, so tests/report/test_tracking.py runs it.

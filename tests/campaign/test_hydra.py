@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import CONF, QUICK, ROOT, counts, need_module, results_in, runs_of, write
+from support import CONF, QUICK, RECORDED, ROOT, counts, need_module, results_in, runs_of, write
 
 CHEAP = [*QUICK, "loader=faulty", "hardware=cpu"]
-RECORDED = "+hydra.callbacks.recorder={_target_:recorder.Recorder,file:events}"
 
 
 def events():
@@ -62,6 +61,7 @@ def test_hydras_help_lists_its_flags(bench):
     assert "--shell-completion" in outcome.out
 
 
+@pytest.mark.slow
 def test_bash_completes_options_and_keys():
     script = """
         eval "$(bench -sc install=bash)"
@@ -91,15 +91,14 @@ def test_a_config_path_comes_before_the_built_in_configs(bench):
     assert result["arguments"][:4] == ["--config-path", str(Path("mine").absolute()), "--config-name", "experiment"]
 
 
-@pytest.mark.parametrize("flag", ["--config-path", "--config-dir"])
-def test_a_saved_config_replays_as_the_same_case(bench, flag):
+def test_a_saved_config_replays_as_the_same_case(bench):
     command = [*QUICK, "loader=scdataset", "loader.num_workers=0", "hardware=cpu", "+note=first"]
     [first] = bench(*command, "hydra.run.dir=first").all_ok(1)
-    outcome = bench(flag, "first/.hydra", "--config-name", "config")
+    outcome = bench("--config-path", "first/.hydra", "--config-name", "config")
     [again] = outcome.all_ok(1)
     assert (again["key"], again["config"], again["loader"]) == (first["key"], first["config"], "scdataset")
     assert "HYDRA" not in outcome.out
-    assert "batch_size: 64" in bench(flag, "first/.hydra", "batch_size=64", "--cfg", "job").out
+    assert "batch_size: 64" in bench("--config-dir", "first/.hydra", "batch_size=64", "--cfg", "job").out
 
 
 def test_a_replay_asks_for_the_credentials_that_were_not_saved(mine):
@@ -168,7 +167,7 @@ def test_env_set_reaches_what_libraries_read_on_import(launch):
     loader = peeking("peek_env", "os.environ['WHO'], __import__('early').WHO", preload=("early",))
     Path("mine/early.py").write_text("import os\nWHO = os.environ.get('WHO')")
     command = [*loader, *QUICK, "seed=1,2", "-m", "+hydra.job.env_set.WHO=case${hydra.job.num}", "hydra.sweep.dir=out"]
-    launch(*command, PYTHONPATH=os.pathsep.join(["mine", *sys.path])).finish().all_ok(2)
+    launch(*command, path=["mine"]).finish().all_ok(2)
     assert "sees case0 case0" in Path("out/0/case.log").read_text()
     assert "sees case1 case1" in Path("out/1/case.log").read_text()
 
@@ -181,6 +180,7 @@ def test_the_joblib_launcher_runs_one_case_at_a_time(launch):
     assert [event[1] for event in events() if event[0] == "job_end"] == [0, 1]
 
 
+@pytest.mark.slow
 def test_submitit_local_runs_one_case_at_a_time_with_the_gpus_in_sight(bench, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     loader = peeking("peek_gpus", "os.environ['CUDA_VISIBLE_DEVICES']")
@@ -198,12 +198,10 @@ def test_a_launchers_setting_reaches_cases_whose_hardware_is_swept(bench):
     ("command", "words"),
     [
         ("hydra/sweeper=optuna -m", ["hydra/sweeper=optuna", "bench tune"]),
-        ("hydra/sweeper=basic", ["hydra/sweeper=basic", "one case at a time"]),
         ("hydra.sweeper.max_batch_size=2", ["hardware.max_jobs"]),
         ("--run -m", ["only one"]),
         ("--run sweep=annbatch", ["only one"]),
         ("--run seed=0,1", ["Add -m"]),
-        ("--resolve", ["--cfg job"]),
         ("--experimental-rerun config.pickle", ["-cp"]),
         ("-cp absent", ["not a folder"]),
         ("seed=0,1 -m hydra.sweep.subdir=same", ["both", "hydra.job.num"]),
@@ -215,6 +213,12 @@ def test_a_launchers_setting_reaches_cases_whose_hardware_is_swept(bench):
 def test_what_cannot_be_honoured_is_refused(bench, command, words):
     assert bench("dataset=tiny", *command.split()).refused(*words)
     assert not Path("multirun").exists()
+
+
+@pytest.mark.parametrize(("argument", "words"), [("hydra/sweeper=basic", "same grid"), ("--resolve", "no effect")])
+def test_what_is_harmless_but_not_done_gets_a_warning(bench, argument, words):
+    outcome = bench("dataset=tiny", "seed=0,1", "-m", "dry_run=true", argument)
+    assert (outcome.status, words in outcome.err, "2 cases" in outcome.err) == (0, True, True)
 
 
 def test_a_sweeper_that_a_config_chooses_is_refused_too(bench):

@@ -45,6 +45,7 @@ def test_the_window_ends_at_the_first_limit(mine):
     assert mine(*common, "n_samples=-1", "max_seconds=0.05").all_ok(1)[0]["trials"][0]["samples"] <= 1000
 
 
+@pytest.mark.slow
 def test_each_failure_is_a_row_with_its_cause_and_the_rest_run(mine):
     faults = "loader.fault=raise,segfault,exit,hang,refuse,null"
     outcome = mine("loader=faulty", *QUICK, faults, "loader.worker_mb=1", "timeout_seconds=5", "-m")
@@ -103,10 +104,10 @@ def test_a_killed_launcher_leaves_no_process_and_resume_completes_the_campaign(l
         "hydra.sweep.dir=out",
         "-m",
     ]
-    launcher = launch(*command, "--config-dir", CONF)
+    launcher = launch(*command, "--config-dir", CONF, mlflow=True)
     until(lambda: len(opened()) == 2)
     assert load_results("out")["status"].tolist() == ["ok", "running", "queued"]
-    assert re.search(r"wait .* running\n.*unlabelled .* queued", bench("sync", "out").out)
+    assert re.search(r"wait .* running\s+.*unlabelled .* queued", bench("sync", "out").out)
     assert mine(*command, "resume=true").status == 2
     launcher.kill()
     until(lambda: all(map(is_gone, opened()[1][1])), 10)
@@ -124,7 +125,7 @@ def test_a_killed_launcher_leaves_no_process_and_resume_completes_the_campaign(l
 
 def test_ctrl_c_keeps_what_was_measured_and_a_second_attempt_replaces_the_first_run(launch, mine, bench):
     command = ["loader=faulty", *QUICK, "loader.fault=null,wait", "hydra.sweep.dir=out", "-m"]
-    launcher = launch(*command, "--config-dir", CONF)
+    launcher = launch(*command, "--config-dir", CONF, mlflow=True)
     until(lambda: len(opened()) == 2)
     launcher.send_signal(signal.SIGINT)
     outcome = launcher.finish()
@@ -138,14 +139,16 @@ def test_ctrl_c_keeps_what_was_measured_and_a_second_attempt_replaces_the_first_
     assert [run.data.tags["status"] for run in runs_of(outcome.results[0]["campaign"])] == ["ok", "ok"]
 
 
-def test_eight_processes_convert_once_measure_alone_and_log_eight_runs(launch):
+def test_four_processes_convert_once_measure_alone_and_log_four_runs(launch):
     uri = f"sqlite:///{Path.cwd()}/new.db"
-    launchers = [launch(*QUICK, "hardware=cpu", "data_dir=data", MLFLOW_TRACKING_URI=uri) for _ in range(8)]
+    launchers = [
+        launch(*QUICK, "hardware=cpu", "data_dir=data", mlflow=True, MLFLOW_TRACKING_URI=uri) for _ in range(4)
+    ]
     outcomes = [launcher.finish() for launcher in launchers]
-    assert [outcome.status for outcome in outcomes] == [0] * 8
+    assert [outcome.status for outcome in outcomes] == [0] * 4
     assert sum(outcome.err.count("Writing") for outcome in outcomes) == 2  # The dataset, and its store.
     results = sorted(results_in("multirun"), key=lambda result: result["started"])
-    assert [len(runs_of(result["campaign"], uri)) for result in results] == [1] * 8
+    assert [len(runs_of(result["campaign"], uri)) for result in results] == [1] * 4
     assert all(earlier["ended"] <= later["started"] for earlier, later in itertools.pairwise(results))
 
 

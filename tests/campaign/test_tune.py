@@ -5,6 +5,8 @@ import pytest
 
 from support import QUICK, need_module, results_in, runs_of
 
+pytestmark = pytest.mark.slow
+
 Search = need_module("bench.campaign.tune.search").Search
 
 TUNE = ["tune", *QUICK, "repeats=2", "hydra.sweep.dir=out"]
@@ -63,7 +65,7 @@ def test_a_study_outlives_failures_takes_turns_and_resumes(mine):
     overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
     assert "loader.delay_ms=1" in overrides.split()
     Path("train.py").write_text(snippet)
-    assert runpy.run_path("train.py")["x"].shape[1] == 1000
+    assert runpy.run_path("train.py", run_name="__main__")["x"].shape[1] == 1000
 
 
 def test_a_memory_cap_that_no_point_keeps_gives_no_winner(mine):

@@ -14,6 +14,8 @@ from bench.datasets.files import Files
 from support import counts, dense, write
 from support.loading import auto_store, loaders_for, one_epoch
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ["dataset=files", "repeats=1", "workload.warmup_seconds=0", "n_samples=64", "batch_size=32"]
 
 

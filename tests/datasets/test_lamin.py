@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 from support import counts, need_isolation, write
+
+pytestmark = pytest.mark.slow
 
 # lamindb 2.12 asks its hub about an instance, even a local one, unless this private flag is set.
 OFFLINE = "import lamindb_setup.core._settings_instance as own; own.InstanceSettings.is_on_hub = False\n"

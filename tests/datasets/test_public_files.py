@@ -17,7 +17,10 @@ from support import dense
 from support.loading import auto_store, loaders_for, one_epoch
 
 FOLDER = Path(os.environ.get("BENCH_PUBLIC_FILES", "")).absolute()
-pytestmark = pytest.mark.skipif("BENCH_PUBLIC_FILES" not in os.environ, reason="BENCH_PUBLIC_FILES is not set")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("BENCH_PUBLIC_FILES" not in os.environ, reason="BENCH_PUBLIC_FILES is not set"),
+]
 FILES = {
     "pbmc68k_reduced.zarr.zip": "bulk_labels",
     "spatial.h5ad": "CellType",

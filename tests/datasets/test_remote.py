@@ -23,18 +23,20 @@ def s3(tmp_path_factory):
 
 
 def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_which(s3, launch):
-    files = ["dataset=files", "dataset.path=s3://atlas/h5ad/*.h5ad", "dataset.label=kind", "dataset.stream=true,false"]
-    loaders = "loader=scdataset,anndata_backed"
-    outcome = launch(*files, *BRIEF, loaders, "data_dir=data", "-m", **s3[1]).finish()
-    assert outcome.statuses == ["ok", "skipped", "ok", "ok"], outcome.out + outcome.err
-    assert [result["conditions"].get("streamed") for result in outcome.results] == [True, None, False, False]
+    Path("mine/sweep").mkdir(parents=True)
+    Path("mine/sweep/remote.yaml").write_text(
+        "grids:\n"
+        "- {dataset.path: s3://atlas/h5ad/*.h5ad, dataset.stream: [true, false], loader: [scdataset, anndata_backed]}\n"
+        "- {dataset.path: s3://atlas/zarr, loader: annbatch}\n"
+    )
+    command = ["--config-dir", "mine", "sweep=remote", "dataset=files", "dataset.label=kind", "data_dir=data", *BRIEF]
+    outcome = launch(*command, **s3[1]).finish()
+    assert outcome.statuses == ["ok", "skipped", "ok", "ok", "ok"], outcome.out + outcome.err
+    conditions = [result["conditions"] for result in outcome.results]
+    assert [found.get("streamed") for found in conditions] == [True, None, False, False, True]
+    assert (conditions[4]["in_place"], conditions[4]["page_cache"]) == (True, "remote")
     assert "dataset.stream=false" in outcome.results[1]["reason"]
     assert list(Path("data").glob("download-*/*.h5ad"))
-
-
-def test_remote_zarr_is_read_where_it_lies(s3, launch):
-    [result] = launch("dataset=files", "dataset.path=s3://atlas/zarr", *BRIEF, **s3[1]).finish().all_ok(1)
-    assert (result["conditions"]["in_place"], result["conditions"]["page_cache"]) == (True, "remote")
 
 
 def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):

@@ -17,6 +17,8 @@ from bench.delivery.finish import Finish
 from bench.delivery.tensors import Csr
 from support import need, need_module
 
+pytestmark = pytest.mark.slow
+
 triton, kernel = need_module("triton"), need_module("bench.delivery.kernel")
 
 VALUES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32", "float64"]

@@ -25,6 +25,8 @@ from bench.workloads.window import Hooks, Window
 from late_cuda import late_cuda
 from support import counts, write
 
+pytestmark = pytest.mark.slow
+
 SIZE = 8
 X = counts(30 * SIZE, 12) + 1  # No row is all zeros, as memory that was never filled is.
 ROWS = np.split(np.arange(len(X)), 30)

@@ -22,6 +22,8 @@ from bench.contracts import InputError
 from bench.direct import DirectLoader
 from support import counts, dense, write
 
+pytestmark = pytest.mark.slow
+
 # By name: the file's suffix, how its arrays are created, and the route that should read them.
 KINDS = {
     "contiguous": (".h5ad", {"chunks": None}, "mmap"),

@@ -163,6 +163,7 @@ def test_a_wrong_argument_is_named(files, wrong):
         DirectLoader(files, **wrong)
 
 
+@pytest.mark.slow
 def test_importing_it_loads_neither_hydra_nor_mlflow():
     code = "import sys, bench.direct; print({'hydra', 'omegaconf', 'mlflow'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

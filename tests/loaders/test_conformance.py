@@ -13,6 +13,8 @@ from bench.stores.prepare import Data
 from support import LOADERS, QUICK, loader_named, need_deeplake
 from support.loading import built
 
+pytestmark = pytest.mark.slow
+
 SMALL = [*QUICK, "dataset.n_obs=1100", "batch_size=128"]
 
 

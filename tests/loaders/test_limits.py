@@ -8,6 +8,8 @@ from bench.datasets.files import Files
 from support import QUICK, counts, loader_named, write
 from support.loading import built, one_epoch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("late", [70_000, 0.5, -2])
 @pytest.mark.parametrize("name", ["slaf", "cellstream"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse as sp
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,8 @@ from bench.datasets.files import Files
 from bench.io.cache import Cache
 from support import write
 from support.loading import built, loaders_for, one_epoch
+
+pytestmark = pytest.mark.slow
 
 TURNS = itertools.count()
 LABELS = {

@@ -26,6 +26,8 @@ from support import CONF, EVERY_LOADER, LOADERS, counts, loader_named, write
 from support.loading import built
 from support.s3 import SECRET, running_s3
 
+pytestmark = pytest.mark.slow
+
 X = counts(100, 12) + (counts(100, 12, seed=1) == 0)
 X[:, 0] = range(1, 101)  # So each row is unlike the others, and none is empty.
 REQUEST = Request(batch_size=32)

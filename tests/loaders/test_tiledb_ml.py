@@ -6,6 +6,8 @@ import pytest
 
 from support import QUICK, need_module, own_warnings
 
+pytestmark = pytest.mark.slow
+
 tiledb = need_module("tiledb")
 
 ARRAY = ["loader=tiledb_ml", *QUICK, "dataset=array", "dataset.shape=[300,10,6]", "batch_size=64"]

@@ -8,12 +8,13 @@ import pytest
 
 from released import DATABASE, VERSIONS, every_version, read_json, restore
 
+pytestmark = pytest.mark.slow
+
 _SHORT = "-m -cd mine -cn other"
 _LONG = "--multirun --config-dir mine --config-name other --resolve"
 _PLAN = "dataset=tiny loader=blocks loader.block_size=16,32 dry_run=true"
 
 # For each command, its arguments and what they print. "" is the command that measures.
-# The first release accepted --info and printed nothing, so only its exit status is held.
 LINES = {
     "": {
         "help": "usage",
@@ -22,19 +23,19 @@ LINES = {
         f"{_LONG} --cfg job --package mlflow": "experiment: seed-7",
         "-c hydra -p hydra.sweep": "dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
         "--cfg all": "launcher:",
-        "-i defaults": "",
-        "--info defaults-tree": "",
-        "--info config": "",
-        "--info plugins": "",
-        "--info searchpath": "",
-        "--info all": "",
+        "-i defaults": "Defaults List",
+        "--info defaults-tree": "Defaults Tree",
+        "--info config": "batch_size: 1024",
+        "--info plugins": "CampaignSweeper",
+        "--info searchpath": "Config search path",
+        "--info all": "Installed Hydra Plugins",
     },
     "prepare": {
         f"{_SHORT} {_PLAN}": "block_size=32",
         f"{_LONG} --cfg job --package mlflow": "experiment: seed-7",
         "-c job -p loader": "chunk_size: 256",
-        "-i searchpath": "",
-        "--info searchpath": "",
+        "-i searchpath": "Config search path",
+        "--info searchpath": "Config search path",
     },
     "tune": {
         f"{_SHORT} -p loader {_PLAN}": "block_size=32",

@@ -9,6 +9,8 @@ import yaml
 from released import VERSIONS, every_version, read_json
 from support import ROOT, counts, write
 
+pytestmark = pytest.mark.slow
+
 # Planning for these would open the source itself, so their keys are only composed.
 _ONLY_COMPOSED = ("lamin", "tahoe100m", "tiledb")
 # In place of the default, where there is none, or it needs a GPU or much disk.

@@ -3,10 +3,12 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 from released import ONE_EPOCH, SAVED_DATA, every_version, restore
 from support import results_in
 
-pytestmark = every_version
+pytestmark = [pytest.mark.slow, every_version]
 
 MINE = ["--config-dir", "mine", *SAVED_DATA, *ONE_EPOCH, "batch_size=8", "hardware=cpu"]
 TUNE = ["tune", *MINE, "tune.min_mixing=0", "hydra.sweep.dir=out"]
@@ -20,13 +22,12 @@ def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(version,
     assert result["conditions"]["loader_settings"] == {"block_size": 2}
     assert "h5py" in result["versions"]
     Path("train.py").write_text(outcome.out.partition("In a training script:\n")[2])
-    assert runpy.run_path("train.py")["x"].shape[1] == 20
+    assert runpy.run_path("train.py", run_name="__main__")["x"].shape[1] == 20
 
 
-def test_preload_resolve_and_snippet_take_effect(version, launch):
-    """In a process of its own, since this one's fork server has started without the loader's `preload`."""
+def test_preload_resolve_and_snippet_take_effect(version, bench):
     restore(version)
-    outcome = launch(*TUNE, "loader=plain").finish()
+    outcome = bench(*TUNE, "loader=plain")
     assert outcome.status == 0, outcome.out + outcome.err
     result = results_in("out")[0]
     assert (result["metrics"]["preloaded"], result["metrics"]["rows_per_read"]) == (1, 8)

@@ -17,6 +17,8 @@ from released import ONE_EPOCH, SAVED_DATA, VERSIONS, every_version, read_json, 
 from support import dense, loader_named, need_deeplake
 from support.loading import built, one_epoch
 
+pytestmark = pytest.mark.slow
+
 COUNTS, IMAGES = Generated(60, 20, nnz_per_row=100, n_files=2), Images(size=8, n_obs=6)
 
 
@@ -35,6 +37,7 @@ def test_results_open_whole(version):
     for file in files:
         saved, read = read_json(file), CaseFolder(file.parent).read().model_dump(mode="json", exclude_unset=True)
         if file.name == "pending.json":  # These two only stand in until the case has ended.
+            assert read.pop("state") in ("queued", "running")
             saved, read = (fields | {"status": None, "reason": None} for fields in (saved, read))
         assert read == saved
 

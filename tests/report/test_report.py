@@ -46,6 +46,7 @@ def looked_at(file, act=lambda page: None):
         return page.locator("body").inner_text(), [figure.get_attribute("id") for figure in figures]
 
 
+@pytest.mark.slow
 def test_a_campaign_ends_with_a_report_that_draws_offline_and_goes_to_mlflow(bench):
     grid = [
         "loader=annbatch,scdataset",
@@ -90,6 +91,7 @@ def test_a_campaign_ends_with_a_report_that_draws_offline_and_goes_to_mlflow(ben
     assert again["key"] == results[0]["key"]
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_no_target_is_run(bench):
     hostile = [
         made_up([10, 11], loader=name, varied={"loader.chunk_size": size})
@@ -127,6 +129,7 @@ def test_a_damaged_result_is_named_and_passed_over(capfd, damage):
     assert len(pd.read_csv("out/results.csv")) == 1
 
 
+@pytest.mark.slow
 def test_a_campaign_where_everything_failed_says_so_and_why(bench):
     saved(
         "out",
@@ -197,6 +200,7 @@ def test_wrong_input_is_refused(bench):
     assert bench("report", "empty", "--format", "jsno").refused("Did you mean json?")
 
 
+@pytest.mark.slow
 def test_report_and_compare_import_neither_torch_nor_hydra():
     saved("out", [made_up([1, 2])])
     code = (

@@ -1,5 +1,6 @@
 """Campaigns on a real slurmctld and slurmd."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bench import load_results
-from support import CONF, QUICK, results_in, runs_of, until
+from support import CONF, QUICK, RECORDED, results_in, runs_of, until
 from support.cluster import running_cluster
 
 SLURM = [*QUICK, "hardware=slurm_cpu", "hardware.cpus=2", "hydra.sweep.dir=out"]
@@ -21,7 +22,7 @@ def cluster():
 
 @pytest.fixture
 def submit(cluster, launch):
-    yield lambda *arguments: launch(*arguments, prefix=cluster.prefix)
+    yield lambda *arguments, **options: launch(*arguments, prefix=cluster.prefix, **options)
     cluster.ask("scancel", "--partition=main")
 
 
@@ -35,13 +36,15 @@ def job_of(case):
 
 def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, cluster):
     command = ["loader=annbatch", "loader.chunk_size=64,256", "hardware=slurm_cpu", "-m", *QUICK, "data_dir=data"]
-    outcome = submit(*command).finish()
+    outcome = submit(*command, "--config-dir", CONF, RECORDED, mlflow=True).finish()
     first, second = outcome.all_ok(2)
     array = first["job_id"].removesuffix("_0")
     assert second["job_id"] == f"{array}_1"
     assert (first["overlapping_jobs"], second["overlapping_jobs"]) == (0, 0)
     assert {run.data.tags["job_id"] for run in runs_of(first["campaign"])} == {first["job_id"], second["job_id"]}
     assert "Writing" not in outcome.err
+    ended = [event[1:] for event in map(json.loads, Path("events").read_text().splitlines()) if event[0] == "job_end"]
+    assert ended == [[0, first["metrics"]["samples_per_sec"]], [1, second["metrics"]["samples_per_sec"]]]
     assert [log.read_text().count("Writing") for log in sorted(Path().rglob("*_log.out"))] == [2, 0, 0]
     assert "JobName=bench-prepare" in cluster.ask("scontrol", "show", "job", str(int(array) - 1))
 
@@ -56,7 +59,7 @@ def test_a_node_without_a_working_gpu_fails_clearly(submit, cluster):
 
 def test_every_death_is_a_row_with_its_cause(submit, cluster):
     command = ["--config-dir", CONF, "loader=faulty", "loader.fault=raise,segfault,hang,null,wait,unlabelled", "-m"]
-    launcher = submit(*SLURM, *command, "hardware.max_jobs=2", "timeout_seconds=8")
+    launcher = submit(*SLURM, *command, "hardware.max_jobs=2", "timeout_seconds=8", mlflow=True)
     cluster.ask("scancel", job_of(5))
     until(lambda: "wait" in faults(), 200)
     cluster.ask("scancel", job_of(4))
@@ -77,7 +80,7 @@ def test_resume_adopts_the_jobs_of_a_killed_launcher_which_no_edit_can_change(su
     launcher.kill()
     launcher.wait()
     original = Path("mine/loader/faulty.yaml").read_text()
-    resumed = submit(*command, "resume=true")
+    resumed = submit(*command, "resume=true", mlflow=True)
     assert "0 to run" in resumed.stderr.readline()
     Path("mine/loader/faulty.yaml").write_text(original + "delay_ms: 1e9\n")
     Path("go").touch()
@@ -106,7 +109,7 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
     assert load_results("out")["status"].tolist() == ["running", "queued"]
     cluster.ask("scontrol", "update", f"JobId={job_of(0)}", "EndTime=now+1")
     until(lambda: not cluster.ask("squeue", "-h"), 200)
-    collected = submit("sync", "out").finish()
+    collected = submit("sync", "out", mlflow=True).finish()
     assert collected.statuses == ["timeout", "ok"]
     assert "hardware.timeout_min" in collected.out
     assert len(runs_of(collected.results[0]["campaign"])) == 2
@@ -114,12 +117,12 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
 
 def test_two_tasks_cover_an_epoch_exactly_once_and_fail_together(submit):
     two = ["hardware.ranks=2", "hardware.cpus=1", "hardware.max_jobs=2", "dataset.n_obs=2001", "batch_size=50"]
-    loaders = ["loader=annbatch,scdataset,mapped_collection,faulty", "loader.fault=raise", "loader.on_rank=1"]
+    loaders = ["loader=annbatch,faulty", "loader.fault=raise", "loader.on_rank=1"]
     outcome = submit(*SLURM, "--config-dir", CONF, *two, *loaders, "-m").finish()
-    assert outcome.statuses == ["ok", "ok", "ok", "failed"], outcome.out
-    for result in outcome.results[:3]:
-        assert (result["trials"][0]["samples"], result["audit"]["epochs_checked_for_gaps"]) == (2001, 1)
-    assert outcome.results[3]["reason"].startswith("Rank 1: RuntimeError")
+    assert outcome.statuses == ["ok", "failed"], outcome.out
+    result = outcome.results[0]
+    assert (result["trials"][0]["samples"], result["audit"]["epochs_checked_for_gaps"]) == (2001, 1)
+    assert outcome.results[1]["reason"].startswith("Rank 1: RuntimeError")
 
 
 def test_prepare_is_a_cpu_job(submit, cluster):

@@ -20,6 +20,8 @@ from bench.stores.zarr import Zarr, ZarrShuffled
 from support import QUICK, counts, dense, until, write
 from support.loading import built
 
+pytestmark = pytest.mark.slow
+
 DATASET = Generated(3000, 400, nnz_per_row=50, n_files=2)
 
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 CONF = str(ROOT / "tests" / "conf")
 EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
 HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
+RECORDED = "+hydra.callbacks.recorder={_target_:recorder.Recorder,file:events}"  # See tests/conf/recorder.py.
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
 
 

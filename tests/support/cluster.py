@@ -99,6 +99,6 @@ def running_cluster():
 
 def _stop(process):
     with suppress(psutil.NoSuchProcess):
-        for own in [*process.children(recursive=True), process]:
-            own.kill()
+        for member in [*process.children(recursive=True), process]:
+            member.kill()
     process.wait()

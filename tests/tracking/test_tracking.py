@@ -14,6 +14,8 @@ import pytest
 from support import CONF, QUICK, free_port, is_gone, need_module, runs_of, until
 from support.browser import chromium_page
 
+pytestmark = pytest.mark.slow
+
 mlflow, expect = need_module("mlflow"), need_module("playwright.sync_api").expect
 
 
@@ -33,7 +35,7 @@ def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, m
             "result.json",
         }
 
-    ui = launch("ui", "--port", free_port())
+    ui = launch("ui", "--port", free_port(), mlflow=True)
     links = [re.search(r"http://127\.0\.0\.1\S+", ui.stdout.readline())[0] for _ in range(2)]
     servers = psutil.Process(ui.pid).children(recursive=True)
     try:
@@ -80,7 +82,7 @@ def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
     with mlflow_server(port):
         command = ["--config-dir", CONF, "loader=faulty", "loader.fault=null,wait,unlabelled", "hydra.sweep.dir=out"]
-        sweep = launch(*command, *QUICK, "-m")
+        sweep = launch(*command, *QUICK, "-m", mlflow=True)
         until(lambda: Path("opened").exists() and "wait" in Path("opened").read_text())
     Path("go").touch()
     stopped = time.monotonic()

@@ -1,7 +1,5 @@
 """A trial's process that cannot start must say why."""
 
-import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -46,7 +44,7 @@ def test_a_broken_torch_gives_its_error_and_a_log(launch, code, cause):
     Path("site").mkdir()
     Path("site/torch.py").write_text(code)
     command = [*QUICK, "loader=anndata_backed", "hydra.run.dir=out"]
-    outcome = launch(*command, PYTHONPATH=os.pathsep.join(["site", *sys.path])).finish()
+    outcome = launch(*command, path=["site"]).finish()
     assert (outcome.statuses, outcome.status) == (["failed"], 1), outcome.err
     assert cause in outcome.results[0]["reason"]
     assert "torch.py" in Path("out/case.log").read_text()
@@ -56,7 +54,7 @@ def test_a_library_that_crashes_on_import_fails_only_its_own_case(launch):
     write_loader("preloads", PRELOADS_A_CRASH)
     Path("mine/crashes.py").write_text("import ctypes\nctypes.string_at(0)")
     command = ["--config-dir", "mine", "loader=anndata_backed,preloads", *QUICK, "hydra.sweep.dir=out", "-m"]
-    outcome = launch(*command, PYTHONPATH=os.pathsep.join(["mine", *sys.path])).finish()
+    outcome = launch(*command, path=["mine"]).finish()
     assert outcome.statuses == ["ok", "failed"], outcome.out + outcome.err
     assert "SIGSEGV" in outcome.results[1]["reason"]
     assert "crashes.py" in Path("out/1/case.log").read_text()

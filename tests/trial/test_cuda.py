@@ -12,6 +12,8 @@ import torch
 from bench.trial import ceilings, cuda, machine
 from support import LOADERS, QUICK, loader_named, need
 
+pytestmark = pytest.mark.slow
+
 BUS = 1e6  # Far below any other limit.
 
 

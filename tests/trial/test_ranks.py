@@ -2,6 +2,8 @@ import pytest
 
 from support import QUICK
 
+pytestmark = pytest.mark.slow
+
 # An odd number of rows, which samplers that even out the shards would pad or cut.
 TWO_RANKS = [*QUICK, "hardware=cpu", "hardware.ranks=2", "dataset.n_obs=2001", "batch_size=256"]
 

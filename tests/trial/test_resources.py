@@ -12,7 +12,7 @@ from bench.trial import page_cache
 from support import QUICK, runs_of
 from support.planning import planned
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 def test_the_memory_of_workers_counts(mine):

@@ -16,6 +16,8 @@ from bench.stores.prepare import Data
 from bench.workloads.write import Write
 from support import need_deeplake, own_warnings
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ["repeats=1", "n_samples=-1", "batch_size=100", "hydra.sweep.dir=out", "-m"]
 STORES = "store=h5ad,zarr,zarr_shuffled,tiledb,deeplake"
 
@@ -45,7 +47,7 @@ def test_a_store_that_does_not_read_back_is_invalid(cache):
     data = Data(Generated(50, 20), Lossy(), cache, converts=False)
     with (
         pytest.raises(Invalid, match="read back"),
-        Write().as_loader(data).open(data.prepare().stored, Request(batch_size=8)) as epochs,
+        Write().open(data, data.prepare().stored, Request(batch_size=8)) as epochs,
     ):
         list(epochs(0))
 

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 if all went well, 1 if a case failed, and 2 for bad input."""
     if arguments is None:
         arguments = sys.argv[1:]
+        gc.set_threshold(100_000)  # Imports make many objects and little garbage. This saves most of a second.
         atexit.register(gc.freeze)  # Or Python spends a second collecting all that the libraries imported.
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Libraries' warnings about old files would bury the progress. A trial has them in its case's log.

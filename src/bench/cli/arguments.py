@@ -16,6 +16,7 @@ from bench.campaign.build import unknown_setting
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Grid, expand, is_composed, overrides_of, read_grid, unswept_overrides
 from bench.campaign.overrides import Axis, key_of, parse
+from bench.console import warn
 from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.redact import redact
@@ -48,7 +49,7 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
     if options.run and options.multirun:
         raise InputError("--run measures one case, and -m sweeps. Give only one of them.")
     if (options.resolve or options.package) and not options.cfg:
-        raise InputError("--resolve and --package only change what --cfg prints. Add --cfg job.")
+        warn("--resolve and --package only change what --cfg prints, so they have no effect here.")
     if options.config_dir and options.config_dir.name == ".hydra" and options.config_path == CONF:
         options.config_path, options.config_dir = options.config_dir, None  # Or the built-in config.yaml would win.
     return options
@@ -61,7 +62,7 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     _refuse_other_sweepers([parse(override).values[0] for override in typed if key_of(override) == "hydra/sweeper"])
     if command == "prepare" and "store" in keys and not any(map(_names_a_loader, keys)):
         typed = ["workload=read", *typed]  # The store itself is meant, whatever the default loader reads.
-    grid = read_grid(composer, typed)
+    grid = read_grid(composer, [override for override in typed if key_of(override) != "hydra/sweeper"])
     if "sweep" in grid or len(grid.get("hardware", Axis("", "", ())).values) > 1:
         # The launcher that these are meant for is not chosen until the sweep is expanded.
         grid |= {key: replace(axis, prefix="++") for key, axis in grid.items() if key.startswith("hydra.launcher.")}
@@ -70,7 +71,7 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     is_sweep = _is_sweep(command, options, grid, config)
     grid.pop("hydra.mode", None)
     overrides = [str(_accepted_by_hydra(axis, command, config, composer)) for axis in grid.values()]
-    overrides = [*_our_sweeper(config), *overrides]
+    overrides += _our_sweeper(config)
     files = ["--config-path", str(options.config_path), "--config-name", options.config_name]
 
     if options.cfg or options.info:
@@ -95,7 +96,9 @@ def _names_a_loader(key: str) -> bool:
 
 def _refuse_other_sweepers(names: Sequence[str]) -> None:
     for name in names:
-        if name != _SWEEPER:
+        if name == "basic":
+            warn(f"hydra/sweeper=basic is replaced by hydra/sweeper={_SWEEPER}, which makes the same grid of cases.")
+        elif name != _SWEEPER:
             raise InputError(
                 f"hydra/sweeper={name} cannot be used, because only our own sweeper prepares the data and measures one "
                 "case at a time. Leave it out. For a search, use `bench tune`."
@@ -107,7 +110,7 @@ def _our_sweeper(config: DictConfig) -> list[str]:
     choices = config.hydra.runtime.choices
     if config.hydra.sweeper.get("max_batch_size"):
         raise InputError("hydra.sweeper.max_batch_size has no use here. On SLURM, set hardware.max_jobs.")
-    if choices["hydra/sweeper"] != "basic":
+    if choices["hydra/sweeper"] != "basic":  # Hydra's default.
         _refuse_other_sweepers([choices["hydra/sweeper"]])
         return []
     logs = [f"{group}=none" for group in ("hydra/hydra_logging", "hydra/job_logging") if choices[group] == "default"]
