@@ -21,7 +21,7 @@ def one_round():
     for result in measure("sweep=ceiling"):
         rates[name_of(result)].append(result["metrics"]["samples_per_sec"])
     rates["memory-copy limit"] = [result["metrics"]["copy_limit_samples_per_sec"]]
-    print({name: list(map(round, own)) for name, own in rates.items()}, file=sys.stderr, flush=True)
+    print({name: list(map(round, values)) for name, values in rates.items()}, file=sys.stderr, flush=True)
     return rates
 
 
@@ -30,7 +30,7 @@ def main():
 
     def best(name):
         """The rounds' rates at the setting whose median is highest."""
-        return max(zip(*(own[name] for own in rounds), strict=True), key=statistics.median)
+        return max(zip(*(rates[name] for rates in rounds), strict=True), key=statistics.median)
 
     for ours, theirs, target in [
         ("direct h5ad warm", "cellstream cellstream warm", 2),

@@ -28,7 +28,10 @@ def tune():
     started = time.perf_counter()
     results = measure("sweep=annbatch")
     grid_seconds = time.perf_counter() - started
-    grid = {frozenset(own for own in r["arguments"] if own.startswith("loader.")): r["metrics"] for r in results}
+    grid = {
+        frozenset(argument for argument in r["arguments"] if argument.startswith("loader.")): r["metrics"]
+        for r in results
+    }
     best = max(
         m["samples_per_sec"]
         for m in grid.values()
@@ -45,7 +48,9 @@ def tune():
     with tempfile.TemporaryDirectory() as folder:
         out, seconds = bench(folder, "tune", "loader=annbatch", *limits)
     winner = frozenset(
-        own for own in out.partition("Overrides:\n")[2].splitlines()[0].split() if own.startswith("loader.")
+        argument
+        for argument in out.partition("Overrides:\n")[2].splitlines()[0].split()
+        if argument.startswith("loader.")
     )
     found = grid[winner]  # Judged by the grid's own measurement of that point.
     print(f"tune: {' '.join(sorted(winner))} in {seconds:.0f} s ({seconds / grid_seconds:.2f} of the grid's time)")

@@ -12,12 +12,12 @@ WINDOW = ["workload.warmup_seconds=60", "max_seconds=4"]  # A warm-up ends with 
 
 def main():
     rounds = [measure("loader=direct", *DATA, *WINDOW, "batch_size=4096", "repeats=1", "-m") for _ in range(ROUNDS)]
-    small, large = ([own[size]["metrics"]["samples_per_sec"] for own in rounds] for size in (0, 1))
+    small, large = ([results[size]["metrics"]["samples_per_sec"] for results in rounds] for size in (0, 1))
     ratios = [b / a for a, b in zip(small, large, strict=True)]
     print(
         f"{statistics.median(small):,.0f} and {statistics.median(large):,.0f} samples/s, "
         f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
-        f"at most {max(own[1]['metrics']['peak_memory_mb'] for own in rounds):,.0f} MB"
+        f"at most {max(results[1]['metrics']['peak_memory_mb'] for results in rounds):,.0f} MB"
     )
 
 

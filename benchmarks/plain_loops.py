@@ -44,7 +44,9 @@ def scdataset(paths):
     def fetch(collection, rows):
         mask = np.zeros(bounds[-1], bool)
         mask[rows] = True
-        return sp.vstack([x[own] for x, own in zip(matrices, np.split(mask, bounds[:-1]), strict=True)]), labels[rows]
+        return sp.vstack([x[wanted] for x, wanted in zip(matrices, np.split(mask, bounds[:-1]), strict=True)]), labels[
+            rows
+        ]
 
     def pick(fetched, rows):
         x = fetched[0][rows]
@@ -70,11 +72,11 @@ def anndata_backed(paths):
 
     def epoch():
         for rows in np.array_split(np.random.permutation(offsets[-1]), range(BATCH, offsets[-1], BATCH)):
-            own = [
+            items = [
                 np.sort(rows[(rows >= start) & (rows < start + f.n_obs)]) - start
                 for f, start in zip(files, offsets, strict=False)
             ]
-            yield sp.vstack([file.X[index] for file, index in zip(files, own, strict=True)]).shape[0]
+            yield sp.vstack([file.X[index] for file, index in zip(files, items, strict=True)]).shape[0]
 
     return epoch
 

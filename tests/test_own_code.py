@@ -8,6 +8,8 @@ import pytest
 
 from support import QUICK, ROOT
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs" / "own-loader.md").read_text()
 LOADER_COMMAND, STORE_COMMAND = (line.split() for line in re.findall(r"^    bench (--config-dir .*)$", PAGE, re.M))
 BRIEF = [*QUICK, "hardware=cpu", "dataset.n_obs=300"]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 README = (ROOT / "README.md").read_text()
 COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:python -m )?bench (.*)$", README, re.M)]
-# What makes each brief. `bench ui` serves until it is ended, so tests/report/test_tracking.py runs it.
+# What makes each brief. `bench ui` serves until it is ended, so tests/tracking/test_tracking.py runs it.
 BRIEF = {
     "loader=annbatch": QUICK,
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
@@ -35,7 +35,7 @@ def test_make_run_prints_the_table_of_the_first_screen(bench, monkeypatch):
     assert {result["loader"] for result in outcome.all_ok(4)} == set(re.findall(r"^    \d=? +(\w+)", shown, re.M))
 
 
-@pytest.mark.parametrize("command", [own for own in COMMANDS if own != ["ui"]], ids=" ".join)
+@pytest.mark.parametrize("command", [command for command in COMMANDS if command != ["ui"]], ids=" ".join)
 def test_each_command_runs(bench, command):
     Path("atlas").mkdir()
     write("atlas/a.h5ad", counts())

@@ -20,6 +20,7 @@ def opened():
     return [(line.split()[0], [int(pid) for pid in line.split()[1:]]) for line in lines]
 
 
+@pytest.mark.slow
 def test_a_result_holds_what_happened(mine):
     outcome = mine("loader=faulty", "dataset=tiny", "max_seconds=0.3", "step_ms=1", "hydra.run.dir=here")
     [result] = outcome.all_ok(1)
@@ -38,6 +39,7 @@ def test_a_result_holds_what_happened(mine):
     assert "noise" not in outcome.out + outcome.err
 
 
+@pytest.mark.slow
 def test_the_window_ends_at_the_first_limit(mine):
     common = ["loader=faulty", *QUICK, "batch_size=100", "loader.delay_ms=5"]
     assert mine(*common, "n_samples=250", "max_seconds=60").all_ok(1)[0]["trials"][0]["samples"] == 300

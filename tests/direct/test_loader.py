@@ -169,6 +169,7 @@ def test_importing_it_loads_neither_hydra_nor_mlflow():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@pytest.mark.slow
 def test_the_result_says_which_route_ran_and_what_the_defaults_came_to(bench):
     results = bench(*QUICK, "loader=direct", "store.compressor=none,gzip,lzf", "-m").all_ok(3)
     assert [result["conditions"]["route"] for result in results] == ["mmap", "gzip", "general"]

@@ -54,10 +54,10 @@ def test_round_trip(lengths, n_vars, density, dtype, layouts, suffix, label, see
             x = (rng.integers(1, 200, (length, n_vars)) * (rng.random((length, n_vars)) < density)).astype(dtype)
             if x.dtype.kind == "f":
                 x[x == 7] = np.nan
-            column, own = LABELS[label](rng.integers(0, 3, length) * (index + 1))
+            column, texts = LABELS[label](rng.integers(0, 3, length) * (index + 1))
             write(Path(folder, f"{index}{suffix}"), layouts[index % len(layouts)](x), kind=column)
             blocks.append(x)
-            names += own
+            names += texts
         dataset, cache = Files(folder, label="kind"), Cache(Path(folder, ".cache"))
         for loader in loaders_for(np.concatenate(blocks), turn=next(TURNS)):
             for store in loader.formats:

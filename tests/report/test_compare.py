@@ -30,6 +30,7 @@ def test_one_case_gets_students_interval():
     assert changes([(old, new)])[0].interval == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_loader_that_was_slowed_on_purpose_is_flagged(mine, bench):
     common = ["loader=faulty", *QUICK, "repeats=3", "batch_size=500"]
     mine(*common, "loader.delay_ms=20", "hydra.sweep.dir=old").all_ok(1)
