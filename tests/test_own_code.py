@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,13 @@ def test_a_changed_writer_is_run_again_and_an_unchanged_one_is_not(bench):
     assert bench(*ONE_STORE).statuses == ["invalid"]
 
 
+def test_the_documented_reader_serves_the_workloads_without_a_loader(bench):
+    reader = textwrap.indent(re.search(r"```python\n(@contextmanager\n.*?)```", PAGE, re.DOTALL)[1], "    ")
+    edit("mine/npy_store.py", "import Store", "import Batch, Store\nfrom contextlib import contextmanager")
+    edit("mine/npy_store.py", "    def write(", f"{reader}\n    def write(")
+    bench("--config-dir", "mine", "store=npy", "workload=read,write", *BRIEF, "-m").all_ok(2)
+
+
 def test_a_store_that_subclasses_nothing_gets_the_defaults(bench):
     edit("mine/npy_store.py", "Npy(Store)", "Npy")
     bench(*ONE_STORE).all_ok(1)
@@ -78,7 +86,7 @@ def test_a_store_that_subclasses_nothing_gets_the_defaults(bench):
         ("npy_store.py", "return [folder", "[folder", ["`write`", "list of its paths"]),
         ("npy_store.py", "x.flush()", "x.flsuh()", ["Could not write", "flsuh"]),
         ("npy_loader.py", '("npy",)', '("npy")', ["`formats`", "tuple"]),
-        ("npy_loader.py", '("npy",)', '("npz",)', ["store/npz.yaml", "Did you mean npy?"]),
+        ("npy_loader.py", '("npy",)', '("npyy",)', ["store/npyy.yaml", "Did you mean npy?"]),
         ("store/npy.yaml", "dtype:", "dtpye:", ["store.dtpye", "Did you mean dtype?"]),
     ],
 )

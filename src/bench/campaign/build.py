@@ -144,9 +144,8 @@ def _interpolated(composed: DictConfig) -> Config:
 
 def _likely_meant(key: str, config: Config) -> str | None:
     """A hint, if an unknown top-level key looks like a mistyped setting, or like one that has lost its section."""
-    sections = {
-        name: config[name] for name in ("loader", *TARGETED, *_FIXED) if name in config
-    }  # The loader's come first.
+    likeliest_first = ("loader", "dataset", "store", "workload", *_FIXED)
+    sections = {name: config[name] for name in likeliest_first if name in config}
     candidates = [name for name in flatten(sections) if name.endswith(f".{key}")]
     candidates += difflib.get_close_matches(key, _TOP_LEVEL, n=1, cutoff=0.8)
     return f"Did you mean {candidates[0]}?" if candidates else None
