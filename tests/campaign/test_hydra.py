@@ -9,7 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from bench.campaign.folders import begin
+from bench.campaign.jobs import job_config
+from bench.results.folder import CaseFolder
 from support import CONF, QUICK, RECORDED, ROOT, counts, need_module, results_in, runs_of, write
+from support.planning import planned
 
 CHEAP = [*QUICK, "loader=faulty", "hardware=cpu"]
 
@@ -105,6 +109,36 @@ def test_a_replay_asks_for_the_credentials_that_were_not_saved(mine):
     mine(*CHEAP, "loader.api_token=hunter2", "hydra.run.dir=first").all_ok(1)
     assert mine("-cp", "first/.hydra").refused("loader.api_token=")
     assert mine("-cp", "first/.hydra", "loader.api_token=hunter2", "dry_run=true").out.startswith("faulty")
+
+
+def test_a_slurm_case_replays_on_slurm_with_its_setup_and_its_variables(bench):
+    settings = ["hardware.partition=cpu", r'hardware.setup=["export X=\${Y}"]', "hydra.launcher.comment=again"]
+    [case] = planned("dataset=tiny", "hardware=slurm_cpu", "detach=true", "+hydra.job.env_set.A=b", *settings)
+    begin(case, CaseFolder(Path("first")))
+    script = bench("-cp", "first/.hydra", "dry_run=true").out
+    assert all(text in script for text in ("--partition=cpu", "export X=${Y}", "--comment=again"))
+    assert "A: b" in bench("-cp", "first/.hydra", "--cfg", "hydra", "-p", "hydra.job.env_set").out
+
+
+def test_variables_tell_cases_apart_and_notes_do_not():
+    Path("mine/sweep").mkdir(parents=True)
+    Path("mine/sweep/threads.yaml").write_text("grids: [+hydra.job.env_set.THREADS: 1, +hydra.job.env_set.THREADS: 4]")
+    one, four = (case.result for case in planned("sweep=threads", config_dir="mine"))
+    assert [one.name, four.name] == [f"annbatch hydra.job.env_set.THREADS={count}" for count in (1, 4)]
+    [plain], [noted] = planned(), planned("+note=x", "+api_token=hunter2")
+    assert plain.result.key == noted.result.key not in (one.key, four.key)
+    assert "hunter2" not in repr(job_config(noted))
+
+
+def test_the_run_dir_can_be_named_for_all_overrides_and_a_sweep_can_be_added(mine):
+    command = [*CHEAP, "hydra.run.dir=runs/${hydra.job.override_dirname}", "batch_size=6000"]
+    mine(*command).all_ok(1)
+    assert case_folders("runs") == [",".join(sorted([*CHEAP, "batch_size=6000"]))]
+    assert "20 cases" in mine("dataset=tiny", "+sweep=annbatch", "dry_run=true").err
+
+
+def test_sweeper_params_can_be_typed(bench):
+    assert "2 cases" in bench("dataset=tiny", "+hydra.sweeper.params.seed='3,4'", "dry_run=true").err
 
 
 def test_a_note_is_kept_logged_and_usable_in_other_settings(mine):
@@ -207,6 +241,14 @@ def test_a_launchers_setting_reaches_cases_whose_hardware_is_swept(bench):
         ("seed=0,1 -m hydra.sweep.subdir=same", ["both", "hydra.job.num"]),
         ("hydra.sweep.subdir=../x", ["outside"]),
         ("hydra.sweep.subdir=${absent}", ["Cannot resolve", "absent"]),
+        ("hydra.sweep.subdir=" + "x" * 300, ["255 bytes"]),
+        ("hardware=slurm_cpu sweep=direct dry_run=true hydra.launcher.coment=x", ["coment"]),
+        ("hardware=slurm_cpu dry_run=true +hydra.launcher.coment=x", ["Did you mean comment?"]),
+        ("sweep=direct hydra.launcher.comment=x", ["comment"]),
+        ("hardware=slurm_cpu dry_run=true hydra.launcher.comment=${nope}", ["nope"]),
+        ("hydra.job.env_copy=[NOT_SET_ANYWHERE]", ["NOT_SET_ANYWHERE"]),
+        ("seed=${nope} --cfg job --resolve", ["nope"]),
+        ("+tune.budget_seconds=5", ["tune.KEY=VALUE"]),
         ("+hydra.callbacks.mine._target_=nowhere.Callback", ["nowhere.Callback"]),
     ],
 )

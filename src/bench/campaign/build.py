@@ -20,7 +20,7 @@ from bench.datasets.source import Outline
 from bench.defaults import missing_members, with_defaults
 from bench.io.cache import Cache
 from bench.loaders.base import Loader
-from bench.redact import HIDDEN
+from bench.redact import HIDDEN, redact
 from bench.results.schema import flatten
 from bench.schema import checked, suggest
 from bench.stores.base import Store
@@ -59,14 +59,13 @@ def resolve(composed: DictConfig) -> Config:
     for section in (*TARGETED, *_FIXED):
         if not isinstance(config.get(section), dict):
             raise InputError(f"{section} should be a group of settings, such as {section}.key=value.")
-    for key, value in flatten(config).items():
-        if isinstance(value, str) and (value == HIDDEN or f"{HIDDEN}@" in value or f"={HIDDEN}" in value):
-            raise InputError(f"The credentials in {key} were not saved with this config. Add {key}=... again.")
-    # A user may add keys of their own, such as +note=x. They are kept with the result, and have no other effect.
-    notes = {key: value for key, value in config.items() if key not in _TOP_LEVEL}
+    notes = notes_in(config)
     for key in notes:
+        if key == "tune":
+            raise InputError("The settings of `bench tune` are not read from a config. Give them as tune.KEY=VALUE.")
         if hint := _likely_meant(key, config):
             raise InputError(f"There is no setting {key}. {hint}")
+    refuse_hidden_credentials({key: value for key, value in config.items() if key not in notes})
 
     workload = _target("workload", config["workload"])
     has_loader = not (isinstance(workload, type) and issubclass(workload, StoreWorkload))
@@ -77,8 +76,20 @@ def resolve(composed: DictConfig) -> Config:
         "workload": checked_section("workload", config["workload"]),
         **{section: checked(schema, config[section], section) for section, schema in _FIXED.items()},
         **checked(Settings, {key: value for key, value in config.items() if key in _SETTINGS}),
-        **notes,
+        **redact(notes),
     }
+
+
+def notes_in(config: Config) -> Config:
+    """The user's own keys, such as +note=x. They are kept with the result, and have no other effect."""
+    return {key: value for key, value in config.items() if key not in (*_TOP_LEVEL, "hydra")}
+
+
+def refuse_hidden_credentials(config: Config) -> None:
+    """A saved config has *** in their place."""
+    for key, value in flatten(config).items():
+        if isinstance(value, str) and (value == HIDDEN or f"{HIDDEN}@" in value or f"={HIDDEN}" in value):
+            raise InputError(f"The credentials in {key} were not saved with this config. Add {key}=... again.")
 
 
 def checked_section(section: str, node: Config) -> Config:

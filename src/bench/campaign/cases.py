@@ -10,7 +10,16 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from bench.campaign import jobs
-from bench.campaign.build import Config, build, build_case, checked_section, resolve, settings_of
+from bench.campaign.build import (
+    Config,
+    build,
+    build_case,
+    checked_section,
+    notes_in,
+    refuse_hidden_credentials,
+    resolve,
+    settings_of,
+)
 from bench.campaign.composer import Composer
 from bench.campaign.expand import overrides_of
 from bench.campaign.overrides import as_the_user_would_type, key_of
@@ -43,21 +52,23 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
             outlines[dataset] = build("dataset", config["dataset"]).outline()
 
         names = {group: _name_of(group, composer, composed, config) for group in _GROUPS}
-        settings = flatten(config) | names
+        environment = _environment(composed)
+        settings = flatten(config | environment) | names
         if not config["loader"]:  # In tables, a workload with no loader takes the loader's column.
             names["loader"] = settings["loader"] = settings.pop("workload")
         if "_target_" not in config["store"]:
             for_any_store |= {key for key, value in config["store"].items() if value is not None}
             names["store"], config["store"] = _choose_store(composer, config, outlines[dataset])
 
-        identity = digest(config, names["loader"], str(composed.hydra.launcher))
+        identity = digest(config, environment, names["loader"], str(composed.hydra.launcher))
         if identity not in cases:  # Two sweeps may share a case.
             asked[identity] = settings
+            arguments = _arguments(composer, composed)
             cases[identity] = PlannedCase(
                 case=build_case(config, outlines[dataset]),
                 config=config,
                 hydra=jobs.hydra_settings(composed),
-                result=_queued(campaign, names, _arguments(composer, composed), config, outlines[dataset]),
+                result=_queued(campaign, names, arguments, config | environment, outlines[dataset]),
                 runner="slurm" if jobs.uses_slurm(composed.hydra) else "local",
                 launcher_settings=jobs.slurm_launcher_settings(composed),
             )
@@ -81,6 +92,15 @@ def _name_of(group: str, composer: Composer, composed: DictConfig, config: Confi
             equal_values[option] = sum(section.get(key) == value for key, value in defaults.items())
     class_name = str(section.get("_target_", "")).rpartition(".")[2]
     return max(equal_values, key=equal_values.__getitem__, default=class_name)
+
+
+def _environment(composed: DictConfig) -> Config:
+    """`hydra.job.env_set`, nested as in a config, or nothing if it is empty. Variables bear on what is measured."""
+    job = composed.hydra.job
+    variables = {name: value for name, value in job.env_set.items_ex(resolve=False) if name not in job.env_copy}
+    environment = {"hydra": {"job": {"env_set": variables}}} if variables else {}
+    refuse_hidden_credentials(environment)
+    return environment
 
 
 def _choose_store(composer: Composer, config: Config, outline: Outline) -> tuple[str, Config]:
@@ -156,7 +176,8 @@ def _set_keys(cases: Sequence[PlannedCase]) -> None:
     """A resumed campaign knows its cases again by these."""
     seen: Counter[str] = Counter()
     for planned in cases:
-        settings = measured(planned.result)
+        notes = flatten(notes_in(planned.config))
+        settings = {key: value for key, value in measured(planned.result).items() if key not in notes}
         settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
         settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
         key = digest(settings)

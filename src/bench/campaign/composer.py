@@ -89,6 +89,10 @@ class Composer:
                 _composed[key] = self._loader.load_configuration(name, overrides, RunMode.RUN)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
                 raise InputError(f"Cannot compose {name}: {first_paragraph(error)}") from None
+            except KeyError as error:
+                raise InputError(
+                    f"hydra.job.env_copy names {error}, which is not set. Set it, or leave it out."
+                ) from None
         return _composed[key]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -22,6 +23,7 @@ from bench.results.schema import Result
 type Earlier = dict[str, tuple[CaseFolder, Result]]  # By the cases' keys.
 
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+_LONGEST_NAME = 255
 _NUMBERED = "${hydra.job.num}"
 
 
@@ -29,6 +31,7 @@ def choose_root(composed: DictConfig, *, in_run_dir: bool, resume: bool) -> tupl
     """The campaign's folder, and whether it must have exactly that name."""
     hydra = composed.hydra
     root = Path(_resolved(hydra.run if in_run_dir else hydra.sweep, "dir")).expanduser().absolute()
+    _check_length(root)
     is_fixed = in_run_dir or "hydra.sweep.dir" in _typed_keys(composed) or (resume and root.is_dir())
     if resume and not is_fixed:
         raise InputError("resume=true needs the campaign to resume. Add hydra.sweep.dir=multirun/...")
@@ -113,12 +116,30 @@ def begin(planned: PlannedCase, folder: CaseFolder) -> None:
     folder.begin(result.model_copy(update={"collected": planned.runner != "slurm" or not planned.will_run}))
     if subdir := planned.hydra["output_subdir"]:  # Hydra would save these itself, but with the credentials in them.
         (folder.path / subdir).mkdir(parents=True, exist_ok=True)
-        replayable = result.config | {"resume": False}
-        for name, content in {"config.yaml": replayable, "overrides.yaml": result.arguments}.items():
+        for name, content in {"config.yaml": _replayable(planned), "overrides.yaml": result.arguments}.items():
             text = yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
             (folder.path / subdir / name).write_text(text, encoding="utf-8")
     if result.state == "ended":
         folder.save(result)
+
+
+def _replayable(planned: PlannedCase) -> dict[str, Any]:
+    """A config that runs the case again, on SLURM if it ran there."""
+    config: dict[str, Any] = _escaped(planned.result.config) | {"resume": False, "detach": False}
+    hydra = dict(planned.result.config.get("hydra", {}))  # Its interpolations have not been resolved, and so stay.
+    if planned.runner == "slurm":
+        config = {"defaults": ["_self_", {"override hydra/launcher": "submitit_slurm"}], **config}
+        hydra["launcher"] = _escaped(planned.launcher_settings)
+    return config | {"hydra": hydra} if hydra else config
+
+
+def _escaped(value: Any) -> Any:
+    """A copy in which OmegaConf reads no `${` as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _typed_keys(composed: DictConfig) -> set[str]:
@@ -136,10 +157,20 @@ def _subdir(planned: PlannedCase, number: int) -> Path:
     if planned.hydra["sweep"]["subdir"] == _NUMBERED:  # Building the job's config takes 20 ms for each case.
         return Path(str(number))
     config = job_config(replace(planned, number=number, config=redact(planned.config)))
+    config.merge_with(redact({key: planned.config[key] for key in ("mlflow", "lamin")}))  # A job does not get these.
     subdir = Path(_resolved(config.hydra.sweep, "subdir") or str(number))
     if subdir.is_absolute() or ".." in subdir.parts:
         raise InputError(f"hydra.sweep.subdir comes to {subdir}, which is outside the campaign's folder. Change it.")
+    _check_length(subdir)
     return subdir
+
+
+def _check_length(path: Path) -> None:
+    if any(len(part.encode()) > _LONGEST_NAME for part in path.parts):
+        raise InputError(
+            f"A folder's name may have {_LONGEST_NAME} bytes, and {str(path)[:60]}... has more. "
+            "Shorten it, perhaps with hydra.job.config.override_dirname.exclude_keys."
+        )
 
 
 def _is_taken(path: Path) -> bool:

@@ -35,11 +35,15 @@ def hydra_settings(composed: DictConfig) -> dict[str, Any]:
     """The `hydra` section as plain data, with no credentials in the overrides that it lists."""
     hydra: Any = OmegaConf.to_container(composed.hydra)
     hydra["overrides"] = redact(hydra["overrides"])
-    # Hydra worked this out before the case's values were set.
-    rules = composed.hydra.job.config.override_dirname
-    named = sorted(line for line in hydra["overrides"]["task"] if key_of(line) not in rules.exclude_keys)
-    hydra["job"]["override_dirname"] = rules.item_sep.join(named).replace("=", rules.kv_sep)
+    hydra["job"]["override_dirname"] = override_dirname(composed, hydra["overrides"]["task"])
     return dict(hydra)
+
+
+def override_dirname(composed: DictConfig, overrides: Sequence[str]) -> str:
+    """`hydra.job.override_dirname` by Hydra's rules. Hydra works it out before a case's values have been set."""
+    rules = composed.hydra.job.config.override_dirname
+    named = sorted(line for line in redact(overrides) if key_of(line) not in rules.exclude_keys)
+    return str(rules.item_sep.join(named).replace("=", rules.kv_sep))
 
 
 def slurm_launcher_settings(composed: DictConfig) -> dict[str, Any]:

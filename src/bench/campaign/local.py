@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hydra.types import TaskFunction
@@ -36,6 +37,8 @@ class LocalRunner(Runner):
     def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
         for planned in cases:
             _refuse_slurm_settings(planned)
+            if "hydra.launcher." in " ".join(planned.hydra["overrides"]["hydra"]):
+                make_launcher(self._app, job_config(planned), CaseFolder(Path()), self._app.task)  # It may refuse them.
         on_gpus = [planned for planned in cases if planned.case.hardware.device == "cuda"]
         if on_gpus:
             _start_server(cases)  # Asking about the GPUs would start it without their libraries.

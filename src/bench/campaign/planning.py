@@ -9,6 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 from bench.campaign.app import HydraApp
 from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
+from bench.campaign.jobs import override_dirname
+from bench.campaign.overrides import as_the_user_would_type, overrides_in
 from bench.plan import Plan, PlannedCase, RunnerName, bytes_to_write
 from bench.runner import Runner
 from bench.slurm.job_state import ask_queue, is_alive
@@ -20,6 +22,8 @@ def make_plan(app: HydraApp, configs: Sequence[DictConfig], runners: Runners, *,
     """With `flat`, a lone case in `hydra.run.dir` lies in that folder itself, as in any Hydra application."""
     cases = plan_cases(app.composer, configs)
     OmegaConf.copy_cache(app.config, configs[0])  # So that ${now} is the time that Hydra's callbacks have seen.
+    typed = as_the_user_would_type(overrides_in(app.config.hydra.overrides.task))
+    configs[0].hydra.job.override_dirname = override_dirname(configs[0], typed)
     in_run_dir = uses_run_dir(configs[0], is_single_run=app.is_single_run)
     root, root_is_fixed = choose_root(configs[0], in_run_dir=in_run_dir, resume=cases[0].case.settings.resume)
     plan = plan_in_folder(cases, root, runners, root_is_fixed=root_is_fixed)

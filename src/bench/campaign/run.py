@@ -9,7 +9,7 @@ from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
-from bench.console import say
+from bench.console import one_line, say
 from bench.contracts import InputError
 from bench.interrupts import ctrl_c_held_back
 from bench.plan import Plan
@@ -91,9 +91,6 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
             for runner in runners.values():
                 for folder in runner.finish(plan):
                     tracker.log(folder)
-        except InputError as error:
-            _abandon(plan, runners, str(error))
-            raise
         except KeyboardInterrupt:
             _abandon(plan, runners, INTERRUPTED)
             say("")
@@ -103,6 +100,9 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
             say(f"\nLost touch with SLURM: {error}.")
             summary.tell_how_to_resume(plan.root)
             raise KeyboardInterrupt from None
+        except Exception as error:
+            _abandon(plan, runners, str(error) if isinstance(error, InputError) else one_line(error))
+            raise
     return plan
 
 

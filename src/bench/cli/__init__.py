@@ -77,6 +77,7 @@ def _run_application(command: str, arguments: list[str]) -> int:
 def _call_hydra(arguments: list[str]) -> int:
     """`@hydra.main` reads `sys.argv`, and lets errors through only with HYDRA_FULL_ERROR."""
     from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
 
     from bench.campaign.composer import first_paragraph
     from bench.main import main as application
@@ -87,7 +88,7 @@ def _call_hydra(arguments: list[str]) -> int:
         application()
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
-    except HydraException as error:
+    except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"Hydra cannot use this command: {first_paragraph(error)}") from None
     finally:
         sys.argv = argv

@@ -6,10 +6,11 @@ an unquoted path with an accent, and `-m --cfg job`.
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from hydra.types import RunMode
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import DictConfig
 
 from bench.campaign.build import unknown_setting
@@ -63,9 +64,12 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     if command == "prepare" and "store" in keys and not any(map(_names_a_loader, keys)):
         typed = ["workload=read", *typed]  # The store itself is meant, whatever the default loader reads.
     grid = read_grid(composer, [override for override in typed if key_of(override) != "hydra/sweeper"])
-    if "sweep" in grid or len(grid.get("hardware", Axis("", "", ())).values) > 1:
-        # The launcher that these are meant for is not chosen until the sweep is expanded.
-        grid |= {key: replace(axis, prefix="++") for key, axis in grid.items() if key.startswith("hydra.launcher.")}
+    if "sweep" in grid:
+        grid["sweep"] = replace(grid["sweep"], prefix="")  # Hydra would take +sweep= for a second sweep.
+    if "sweep" in grid or ("hardware" in grid and len(grid["hardware"].values) > 1):
+        # SLURM's launcher, for which these are meant, may not be chosen until the sweep is expanded.
+        for_slurm = {f"hydra.launcher.{field.name}" for field in fields(SlurmQueueConf)}
+        grid |= {key: replace(axis, prefix="++") for key, axis in grid.items() if key in for_slurm}
 
     config = composer.compose(unswept_overrides(composer, grid))
     is_sweep = _is_sweep(command, options, grid, config)

@@ -11,8 +11,8 @@ from bench.loaders.snippets import adapter_script
 class Loader(ABC):
     """A thin adapter over a library that reads batches.
 
-    Write a frozen dataclass whose fields are the settings, set `formats`, and write `open`. The constructor runs while a
-    campaign is being planned, so it does no I/O. Import the adapted library inside `open`, since it may be missing.
+    Write a frozen dataclass whose fields are the settings, set `formats`, and write `open`. The constructor runs while
+    a campaign is being planned, so it does no I/O. Import the adapted library inside `open`, since it may be missing.
 
     Attributes
     ----------

@@ -1,5 +1,6 @@
 """sbatch's options for a campaign's jobs, as submitit takes them."""
 
+import inspect
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 
 from bench.contracts import InputError
 from bench.plan import PlannedCase, Resources
+from bench.schema import suggest
 
 type Options = dict[str, Any]
 
@@ -28,6 +30,9 @@ def check_launcher_settings(planned: PlannedCase) -> None:
                 f"hydra.launcher.{key} is set by the campaign. "
                 "For several tasks, use hardware.ranks and hardware.nodes."
             )
+        known = [*inspect.signature(_make_sbatch_string).parameters, *_RENAMED]
+        if key not in known:
+            raise InputError(f"There is no setting hydra.launcher.{key}. {suggest(key, known)}")
 
 
 def for_measuring(planned: PlannedCase, resources: Resources) -> Options:

@@ -4,7 +4,7 @@ Hydra loads this module in every Hydra program of the environment, so `bench` is
 """
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -26,7 +26,7 @@ class CampaignSweeperConf:
     _target_: str = "hydra_plugins.loaderbench.CampaignSweeper"
     command: str = "measure"
     single_run: bool = False
-    params: dict[str, str] | None = None
+    params: dict[str, str] | None = field(default_factory=dict)
     max_batch_size: int | None = None  # Only so that a config that was written for Hydra's sweeper still composes.
 
 
