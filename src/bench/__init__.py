@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bench.contracts import Batch, Footprint, Request, Stored, Unsupported
-from bench.loaders.base import Loader
 
 if TYPE_CHECKING:
+    from bench.loaders.base import Loader
     from bench.results.table import load_results
     from bench.stores.base import Store
 
 __all__ = ["Batch", "Footprint", "Loader", "Request", "Store", "Stored", "Unsupported", "load_results"]
 
-# These need pandas, which a loader's `import bench` should not wait for.
-_IMPORTED_ON_USE = {"Store": "bench.stores.base", "load_results": "bench.results.table"}
+# Two of these need pandas, which neither `bench --help` nor a loader's `import bench` should wait for.
+_IMPORTED_ON_USE = {"Loader": "bench.loaders.base", "Store": "bench.stores.base", "load_results": "bench.results.table"}
 
 
 def __getattr__(name: str) -> Any:

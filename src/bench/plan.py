@@ -92,6 +92,8 @@ class Plan:
 
     def to_prepare(self, runner: RunnerName | None = None) -> list[PlannedCase]:
         """One case for each store that must be written first."""
+        if not self.to_run(runner):  # Looking for a store means checking the size of all its files.
+            return []
         first_to_need: dict[tuple[Path, str], PlannedCase] = {}
         for planned in self.to_run():
             if missing := planned.case.data.missing():

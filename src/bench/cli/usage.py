@@ -2,7 +2,6 @@
 
 import textwrap
 
-from bench.host import version_of
 from bench.io.disk import CONF
 
 _HELP = """\
@@ -41,4 +40,6 @@ def help_text() -> str:
 
 
 def version() -> str:
+    from bench.host import version_of  # It would slow --help down by a third.
+
     return f"loaderbench {version_of('loaderbench') or '(not installed, run from its source)'}"
