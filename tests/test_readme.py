@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bench.trial import ceilings
-from support import QUICK, ROOT, counts, write
+from support import LOADERS, QUICK, ROOT, counts, need, write
 
 pytestmark = pytest.mark.slow
 
@@ -41,3 +41,14 @@ def test_each_command_runs(bench, command):
     write("atlas/a.h5ad", counts())
     outcome = bench(*command, *BRIEF[command[0]])
     assert outcome.status == 0, outcome.out + outcome.err
+
+
+def test_the_walkthroughs_commands_plan_the_cases_that_it_shows(bench):
+    need("cellstream" in LOADERS, "the extra `cellstream`")
+    page = (ROOT / "docs/walkthrough.md").read_text()
+    look, measure, tune = (line.split() for line in re.findall(r"^    bench (.*dataset=files.*)$", page, re.M))
+    Path("pbmc").mkdir()
+    write("pbmc/a.h5ad", counts(), copy=["a", "b"] * 20)
+    for command in (look, [*measure, "dry_run=true"]):
+        assert "\n".join(bench(*command).out.splitlines()[:4]) in page
+    assert "cellstream n_threads=1 prefetch=4" in bench(*tune, "dry_run=true").out

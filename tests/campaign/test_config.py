@@ -87,6 +87,11 @@ def test_a_path_needs_no_quotes(name, tmp_path, monkeypatch):
         assert planned("dataset=files", f"dataset.path={typed}")[0].result.dataset.n_obs == 40
 
 
+def test_a_plain_path_stays_unquoted_in_the_command_that_runs_the_case_again():
+    write("a.h5ad", counts())
+    assert planned("dataset=files", "dataset.path=a.h5ad")[0].result.arguments[-1] == "dataset.path=a.h5ad"
+
+
 def test_paths_can_be_listed_or_swept():
     write("é.h5ad", counts()), write("a (2).h5ad", counts(10))
     assert [c.result.dataset.n_obs for c in planned("dataset=files", "dataset.path=[é.h5ad, a (2).h5ad]")] == [50]

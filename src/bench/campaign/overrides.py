@@ -53,7 +53,9 @@ def parse(argument: str) -> Axis:
         )
     # os.path, because pathlib raises on text that is too long for a name, or that starts with an unknown ~user.
     if key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
-        override = _parse_strictly(f"{key}={_quote(text)}")
+        override = _parse_strictly(argument)
+        if override is None or override.value() != text:  # Hydra would take it for a sweep, a list or a number.
+            override = _parse_strictly(f"{key}={_quote(text)}")
     else:
         override = _parse_strictly(argument) or _parse_strictly(f"{key}={_quote_each(text)}")
     if override is None:
