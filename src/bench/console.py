@@ -7,6 +7,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
+from bench.contracts import InputError
+
 type Advance = Callable[[int], None]  # Given the number of steps just done.
 
 _STEPS_IN_A_LOG = 5
@@ -58,3 +60,8 @@ def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if "Traceback" in str(error) else lines[0]
     return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")
+
+
+def explained(error: BaseException) -> str:
+    """An `InputError`'s whole message, which was written for the user, or one line for any other error."""
+    return str(error) if isinstance(error, InputError) else one_line(error)

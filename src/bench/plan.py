@@ -7,6 +7,7 @@ from typing import Any, Literal
 from bench.case import Case
 from bench.config import Settings
 from bench.io.cache import Recipe
+from bench.io.disk import digest
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result, Status
 
@@ -92,10 +93,17 @@ class Plan:
 
     def to_prepare(self, runner: RunnerName | None = None) -> list[PlannedCase]:
         """One case for each store that must be written first."""
-        if not self.to_run(runner):  # Looking for a store means checking the size of all its files.
+        if not self.to_run(runner):
             return []
-        first_to_need: dict[tuple[Path, str], PlannedCase] = {}
+        # Looking for a store means checking the size of all its files, so cases that share one look only once.
+        first_to_ask: dict[str, PlannedCase] = {}
         for planned in self.to_run():
+            config = planned.config
+            asked = digest(config["dataset"], config["store"], config["data_dir"], planned.case.data.converts)
+            first_to_ask.setdefault(asked, planned)
+        # Different settings may still come to the same store, as two labels of one dataset do.
+        first_to_need: dict[tuple[Path, str], PlannedCase] = {}
+        for planned in first_to_ask.values():
             if missing := planned.case.data.missing():
                 first_to_need.setdefault((planned.case.data.cache.root, missing[-1].name), planned)
         return [planned for planned in first_to_need.values() if runner in (None, planned.runner)]

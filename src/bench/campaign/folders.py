@@ -154,7 +154,7 @@ def _resolved(node: DictConfig, key: str) -> str:
 
 
 def _subdir(planned: PlannedCase, number: int) -> Path:
-    if planned.hydra["sweep"]["subdir"] == _NUMBERED:  # Building the job's config takes 20 ms for each case.
+    if planned.hydra["sweep"]["subdir"] == _NUMBERED:  # Building each job's config would slow the planning of a grid.
         return Path(str(number))
     config = job_config(replace(planned, number=number, config=redact(planned.config)))
     config.merge_with(redact({key: planned.config[key] for key in ("mlflow", "lamin")}))  # A job does not get these.

@@ -20,8 +20,7 @@ from bench.campaign.app import HydraApp
 from bench.campaign.build import Config, build_case
 from bench.campaign.overrides import key_of
 from bench.campaign.search_path import make_importable
-from bench.console import one_line
-from bench.contracts import InputError
+from bench.console import explained
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.results.folder import CaseFolder
@@ -105,7 +104,7 @@ def _prepare(importable: object, stores: Sequence[tuple[Config, Sequence[CaseFol
             build_case(config).data.prepare()
         except Exception as error:
             traceback.print_exc()
-            problem = str(error) if isinstance(error, InputError) else one_line(error)
+            problem = explained(error)
             for folder in waiting:
                 folder.end_without_result("failed", f"Its data could not be prepared: {problem}")
     return problem

@@ -49,7 +49,7 @@ def refuse_large_conversion(plan: Plan, app: HydraApp, arguments: Sequence[str])
     to_prepare = plan.to_prepare()
     size = bytes_to_write(to_prepare)
     if size > _MOST_UNASKED_BYTES:
-        command = [*app.composer.flags, *as_the_user_would_type([*arguments, *app.hydra_overrides])]
+        command = [*app.composer.flags, *as_the_user_would_type(arguments)]
         raise InputError(
             f"This would first write about {human_size(size)} to {to_prepare[0].case.data.cache.root}. "
             f"To go ahead, run:\n  bench prepare {shlex.join(command)}"

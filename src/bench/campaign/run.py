@@ -9,7 +9,7 @@ from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
-from bench.console import one_line, say
+from bench.console import explained, say
 from bench.contracts import InputError
 from bench.interrupts import ctrl_c_held_back
 from bench.plan import Plan
@@ -23,7 +23,7 @@ from bench.tracking.tracker import Tracker
 def measure(app: HydraApp, arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     runners = make_runners(app)
-    plan = make_plan(app, expand(app.composer, [*arguments, *app.hydra_overrides]), runners)
+    plan = make_plan(app, expand(app.composer, arguments), runners)
     say(preview.announce(plan))
     if plan.settings.dry_run:
         print(preview.describe(plan, runners))
@@ -46,7 +46,7 @@ def measure(app: HydraApp, arguments: Sequence[str]) -> int:
 def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
     """Only generate and convert the data. Returns the exit status."""
     runners = make_runners(app)
-    plan = make_plan(app, expand(app.composer, [*arguments, *app.hydra_overrides]), runners)
+    plan = make_plan(app, expand(app.composer, arguments), runners)
     if plan.settings.dry_run:
         print(preview.describe(plan, runners, measuring=False))
         return 0
@@ -101,7 +101,7 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
             summary.tell_how_to_resume(plan.root)
             raise KeyboardInterrupt from None
         except Exception as error:
-            _abandon(plan, runners, str(error) if isinstance(error, InputError) else one_line(error))
+            _abandon(plan, runners, explained(error))
             raise
     return plan
 

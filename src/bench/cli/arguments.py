@@ -60,7 +60,9 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     """The command lines to give to Hydra: a single one, or one for each case if they are only to be shown."""
     typed = options.overrides
     keys = set(map(key_of, typed))
-    _refuse_other_sweepers([parse(override).values[0] for override in typed if key_of(override) == "hydra/sweeper"])
+    for override in typed:
+        if key_of(override) == "hydra/sweeper":
+            _check_sweeper(parse(override).values[0])
     if command == "prepare" and "store" in keys and not any(map(_names_a_loader, keys)):
         typed = ["workload=read", *typed]  # The store itself is meant, whatever the default loader reads.
     grid = read_grid(composer, [override for override in typed if key_of(override) != "hydra/sweeper"])
@@ -98,15 +100,14 @@ def _names_a_loader(key: str) -> bool:
     return key.startswith(("loader", "sweep", "workload"))
 
 
-def _refuse_other_sweepers(names: Sequence[str]) -> None:
-    for name in names:
-        if name == "basic":
-            warn(f"hydra/sweeper=basic is replaced by hydra/sweeper={_SWEEPER}, which makes the same grid of cases.")
-        elif name != _SWEEPER:
-            raise InputError(
-                f"hydra/sweeper={name} cannot be used, because only our own sweeper prepares the data and measures one "
-                "case at a time. Leave it out. For a search, use `bench tune`."
-            )
+def _check_sweeper(name: str) -> None:
+    if name == "basic":
+        warn(f"hydra/sweeper=basic is replaced by hydra/sweeper={_SWEEPER}, which makes the same grid of cases.")
+    elif name != _SWEEPER:
+        raise InputError(
+            f"hydra/sweeper={name} cannot be used, because only our own sweeper prepares the data and measures one "
+            "case at a time. Leave it out. For a search, use `bench tune`."
+        )
 
 
 def _our_sweeper(config: DictConfig) -> list[str]:
@@ -115,7 +116,7 @@ def _our_sweeper(config: DictConfig) -> list[str]:
     if config.hydra.sweeper.get("max_batch_size"):
         raise InputError("hydra.sweeper.max_batch_size has no use here. On SLURM, set hardware.max_jobs.")
     if choices["hydra/sweeper"] != "basic":  # Hydra's default.
-        _refuse_other_sweepers([choices["hydra/sweeper"]])
+        _check_sweeper(choices["hydra/sweeper"])
         return []
     logs = [f"{group}=none" for group in ("hydra/hydra_logging", "hydra/job_logging") if choices[group] == "default"]
     return [f"hydra/sweeper={_SWEEPER}", *logs]

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from bench.console import one_line, shown, warn
+from bench.console import explained, shown, warn
 from bench.contracts import InputError
 from bench.redact import redact
 from bench.results.folder import CaseFolder
@@ -226,9 +226,6 @@ def _comparison_page(experiment_id: str, run_ids: list[str]) -> str:
 
 def _cause(error: BaseException) -> str:
     """The innermost error's message, since MLflow wraps a refused connection in three others."""
-    while not isinstance(error, InputError):
-        inner = error.__cause__ or error.__context__
-        if inner is None:
-            return one_line(error)
+    while not isinstance(error, InputError) and (inner := error.__cause__ or error.__context__):
         error = inner
-    return str(error)
+    return explained(error)

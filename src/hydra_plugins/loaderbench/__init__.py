@@ -44,7 +44,8 @@ class CampaignSweeper(Sweeper):
         self.app = HydraApp(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
-        status = pkgutil.resolve_name(_COMMANDS[self.command])(self.app, arguments)
+        command = pkgutil.resolve_name(_COMMANDS[self.command])
+        status = command(self.app, [*arguments, *self.app.hydra_overrides])
         if status:
             # Hydra drops what a sweeper returns, and calls this hook only if nothing is raised.
             self.app.notify_multirun_end()

@@ -43,7 +43,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
 
     goal = _goal([argument for argument in arguments if key_of(argument).startswith("tune.")])
     overrides = [argument for argument in arguments if not key_of(argument).startswith("tune.")]
-    configs = expand(app.composer, [*overrides, *app.hydra_overrides], loaders_grids=True)
+    configs = expand(app.composer, overrides, loaders_grids=True)
     rounds = resolve(configs[0])["repeats"]
     shortened = _shorter_trials(configs[0])
     for config in configs:
