@@ -25,6 +25,7 @@ from bench.results.schema import flatten
 from bench.schema import checked, suggest
 from bench.stores.base import Store
 from bench.stores.prepare import Data
+from bench.workloads.as_loader import AsLoaderWorkload
 from bench.workloads.base import StoreWorkload, Workload
 
 type Config = dict[str, Any]
@@ -68,7 +69,8 @@ def resolve(composed: DictConfig) -> Config:
     refuse_hidden_credentials({key: value for key, value in config.items() if key not in notes})
 
     workload = _target("workload", config["workload"])
-    has_loader = not (isinstance(workload, type) and issubclass(workload, StoreWorkload))
+    is_store_workload = isinstance(workload, type) and issubclass(workload, StoreWorkload)
+    has_loader = not is_store_workload and not hasattr(workload, "as_loader")
     return {
         "dataset": checked_section("dataset", config["dataset"]),
         "store": checked_section("store", config["store"]) if "_target_" in config["store"] else config["store"],
@@ -134,6 +136,8 @@ def build_case(config: Config, outline: Outline | None = None) -> Case:
         drop_last=settings.drop_last,
         world_size=hardware.ranks,
     )
+    if hasattr(workload, "as_loader"):
+        workload = AsLoaderWorkload(workload, data)
     if isinstance(workload, StoreWorkload):
         return Case(data, None, workload, dataclasses.replace(hardware, device="cpu"), settings, request)
     return Case(data, build("loader", config["loader"]), workload, hardware, settings, request)
