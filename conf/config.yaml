@@ -24,7 +24,9 @@ max_seconds: null
 
 repeats: 3  # Trials for each case, each in a fresh process.
 timeout_seconds: 600  # How long a trial may go without delivering a batch.
-page_cache: auto  # warm, cold or asis. auto is warm if the store fits in half the memory, and else asis.
+# warm, cold, asis, or out_of_core: the rate if the store were far larger than memory. auto is out_of_core for a sample
+# of a dataset that would not fit in memory. Otherwise it is warm if the store fits in half the memory, and else asis.
+page_cache: auto
 output: null  # The finish line: native, sparse or dense. null is dense on a GPU and native on a CPU.
 step_ms: 0  # An emulated training step after each batch.
 

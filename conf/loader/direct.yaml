@@ -1,5 +1,6 @@
 # This project's own entry: reads .h5ad and zarr where they lie, with threads. See docs/direct.md.
 _target_: bench.loaders.direct.Direct
-block_size: null  # Consecutive rows in one read. 1 is a true permutation. null follows the files.
-buffer_size: null  # Rows that are shuffled together, in whole batches. null is at most 16,384.
-threads: null  # null is one for each CPU, up to 16.
+block_size: null  # Consecutive rows in one read. 1 is a true permutation. null is the quickest that mixes well.
+buffer_size: null  # Rows that are shuffled together, in whole batches. null takes about 200 MB.
+threads: null  # Those that decode and copy at once. null is one for each CPU, up to 16.
+direct_io: null  # Read past the page cache. null does so for files that would not stay in it.

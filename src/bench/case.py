@@ -24,6 +24,7 @@ type OpenEpochs = Callable[[Stored, Request], AbstractContextManager[Epochs]]
 
 _PROCESS_BYTES = 400 * 10**6  # Python with torch imported.
 _TRIAL_OVERHEAD_SECONDS = 1.5
+_ATLAS_ROWS = 10**8
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,15 @@ class Case:
             pin_memory=gpu and self.hardware.transfer == "pinned",
             cpus=max(1, min(node.cpus // ranks, self.hardware.cpus or node.cpus)),
             memory_bytes=node.memory_bytes // ranks,
+            out_of_core=self._is_out_of_core(node),
         )
         stored = self._sketch()
         self._check_supported(stored)
+        if request.out_of_core and self.loader is not None and self.loader.holds_dataset():
+            raise Unsupported(
+                "This loader holds the dataset in memory, so it has no rate for one that is larger than memory. "
+                "To measure it on these rows alone, use page_cache=warm."
+            )
         self.workload.check(stored, request)
         case = replace(self, request=request)
         if self.loader is not None:
@@ -90,10 +97,20 @@ class Case:
 
     @property
     def footprint(self) -> Footprint:
+        return self._footprint_on(self._sketch())
+
+    @property
+    def rows_held(self) -> int:
+        """About how many rows the ranks would hold at once, if the dataset were too large to limit their buffers."""
+        stored = self._sketch()
+        footprint = self._footprint_on(replace(stored, shape=(_ATLAS_ROWS, stored.shape[1])))
+        return self.hardware.ranks * footprint.memory_bytes // stored.row_bytes
+
+    def _footprint_on(self, stored: Stored) -> Footprint:
         if isinstance(self.workload, StoreWorkload):
-            return self.workload.footprint(self._sketch(), self.request)
+            return self.workload.footprint(stored, self.request)
         assert self.loader is not None
-        return self.loader.footprint(self._sketch(), self.request)
+        return self.loader.footprint(stored, self.request)
 
     @property
     def workers(self) -> int:
@@ -149,6 +166,19 @@ class Case:
     def trial_seed(self, trial: int) -> int:
         """Halved to fit a signed 32-bit integer."""
         return int(np.random.SeedSequence([self.settings.seed, trial]).generate_state(1)[0]) // 2
+
+    def whole_fits(self, node: Limits) -> bool:
+        """Whether the dataset would fit in the node's memory. For a sample, that is the whole that it is taken from."""
+        outline = self.data.outline
+        n_obs = outline.whole.n_obs if outline.whole else outline.shape[0]
+        return n_obs * outline.row_bytes <= node.memory_bytes
+
+    def _is_out_of_core(self, node: Limits) -> bool:
+        if self.streams or not self.workload.reads_store:
+            return False
+        if self.settings.page_cache == "auto":
+            return self.data.outline.whole is not None and not self.whole_fits(node)
+        return self.settings.page_cache == "out_of_core"
 
     def _sketch(self) -> Stored:
         return replace(self.data.sketch(), remote=self.streams)

@@ -19,7 +19,7 @@ class Settings:
     max_seconds: Duration | None
     repeats: Positive
     timeout_seconds: Duration
-    page_cache: Literal["auto", "warm", "cold", "asis"]
+    page_cache: Literal["auto", "warm", "cold", "out_of_core", "asis"]
     output: Literal["native", "sparse", "dense"] | None
     step_ms: Amount
     data_dir: str | None

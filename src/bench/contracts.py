@@ -63,6 +63,8 @@ class Stored:
         An item's own shape if it has several dimensions, the names of further attributes, and whether items are RGB.
     remote
         Whether `paths` are URLs.
+    whole_rows
+        If these rows are a sample, the number in the whole dataset. Choose automatic settings as for that many.
     details
         Facts that only this format has.
     """
@@ -80,6 +82,7 @@ class Stored:
     extras: tuple[str, ...] = ()
     images: bool = False
     remote: bool = False
+    whole_rows: int | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -99,6 +102,8 @@ class Request:
         This rank's share of what the process may really use.
     rank, world_size
         The ranks must split each epoch between them.
+    out_of_core
+        Whether the store stands for one that is far larger than memory, and is kept out of the page cache.
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
         A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
@@ -114,6 +119,7 @@ class Request:
     memory_bytes: int = 2**32
     rank: int = 0
     world_size: int = 1
+    out_of_core: bool = False
     artifacts: Path = Path()
 
 

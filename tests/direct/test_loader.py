@@ -48,7 +48,7 @@ def test_batches_are_csr_with_labels_over_all_files(files):
 
 
 def test_the_seed_and_the_epoch_alone_decide_the_batches(files, monkeypatch):
-    monkeypatch.setattr(pipeline, "_LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr(pipeline, "_VALUES_IN_TASK", 1)
     make = lambda **own: DirectLoader(files, 32, block_size=8, buffer_size=128, **own)  # noqa: E731
     one, many = make(threads=1), make(threads=7)
     first = list(one)

@@ -105,8 +105,9 @@ def _environment(composed: DictConfig) -> Config:
 
 def _choose_store(composer: Composer, config: Config, outline: Outline) -> tuple[str, Config]:
     """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
-    formats = build("loader", config["loader"]).formats if config["loader"] else (*outline.formats, "h5ad")
-    name = next((name for name in formats if name in outline.formats), formats[0])
+    own = outline.whole.formats if outline.whole else outline.formats  # A sample gets what the whole would.
+    formats = build("loader", config["loader"]).formats if config["loader"] else (*own, "h5ad")
+    name = next((name for name in formats if name in own), formats[0])
     if name not in composer.options("store"):
         raise InputError(
             f"The loader's first format is {name}, and there is no store/{name}.yaml. "
@@ -157,6 +158,7 @@ def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: 
             n_obs=outline.shape[0],
             n_vars=outline.shape[1],
             n_files=outline.n_files,
+            whole_n_obs=outline.whole.n_obs if outline.whole else None,
         ),
         config=_as_saved(config),
     )

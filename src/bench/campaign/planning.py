@@ -11,7 +11,7 @@ from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
 from bench.campaign.jobs import override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
-from bench.plan import Plan, PlannedCase, RunnerName, bytes_to_write
+from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
 from bench.runner import Runner
 from bench.slurm.job_state import ask_queue, is_alive
 
@@ -74,4 +74,4 @@ def _beside_earlier(planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[
 
 def _check_room(to_prepare: list[PlannedCase]) -> None:
     for cache in {planned.case.data.cache for planned in to_prepare}:
-        cache.check_room(bytes_to_write([planned for planned in to_prepare if planned.case.data.cache == cache]))
+        cache.check(recipes_of([planned for planned in to_prepare if planned.case.data.cache == cache]))

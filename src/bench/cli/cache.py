@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from bench.contracts import InputError
-from bench.io.cache import Cache
+from bench.io.cache import Cache, Entry
 from bench.io.disk import human_size
 from bench.schema import suggest
 
@@ -23,8 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     entries = {entry.name: entry for entry in cache.entries()}
     if options.action == "list":
         for entry in entries.values():
-            print(f"{entry.name:<40}{human_size(entry.size_bytes):>10}  {entry.description}")
-        total = human_size(sum(entry.size_bytes for entry in entries.values()))
+            print(f"{entry.name:<40}{human_size(_own_bytes(entry, cache)):>10}  {entry.description}")
+        total = human_size(sum(_own_bytes(entry, cache) for entry in entries.values()))
         hint = " To remove some: bench cache remove NAME... (or --all)" if entries else ""
         print(f"{total} in {cache.root}.{hint}")
         return 0
@@ -36,5 +36,10 @@ def main(arguments: Sequence[str]) -> int:
             raise InputError(f"There is no {name} in {cache.root}. {suggest(name, entries)}")
     for name in options.names or entries:
         cache.remove(entries[name])
-        print(f"Removed {name} ({human_size(entries[name].size_bytes)})")
+        print(f"Removed {name} ({human_size(_own_bytes(entries[name], cache))})")
     return 0
+
+
+def _own_bytes(entry: Entry, cache: Cache) -> int:
+    """A store at the user's `store.path` is only linked from the data folder, and stays when the link is removed."""
+    return entry.size_bytes if all(path.is_relative_to(cache.root) for path in entry.paths) else 0

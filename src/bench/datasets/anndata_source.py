@@ -1,6 +1,7 @@
 """Several AnnData files as one source."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -10,10 +11,10 @@ from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
 from bench.contracts import InputError
-from bench.datasets.part import Part, reading
+from bench.datasets.part import Part, matrix_bytes, reading
 from bench.datasets.source import Source
 from bench.io.anndata.frames import read_labels
-from bench.io.anndata.groups import open_group
+from bench.io.anndata.groups import ROW_COLUMN, open_group
 from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 
 type Join = Literal["inner", "outer"] | None
@@ -25,6 +26,7 @@ class AnnDataSource(Source):
     def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
         self.parts = tuple(parts)
         self.label = label
+        self.join = join
         self.genes = _join_genes(parts, join)
         lengths = [part.n_obs for part in parts]
         if n_obs:  # It ends inside the last part, or at its end.
@@ -36,15 +38,21 @@ class AnnDataSource(Source):
         stored_per_row = sum(part.n_values for part in parts) / sum(part.n_obs for part in parts)
         self.values_per_row = stored_per_row if self.sparse else len(self.genes)
         self.paths = tuple(part.path for part in parts)
-        self.disk_bytes = sum(part.matrix_bytes for part in parts)
+
+    @cached_property
+    def disk_bytes(self) -> int:  # type: ignore[override]
+        return sum(map(matrix_bytes, self.parts))
 
     @property
     def format(self) -> str | None:
-        """The store format that the files have as they lie, if they are whole and all alike."""
-        whole = self.lengths[-1] == self.parts[-1].n_obs
+        """The store format that the files have as they lie, if they are all alike."""
         alike = len({(part.format, part.sparse, part.dtype) for part in self.parts}) == 1
         same_genes = all(part.genes == self.genes for part in self.parts)
-        return self.parts[0].format if whole and alike and same_genes else None
+        return self.parts[0].format if alike and same_genes else None
+
+    @property
+    def ends_inside_file(self) -> bool:
+        return self.lengths[-1] < self.parts[-1].n_obs
 
     def column(self, name: str) -> pd.Categorical:
         """A column of `obs` over all the files. Its categories are in the order in which the files first list them."""
@@ -56,6 +64,19 @@ class AnnDataSource(Source):
                     raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
             pieces.append(piece[:length])
         return union_categoricals(pieces)
+
+    @cached_property
+    def rows_before_shuffling(self) -> Rows | None:  # type: ignore[override]
+        if not all(part.shuffled for part in self.parts):
+            return None
+        pieces = []
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            with reading(part.path):
+                pieces.append(open_group(part.path)["obs"][ROW_COLUMN][:length])
+        numbers = np.concatenate(pieces)
+        ranks = np.empty(len(numbers), np.int64)  # These files may be only a part of what was shuffled.
+        ranks[np.argsort(numbers)] = np.arange(len(numbers))
+        return ranks
 
     def take(self, rows: Rows) -> Block:
         return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])

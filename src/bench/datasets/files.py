@@ -10,6 +10,7 @@ from bench.datasets.base import Dataset
 from bench.datasets.file_search import find, is_collection
 from bench.datasets.part import Part, inspect
 from bench.datasets.source import Outline, Source
+from bench.datasets.whole import whole_of
 from bench.io.cache import Cache, Recipe, copying
 from bench.io.disk import digest, stamp
 from bench.io.remote import is_remote
@@ -30,7 +31,8 @@ class Files(Dataset):
     default_seconds: Duration = 30
 
     def outline(self) -> Outline:
-        paths = self._paths()
+        all_paths = self._all_paths()
+        paths = all_paths[: self.n_files]
         source = _source(self, paths, stamp(paths))
         used = source.paths
         formats: tuple[str, ...] = (source.format,) if source.format else ()
@@ -49,10 +51,11 @@ class Files(Dataset):
             n_files=len(used),
             sparse=source.sparse,
             row_bytes=source.row_bytes,
-            formats=formats,
+            formats=() if source.ends_inside_file else formats,
             label=self.label,
             columns=tuple(sorted(columns)),
             remote=self.stream and any(map(is_remote, used)),
+            whole=whole_of(source, all_paths, formats) if self.n_obs or self.n_files else None,
         )
 
     def recipe(self) -> Recipe | None:
@@ -69,6 +72,9 @@ class Files(Dataset):
         return _source(self, paths, stamp(paths))
 
     def _paths(self) -> tuple[Path, ...]:
+        return self._all_paths()[: self.n_files]
+
+    def _all_paths(self) -> tuple[Path, ...]:
         patterns = [self.path] if isinstance(self.path, str) else self.path
         paths = [path for pattern in patterns for path in find(pattern)]
         if not paths:
@@ -78,7 +84,7 @@ class Files(Dataset):
             raise InputError(f"dataset.path names {twice} twice. List each file once.")
         if self.n_files and self.n_files > len(paths):
             raise InputError(f"dataset.n_files={self.n_files}, but dataset.path has only {len(paths)}.")
-        return tuple(paths[: self.n_files])
+        return tuple(paths)
 
 
 @functools.lru_cache(maxsize=4)

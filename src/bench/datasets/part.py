@@ -14,7 +14,7 @@ from bench.console import one_line
 from bench.contracts import InputError
 from bench.io.anndata import frames
 from bench.io.anndata.filters import check_filters
-from bench.io.anndata.groups import Node, is_array, open_group
+from bench.io.anndata.groups import SHUFFLED_ATTR, Node, is_array, open_group
 from bench.io.anndata.matrix import Matrix
 from bench.io.disk import size_on_disk
 from bench.schema import suggest
@@ -26,21 +26,23 @@ _MOST_CATEGORIES = 10_000
 class Part:
     """What is known of one AnnData file.
 
-    `key` is where the chosen matrix lies in it, such as "X" or "layers/counts".
+    `key` is where the chosen matrix lies in it, such as "X" or "layers/counts", and `var_key` where its genes do.
     `format` is the store format that it has as it lies, or None if loaders need it converted.
     `categoricals` are the columns of `obs` that are cheap enough for every store to carry.
+    `shuffled` says that this project shuffled its rows when it wrote it.
     """
 
     path: Path
     key: str
+    var_key: str
     n_obs: int
     genes: tuple[str, ...]
     sparse: bool
     dtype: np.dtype[Any]
     n_values: int
-    matrix_bytes: int
     format: str | None
     categoricals: frozenset[str]
+    shuffled: bool
 
 
 @contextmanager
@@ -99,14 +101,15 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
         return Part(
             path=path,
             key=key,
+            var_key=var,
             n_obs=matrix.shape[0],
             genes=genes,
             sparse=matrix.layout != "dense",
             dtype=matrix.dtype,
             n_values=matrix.n_values,
-            matrix_bytes=_matrix_bytes(path, root, key),
             format=file_format if readable_as_is else None,
             categoricals=frozenset(name for name in columns if _is_small_categorical(obs, name)),
+            shuffled=bool(root.attrs.get(SHUFFLED_ATTR, False)),
         )
 
 
@@ -135,11 +138,13 @@ def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tup
     raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
 
 
-def _matrix_bytes(path: Path, root: Node, key: str) -> int:
-    """The matrix's size on disk. For a zipped store, it is that of the whole archive."""
-    if path.is_dir():
-        return size_on_disk([path / key])
-    if path.suffix == ".zip":
-        return path.stat().st_size
-    arrays = [root[key]] if is_array(root[key]) else root[key].values()
-    return sum(array.id.get_storage_size() for array in arrays)
+def matrix_bytes(part: Part) -> int:
+    """The matrix's size on disk, which in HDF5 takes a walk over all its chunks. A zipped store counts whole."""
+    with reading(part.path):
+        if part.path.is_dir():
+            return size_on_disk([part.path / part.key])
+        if part.path.suffix == ".zip":
+            return part.path.stat().st_size
+        node = open_group(part.path)[part.key]
+        arrays = [node] if is_array(node) else node.values()
+        return sum(array.id.get_storage_size() for array in arrays)

@@ -19,6 +19,19 @@ OBS_BYTES_PER_ROW = 64  # An allowance for a row's name and labels, when the siz
 
 
 @dataclass(frozen=True)
+class Whole:
+    """The dataset of which some rows are a sample.
+
+    `formats` are those in which it could be read where it lies. With `store_settings`, a store of such a format is
+    compressed as it is, so that a copy of the sample is as hard to read.
+    """
+
+    n_obs: int
+    formats: tuple[str, ...]
+    store_settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Outline:
     """What planning needs to know of a dataset.
 
@@ -40,6 +53,7 @@ class Outline:
     images: bool = False
     remote: bool = False
     details: Mapping[str, Any] = field(default_factory=dict)
+    whole: Whole | None = None
 
 
 class Source(ABC):
@@ -47,6 +61,7 @@ class Source(ABC):
 
     `lengths` is the number of rows in each file. `extras` are further sources with the same rows.
     `paths` and `disk_bytes` are what a loader reads in place.
+    If this project shuffled the files, `rows_before_shuffling` has each row's earlier number, to judge mixing by.
     """
 
     shape: tuple[int, int]
@@ -61,6 +76,7 @@ class Source(ABC):
     item_shape: tuple[int, ...] = ()
     extras: Mapping[str, "Source"] = {}
     images: bool = False
+    rows_before_shuffling: Rows | None = None
 
     @abstractmethod
     def take(self, rows: Rows) -> Block:

@@ -1,5 +1,16 @@
 """This project's own loader, for use in any training script. docs/direct.md is its manual."""
 
-from bench.direct.loader import DirectLoader
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bench.direct.loader import DirectLoader
 
 __all__ = ["DirectLoader"]
+
+
+def __getattr__(name: str) -> Any:
+    """The loader is imported on use, so that planning a campaign can ask `sizes` without waiting for torch."""
+    if name != "DirectLoader":
+        raise AttributeError(f"module 'bench.direct' has no attribute {name!r}")
+    return importlib.import_module("bench.direct.loader").DirectLoader

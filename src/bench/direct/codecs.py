@@ -7,7 +7,7 @@ import deflate
 import numpy as np
 from numcodecs import blosc, zstd
 
-type Bytes = bytes | bytearray
+type Bytes = bytes | bytearray | memoryview
 type Decode = Callable[[Bytes, int, int], Bytes]  # Takes a chunk, its decoded size, and the size of one value.
 
 

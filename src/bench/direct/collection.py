@@ -1,7 +1,8 @@
 """Several files as one matrix, whose rows any thread can read into a buffer."""
 
-import resource
-from collections.abc import Sequence
+import math
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -9,65 +10,135 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from bench import host
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.file_search import find
+from bench.datasets.file_search import find, is_collection
 from bench.datasets.part import Part, inspect, reading
+from bench.direct.arrays import Access
 from bench.direct.buffers import Buffer
 from bench.direct.gather import Spans
-from bench.direct.readers import Reader, open_reader
+from bench.direct.mapping import Mapped
+from bench.direct.readers import Dense, General, Reader, Sparse, open_reader
+from bench.direct.row_index import RowIndex
+from bench.direct.sizes import Layout
+from bench.direct.storage import Bucket, Disk, Storage
 from bench.io.anndata.groups import open_group
-from bench.io.anndata.matrix import Rows
+from bench.io.anndata.matrix import Matrix, Rows
+from bench.io.disk import stamp
 from bench.io.remote import is_remote
+
+_SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
+_CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read past the page cache.
 
 
 class Collection:
-    """The files that `patterns` match, with a reader for each. Rows are numbered through the files, in order."""
+    """The files that `patterns` match, with a reader for each. Rows are numbered through the files, in order.
 
-    def __init__(self, patterns: Sequence[str], layer: str | None, label: str | None) -> None:
+    Attributes
+    ----------
+    routes
+        How each file is read.
+    in_flight
+        How many threads should read at once, however few may work at once.
+    most_chunk_values
+        The most values that must be decoded to get at one.
+    """
+
+    def __init__(self, patterns: Sequence[str], layer: str | None, label: str | None, direct_io: bool | None) -> None:
         parts = _inspect_files(patterns, layer, label)
-        self._stamps = {part.path: _stamp(part.path) for part in parts if not is_remote(part.path)}
+        self._stamps = {part.path: _stamp(part.path) for part in parts}
         self.source = AnnDataSource(parts, label)
-        self.readers: list[Reader] = []
         self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
-        # One indptr runs through all the files. A file's origin is where its values start in that count.
-        self._indptr = np.zeros(self.source.shape[0] + 1, np.int64) if self.source.sparse else None
-        self._origins = [0] * len(parts)
-        for index, part in enumerate(parts):
+        self._readers: list[Reader] = []
+        for part in parts:
             with reading(part.path):
-                reader, indptr = open_reader(open_group(part.path)[part.key])
-            self.readers.append(reader)
-            if self._indptr is not None and indptr is not None:
-                first_row = self._first_rows[index]
-                self._origins[index] = int(self._indptr[first_row])
-                self._indptr[first_row : first_row + len(indptr)] = indptr + self._origins[index]
-        self._cold = True  # Whether the latest read went to the disk, so that the next probably will.
+                self._readers.append(open_reader(open_group(part.path)[part.key], part.path))
+        self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
+        # Values are counted through all the files. A file's origin is where its own start in that count.
+        self._origins, _ = self.extents(self._first_rows[:-1])
+        self._chunk_values = np.array([reader.chunk_values for reader in self._readers])
+        self.most_chunk_values = int(self._chunk_values.max())
 
-    def check_unchanged(self) -> None:
+        if direct_io is None:
+            stored_bytes = sum(reader.stored_bytes for reader in self._readers)
+            direct_io = stored_bytes > _CACHED_SHARE * host.limits().memory_bytes
+        self._disk, self._mapped = Disk(direct_io), Mapped()
+        self._storages: list[Storage] = []
+        routes = []
+        for part, reader in zip(parts, self._readers, strict=True):
+            storage = self._storage_for(part.path, reader, cached=not direct_io)
+            self._storages.append(storage)
+            plain_route = "mmap" if storage is self._mapped else "pread"
+            routes.append("general" if isinstance(reader, General) else reader.codec or plain_route)
+        self.routes = tuple(routes)
+        self.in_flight = 1 if "general" in routes else max(storage.in_flight for storage in self._storages)
+
+    def _storage_for(self, path: Path, reader: Reader, cached: bool) -> Storage:
+        if is_remote(path):
+            return Bucket(path)
+        if cached and isinstance(reader, Dense | Sparse) and not reader.codec and path.is_file():
+            with reading(path):
+                self._mapped.add(path)
+            return self._mapped
+        return self._disk
+
+    @property
+    def direct_io(self) -> bool:
+        """Whether any file is read past the page cache."""
+        on_disk = (route for route, storage in zip(self.routes, self._storages, strict=True) if storage is self._disk)
+        return self._disk.direct_io and any(route != "general" for route in on_disk)
+
+    def layout(self) -> Layout:
+        source = self.source
+        value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
+        coarsest = max(self._readers, key=lambda reader: reader.chunk_values)
+        return Layout(
+            n_obs=source.shape[0],
+            row_bytes=max(1, math.ceil(source.values_per_row * value_bytes)),
+            chunk_rows=coarsest.chunk_values / max(1, source.values_per_row) if coarsest.chunk_values > 1 else 0,
+            whole_chunks=isinstance(coarsest, Dense) and coarsest.codec is not None,
+            remote=any(map(is_remote, source.paths)),
+            shuffled=all(part.shuffled or is_collection(part.path.parent) for part in source.parts),
+        )
+
+    def check_unchanged(self, *, remote_too: bool) -> None:
         """Raise if a file was changed or replaced, since the readers remember where its chunks lay."""
-        for path, stamp in self._stamps.items():
-            if not path.exists() or _stamp(path) != stamp:
+        for path, earlier in self._stamps.items():
+            if (remote_too or not is_remote(path)) and _stamp(path) != earlier:
                 raise InputError(f"{path} has changed since the loader opened it. Make the loader anew.")
 
     def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where these rows start and stop among all the stored values."""
-        if self._indptr is None:
+        if self._row_index is None:
             return rows * self.source.shape[1], (rows + 1) * self.source.shape[1]
-        return self._indptr[rows], self._indptr[rows + 1]
+        return self._row_index.extents(rows)
 
-    def read(self, rows: Rows, targets: NDArray[np.int64], buffer: Buffer) -> None:
-        """Copy each row's values into the buffer, starting at its position in `targets`. The rows must ascend."""
-        starts, stops = self.extents(rows)
-        cuts = np.asarray(np.searchsorted(rows, self._first_rows))
-        for index in np.flatnonzero(np.diff(cuts)).tolist():
-            in_file = slice(cuts[index], cuts[index + 1])
-            origin = self._origins[index]
-            spans = Spans(starts[in_file] - origin, stops[in_file] - origin, targets[in_file])
-            reads_before = _disk_reads()
-            with reading(self.source.paths[index]):
-                self.readers[index].read(rows[in_file] - self._first_rows[index], spans, buffer, self._cold)
-            # Announcing reads costs more than copying cached rows does, so it is done only while the disk is in use.
-            self._cold = _disk_reads() > reads_before
+    def share_chunks(self, rows: Rows, spans: Spans) -> NDArray[np.bool_]:
+        """For each of these ascending rows but the first, whether one read serves both it and the row before."""
+        files = self._file_of(rows)
+        origins, chunk_values = self._origins[files], self._chunk_values[files]
+        first_chunks = (spans.starts - origins) // chunk_values
+        # Uncompressed rows have no chunks to share, but are read together if one starts where the other stops.
+        last_chunks = (spans.stops - origins - (chunk_values > 1)) // chunk_values
+        shared: NDArray[np.bool_] = (files[1:] == files[:-1]) & (first_chunks[1:] <= last_chunks[:-1])
+        return shared
+
+    def read(self, rows: Rows, spans: Spans, buffer: Buffer, cpus: threading.Semaphore) -> None:
+        """Copy ascending rows into the buffer. `spans` are their extents, with their places there."""
+        first, last = self._file_of(rows[[0, -1]]).tolist()
+        cuts = np.searchsorted(rows, self._first_rows[first : last + 2]).tolist()
+        for file, start, stop in zip(range(first, last + 1), cuts, cuts[1:], strict=False):
+            if start == stop:
+                continue
+            origin = self._origins[file]
+            own = Spans(spans.starts[start:stop] - origin, spans.stops[start:stop] - origin, spans.targets[start:stop])
+            own_rows = rows[start:stop] - self._first_rows[file]
+            with reading(self.source.paths[file]):
+                self._readers[file].read(own_rows, own, buffer, Access(self._storages[file], cpus))
+
+    def _file_of(self, rows: Rows) -> NDArray[np.intp]:
+        return np.searchsorted(self._first_rows[1:], rows, side="right")
 
 
 def _inspect_files(patterns: Sequence[str], layer: str | None, label: str | None) -> list[Part]:
@@ -90,12 +161,18 @@ def _inspect_files(patterns: Sequence[str], layer: str | None, label: str | None
     return parts
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    stat = path.stat()
+def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:
+    for part in parts:
+        with reading(part.path):
+            yield from Matrix(open_group(part.path)[part.key]).row_lengths()
+
+
+def _stamp(path: Path) -> object:
+    """Something that changes when the file does. A change deep inside a zarr folder goes unnoticed."""
+    if is_remote(path):
+        return None if path.is_dir() else stamp([path])
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
-
-
-def _disk_reads() -> int:
-    """A count that rises whenever this thread reads from the disk. Off Linux, it covers the whole process."""
-    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
-    return usage.ru_inblock + usage.ru_majflt

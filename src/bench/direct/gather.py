@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from bench.direct.intrinsics import LINE, finish_streaming, prefetch, stream_line
 
 
 class Spans(NamedTuple):
@@ -17,58 +17,83 @@ class Spans(NamedTuple):
     targets: NDArray[np.int64]
 
 
+# A segment is the part of a span that lies in one chunk: `count` values from the chunk's value number `start` on.
+# `continues` says that the span began in the chunk before.
+SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "target", "continues")])
+type Segments = NDArray[np.void]
+
 UNWRITTEN = -1  # The offset of a chunk that was never written.
-_LINE, _PAGE = 64, 4096  # The bytes in a cache line and in a page.
-_PREFETCH_LINES, _PREFETCH_PAGES = 24, 4
-_SPANS_AHEAD = 3  # A span is prefetched this many spans before it is copied.
+_PREFETCH_BYTES, _PREFETCH_STEP = 2**13, 2**10
+_SEGMENTS_AHEAD = 2  # A segment is prefetched this many segments before it is copied.
 _RADIX_BITS = 8
 _RADIX = 1 << _RADIX_BITS
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(_: Any, address: Any) -> Any:
-    """Ask the CPU for a cache line. This is a hint, which no address can make fail."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        for_reading, locality, data_cache = number(0), number(2), number(1)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), for_reading, locality, data_cache])
-
-    return numba.void(numba.intp), generate
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def cut_at_chunks(
+    starts: NDArray[np.int64], stops: NDArray[np.int64], targets: NDArray[np.int64], chunk_length: int
+) -> Segments:
+    """The segments of these spans, in order. An empty span has none."""
+    most = len(starts) + ((stops - starts + chunk_length - 1) // chunk_length).sum()
+    segments = np.empty(most, SEGMENT)
+    n_segments = 0
+    for span in range(len(starts)):
+        at = starts[span]
+        while at < stops[span]:
+            segment = segments[n_segments]
+            segment["chunk"] = at // chunk_length
+            segment["start"] = at % chunk_length
+            segment["count"] = min(stops[span] - at, chunk_length - segment["start"])
+            segment["target"] = targets[span] + at - starts[span]
+            segment["continues"] = at > starts[span]
+            at += segment["count"]
+            n_segments += 1
+    return segments[:n_segments]
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _prefetch_span(start: int, size: int) -> None:
-    """Prefetch the first cache lines of a span, and of each of the next few pages that it reaches into.
+def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+    """Copy and convert. Whole lines bypass the CPU's caches, which a buffer would leave long before it is used."""
+    in_line = LINE // target.itemsize
+    first_whole = min(len(target), -int(np.intp(target.ctypes.data)) % LINE // target.itemsize)
+    after_whole = len(target) - (len(target) - first_whole) % in_line
+    for index in range(first_whole):
+        target[index] = source[index]
+    for index in range(first_whole, after_whole, in_line):
+        stream_line(source, target, index)
+    for index in range(after_whole, len(target)):
+        target[index] = source[index]
 
-    The CPU reads ahead by itself, but only once it has begun, and only to the end of a page.
-    """
-    for address in range(start, start + min(size, _PREFETCH_LINES * _LINE), _LINE):
-        _prefetch(address)
-    next_page = start + -start % _PAGE
-    for address in range(next_page, start + min(size, _PREFETCH_PAGES * _PAGE), _PAGE):
-        _prefetch(address)
-        _prefetch(address + _LINE)
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _check_columns(columns: NDArray[Any], limit: int) -> bool:
+    """Raise unless all are from 0 to below `limit`. Returns whether they are out of order."""
+    later = columns[1:]
+    unsorted = False
+    for index in range(len(later)):
+        unsorted |= later[index] < columns[index]
+    low, high = columns[0], columns[-1]
+    if unsorted:
+        for index in range(len(columns)):
+            low, high = min(low, columns[index]), max(high, columns[index])
+    if low < 0 or high >= limit:
+        raise ValueError("a column index is out of range")
+    return unsorted
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+# Without `_nrt`, slices count no references. That takes an atomic instruction, which waits for all streamed lines.
+@numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
 def gather(
     raw: NDArray[np.uint8],
-    offsets: NDArray[np.int64],
-    first_chunk: int,
-    chunk_length: int,
+    positions: NDArray[np.int64],
+    segments: Segments,
     fill: NDArray[Any],
-    starts: NDArray[np.int64],
-    stops: NDArray[np.int64],
-    targets: NDArray[np.int64],
     out: NDArray[Any],
     limit: int,
 ) -> bool:
-    """Copy the spans' values to their targets in `out`, converting them to its dtype.
+    """Copy the segments' values to their targets in `out`, converting them to its dtype.
 
-    `raw` holds the chunks numbered from `first_chunk` on, at the byte `offsets`. Values in other chunks are skipped.
+    Each segment's values begin at its byte in `positions` within `raw`, unless that is `UNWRITTEN`.
     `fill` holds the value of unwritten chunks, in the stored dtype.
 
     If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and the result says
@@ -76,47 +101,31 @@ def gather(
 
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
-    low = high = np.zeros_like(fill)[0]
     unsorted = False
-    for span in range(len(starts)):
-        ahead = span + _SPANS_AHEAD
-        if len(offsets) and ahead < len(starts):
-            chunk, within = divmod(starts[ahead] - first_chunk * chunk_length, chunk_length)
-            begin = offsets[min(max(chunk, 0), len(offsets) - 1)] + within * fill.itemsize
-            _prefetch_span(np.intp(raw.ctypes.data) + begin, (stops[ahead] - starts[ahead]) * fill.itemsize)
-        at = max(starts[span], first_chunk * chunk_length)
-        stop = min(stops[span], (first_chunk + len(offsets)) * chunk_length)
-        while at < stop:
-            chunk, within = divmod(at, chunk_length)
-            count = min(stop - at, chunk_length - within)
-            place = targets[span] + at - starts[span]
-            target = out[place : place + count]
-            at += count
-            if offsets[chunk - first_chunk] == UNWRITTEN:
-                target[:] = fill[0]
-                low, high = min(low, fill[0]), max(high, fill[0])
-                unsorted = True
-                continue
-            begin = offsets[chunk - first_chunk] + within * fill.itemsize
-            stored = raw[begin : begin + count * fill.itemsize]
-            if len(stored) != count * fill.itemsize or len(target) != count:
-                raise ValueError("a chunk ends before its values do")
-            source = stored.view(fill.dtype)
+    for index in range(len(segments)):
+        ahead = index + _SEGMENTS_AHEAD
+        if ahead < len(segments):  # The CPU reads ahead by itself, but only once it has begun, and only within a page.
+            address = np.intp(raw.ctypes.data) + positions[ahead]
+            for offset in range(0, min(segments[ahead]["count"] * fill.itemsize, _PREFETCH_BYTES), _PREFETCH_STEP):
+                prefetch(address + offset)
+        count, place = segments[index]["count"], segments[index]["target"]
+        target = out[place : place + count]
+        if positions[index] == UNWRITTEN:
+            target[:] = fill[0]
             if limit:
-                for index in range(len(target)):
-                    value = source[index]
-                    low, high = min(low, value), max(high, value)
-                    target[index] = value
-                # With the span's last value from the chunk before, so that the order is checked across chunks too.
-                joined = out[max(place - 1, targets[span]) : place + count]
-                later = joined[1:]
-                for index in range(len(later)):
-                    unsorted |= later[index] < joined[index]
-            else:
-                for index in range(len(target)):
-                    target[index] = source[index]
-    if limit and (low < 0 or high >= limit):
-        raise ValueError("a column index is out of range")
+                _check_columns(fill, limit)
+                unsorted = True
+            continue
+        stored = raw[positions[index] : positions[index] + count * fill.itemsize]
+        if len(stored) != count * fill.itemsize or len(target) != count:
+            raise ValueError("a chunk ends before its values do")
+        source = stored.view(fill.dtype)
+        _copy(source, target)
+        if limit:
+            unsorted |= _check_columns(source, limit)
+            if segments[index]["continues"]:
+                unsorted |= source[0] < out[place - 1]
+    finish_streaming()
     return unsorted
 
 

@@ -1,10 +1,7 @@
-"""Ask HDF5 once where a dataset's chunks lie, so that reading needs neither it nor its global lock."""
+"""Learn once where an HDF5 dataset's chunks lie, so that reading needs neither HDF5 nor its global lock."""
 
-import functools
 import math
-import mmap
-import os
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +9,70 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.arrays import Array, Decoded, Location, Mapped, fill_of
+from bench.direct.arrays import Array, Bands, fill_of
 from bench.direct.gather import UNWRITTEN
+from bench.direct.hdf5_index import list_chunks
+from bench.direct.storage import Numbers
 from bench.io.anndata.filters import filter_numbers
+from bench.io.remote import is_remote
 
 _FILTERS = {1: "zlib", 2: "shuffle", 32001: "blosc", 32015: "zstd"}  # Codecs by HDF5's number for the filter.
 
 
-def map_file(name: str) -> NDArray[np.uint8]:
-    """The file's bytes, as a read-only memory map."""
-    with Path(name).open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if hasattr(os, "posix_fadvise"):  # Then rows are requested exactly. Reading around each would waste the disk.
-        mapping.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(mapping, np.uint8)
+@dataclass(frozen=True)
+class _Chunks:
+    """The chunks of one band. A filter may leave a chunk as it is, and `skipped` has a bit for each that did."""
+
+    file: str
+    offsets: Numbers
+    sizes: NDArray[np.integer]
+    skipped: NDArray[np.uint8]
+    codecs: tuple[str, ...]
+
+    @property
+    def per_file(self) -> int:
+        return max(1, len(self.offsets))
+
+    def locate(self, chunks: Numbers) -> tuple[str, Numbers, Numbers]:
+        return self.file, self.offsets[chunks], self.sizes[chunks].astype(np.int64)
+
+    def decoders(self, chunk: int) -> tuple[str, ...]:
+        skipped = int(self.skipped[chunk])
+        return tuple(codec for bit, codec in enumerate(self.codecs) if not skipped & (1 << bit))[::-1]
 
 
-def bands(dataset: Any, mapped: Callable[[str], NDArray[np.uint8]]) -> list[Array] | None:
-    """A flat array for each band (a column of chunks), or None if only HDF5 can read this dataset.
-
-    `mapped` gives the memory map of a file, so that the arrays of one file can share it.
-    """
+def bands(dataset: Any, path: Path) -> Bands | None:
+    """The dataset of the file at `path`, or None if only HDF5 can read it."""
     fill = fill_of(dataset.dtype, dataset.fillvalue)
     filters = filter_numbers(dataset)
     if fill is None or not set(filters) <= _FILTERS.keys() or not _has_plain_layout(dataset):
         return None
-    name = dataset.file.filename
+    if not is_remote(path):
+        path = Path(dataset.file.filename)  # An external link leads to another file.
     chunk_shape = dataset.chunks or tuple(max(1, size) for size in dataset.shape)  # Contiguous data is one chunk.
     chunk_length = math.prod(chunk_shape)
-    table = _chunk_table(dataset, chunk_shape)
-    offsets, sizes = table[..., 0], table[..., 1]
-    if (offsets + sizes).max(initial=0) > Path(name).stat().st_size:
-        raise ValueError(f"{dataset.name} has chunks past the end of the file")
-    if not filters:
-        return [Mapped(name, mapped(name), band.copy(), chunk_length, fill) for band in offsets]
+    n_chunks, *n_bands = (-(-size // chunk) for size, chunk in zip(dataset.shape, chunk_shape, strict=True))
+    grid = (math.prod(n_bands), n_chunks)
 
-    codecs = [_FILTERS[number] for number in filters]
+    # An atlas has millions of chunks, so a size is kept for each only if they differ.
+    offsets = np.full(grid, UNWRITTEN, np.int64)
+    sizes = np.zeros(grid, np.int64) if filters else np.broadcast_to(chunk_length * fill.itemsize, grid)
+    skipped = np.zeros(grid, np.uint8)
+    stored_bytes, file_bytes = 0, path.stat().st_size
+    for listed in list_chunks(dataset, path):
+        if (listed.offsets < 0).any() or (listed.offsets > file_bytes - listed.sizes).any():
+            raise ValueError(f"{dataset.name} has chunks past the end of the file")
+        coordinates = listed.corners // chunk_shape
+        at = (coordinates[:, 1] if n_bands else 0, coordinates[:, 0])
+        offsets[at] = listed.offsets
+        if filters:
+            sizes[at], skipped[at] = listed.sizes, listed.skipped
+        stored_bytes += int(listed.sizes.sum())
 
-    def locate(band: NDArray[np.int64], chunk: int) -> Location | None:
-        offset, size, skipped = band[chunk].tolist()  # A filter may leave a chunk as it is, if it cannot shrink it.
-        applied = tuple(codec for bit, codec in enumerate(codecs) if not skipped & (1 << bit))
-        return None if offset == UNWRITTEN else Location(name, offset, size, applied[::-1])
-
-    route = codecs[-1].replace("zlib", "gzip")
-    return [Decoded(functools.partial(locate, band), chunk_length, fill, route) for band in table]
+    codecs = tuple(_FILTERS[number] for number in filters)
+    codec = codecs[-1].replace("zlib", "gzip") if codecs else None
+    located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
+    return Bands([Array(chunks, chunk_length, fill, codec) for chunks in located], stored_bytes)
 
 
 def _has_plain_layout(dataset: Any) -> bool:
@@ -68,21 +85,3 @@ def _has_plain_layout(dataset: Any) -> bool:
     if dataset.file.userblock_size:  # Versions of HDF5 disagree on whether offsets include it.
         return False
     return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
-
-
-def _chunk_table(dataset: Any, chunk_shape: tuple[int, ...]) -> NDArray[np.int64]:
-    """`table[band, chunk]` holds a chunk's offset, its size, and a bit mask of the filters that it skipped."""
-    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, chunk_shape, strict=True)]
-    has_columns = len(grid) > 1
-    n_bands = grid[1] if has_columns else 1
-    table = np.full((n_bands, grid[0], 3), (UNWRITTEN, 0, 0), np.int64)
-
-    def add_to_table(chunk: Any) -> None:
-        band = chunk.chunk_offset[1] // chunk_shape[1] if has_columns else 0
-        table[band, chunk.chunk_offset[0] // chunk_shape[0]] = chunk.byte_offset, chunk.size, chunk.filter_mask
-
-    if dataset.chunks:
-        dataset.id.chunk_iter(add_to_table)
-    elif (offset := dataset.id.get_offset()) is not None:
-        table[:] = offset, dataset.nbytes, 0
-    return table

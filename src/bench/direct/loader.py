@@ -1,8 +1,8 @@
 """`DirectLoader`: it checks the arguments, chooses the defaults, and keeps the position in an epoch."""
 
-import math
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -19,16 +19,10 @@ from bench.direct.buffers import Buffers
 from bench.direct.collection import Collection
 from bench.direct.pipeline import read_batches
 from bench.direct.plan import Plan
+from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
 from bench.host import allowed_cpus
 
 type AnyPath = str | os.PathLike[str]
-
-_BUFFER_ROWS, _BUFFER_BYTES = 16_384, 2**28  # The default buffer is the smaller of these.
-_SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
-_CACHED_BYTES = 2**34  # Larger files are taken to be read from disk. All ranks must agree, so RAM has no say.
-_DISK_READ_BYTES = 2**18  # The default block of such files is at least about this large.
-_LEAST_BLOCKS_IN_BUFFER = 16
-_MOST_THREADS = 16
 
 
 @dataclass
@@ -52,7 +46,7 @@ class DirectLoader:
     Parameters
     ----------
     paths
-        A file, folder or glob, or several. The files must have the same genes.
+        A file, folder, glob or URL, or several. The files must have the same genes.
     block_size
         Consecutive rows that are read together. 1 is a true permutation. The default follows the files.
     buffer_size
@@ -69,6 +63,8 @@ class DirectLoader:
         The dtype of `x`: torch.float32 or torch.bfloat16.
     rank, world_size
         This process's share of each epoch. The defaults come from torch.distributed, if that is set up.
+    direct_io
+        Whether to read past the page cache. By default, files that are too large to stay in it are.
 
     Attributes
     ----------
@@ -99,10 +95,11 @@ class DirectLoader:
         categories: Sequence[str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        direct_io: bool | None = None,
     ) -> None:
         self._follows_torch = world_size is None
         self._rank, world_size = _rank_and_world_size(rank, world_size)
-        self.threads = _whole_number("threads", threads, default=min(len(allowed_cpus()), _MOST_THREADS))
+        self.threads = _whole_number("threads", threads, default=min(len(allowed_cpus()), MOST_THREADS))
         batch_size = _whole_number("batch_size", batch_size, default=1024)
         device = torch.device(device)
         on_gpu = device.type == "cuda"
@@ -112,31 +109,27 @@ class DirectLoader:
             raise ValueError(f"dtype={dtype!r} should be torch.float32 or torch.bfloat16.")
 
         patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
-        self._collection = Collection([str(pattern) for pattern in patterns], layer, label)
+        self._collection = Collection([str(pattern) for pattern in patterns], layer, label, direct_io)
         source = self._collection.source
         self.shape = source.shape
-        self.routes = tuple(reader.route for reader in self._collection.readers)
+        self.routes = self._collection.routes
         if categories is not None and source.labels is not None:
             source.labels = source.labels.set_categories([str(name) for name in categories])
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
 
-        value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
-        row_bytes = max(1, math.ceil(source.values_per_row * value_bytes))
-        default_buffer_rows = max(1, min(_BUFFER_ROWS, _BUFFER_BYTES // row_bytes))
-        buffer_rows = _whole_number("buffer_size", buffer_size, default=default_buffer_rows)
-        block_rows = _whole_number("block_size", block_size, default=self._default_block_rows(buffer_rows, row_bytes))
-        self.block_size = min(self.shape[0], block_rows)
-        self.buffer_size = max(1, buffer_rows // batch_size) * batch_size
+        self._block_rows = None if block_size is None else _whole_number("block_size", block_size, default=1)
+        self._buffer_rows = None if buffer_size is None else _whole_number("buffer_size", buffer_size, default=1)
         self._plan = Plan(
             n_obs=self.shape[0],
             batch_size=batch_size,
-            block_size=self.block_size,
-            buffer_size=self.buffer_size,
+            block_size=1,
+            buffer_size=batch_size,
             shuffle=shuffle,
             drop_last=drop_last,
             seed=_whole_number("seed", seed, default=0, least=0),
             world_size=world_size,
         )
+        self._choose_sizes(self._collection.layout())
 
         self._buffers = Buffers(source, narrow=on_gpu, pinned=on_gpu)
         self._device = device
@@ -149,13 +142,32 @@ class DirectLoader:
         """Made at the first pass, since a script may choose its GPU after it has made the loader."""
         return open_delivery(self._device, self._output, with_labels=True, dtype=self._dtype)
 
-    def _default_block_rows(self, buffer_rows: int, row_bytes: int) -> int:
-        """A power of two that is large enough to read efficiently, and small enough for a buffer to mix many blocks."""
-        rows = max(reader.block_rows for reader in self._collection.readers)
-        if self._collection.source.disk_bytes > _CACHED_BYTES:
-            rows = max(rows, _DISK_READ_BYTES / row_bytes)
-        rows = max(1, min(rows, buffer_rows / _LEAST_BLOCKS_IN_BUFFER))
-        return int(2 ** round(math.log2(rows)))
+    def _choose_sizes(self, layout: Layout) -> None:
+        """Give the plan its block and its buffer: those that were asked for, or else the defaults for such files."""
+        batch_size = self._plan.batch_size
+        if self._block_rows is not None:
+            buffer_rows = whole_batches(self._buffer_rows or plain_buffer_rows(layout.row_bytes), batch_size)
+            self._use(replace(self._plan, block_size=min(self.shape[0], self._block_rows), buffer_size=buffer_rows))
+            return
+        sizes = default_sizes(layout, batch_size, self._plan.world_size, self._buffer_rows)
+        file_rows = tuple(self._collection.source.lengths) if sizes.follow_chunks else ()
+        self._use(replace(self._plan, block_size=sizes.block, buffer_size=sizes.buffer, file_rows=file_rows))
+        if self._plan.shuffle and sizes.mixing_buffer > sizes.buffer:
+            warnings.warn(
+                f"These files are compressed in chunks of {layout.chunk_rows:,.0f} rows, so batches will mix poorly. "
+                f"Pass buffer_size={min(sizes.mixing_buffer, self.shape[0] + batch_size)} if memory allows, "
+                "or convert them once with `bench prepare store=zarr_compact`.",
+                stacklevel=3,
+            )
+
+    def _use(self, plan: Plan) -> None:
+        self._plan = plan
+        self.block_size, self.buffer_size = plan.block_size, plan.buffer_size
+
+    @property
+    def direct_io(self) -> bool:
+        """Whether files are read past the page cache. It turns False if their file system refuses that."""
+        return self._collection.direct_io
 
     def __len__(self) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
@@ -165,7 +177,7 @@ class DirectLoader:
         """The batches of one epoch. Once a pass has given all its batches, the next pass is the next epoch."""
         if self._follows_torch and self._plan.world_size != _torch_world_size():
             raise ValueError("torch.distributed was set up after this loader was made. Make the loader after it.")
-        self._collection.check_unchanged()
+        self._collection.check_unchanged(remote_too=True)
         position = self._position
         if position.begun:  # The previous pass was left before its end, though perhaps after its last batch.
             gave_all = position.batches == len(self)
@@ -193,17 +205,31 @@ class DirectLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch that was delivered last, in plain numbers. One rank's state serves them all."""
-        return {"epoch": self._position.epoch, "batches": self._position.batches, **asdict(self._plan)}
+        state = {"epoch": self._position.epoch, "batches": self._position.batches, **asdict(self._plan)}
+        if file_rows := state.pop("file_rows"):
+            state["file_rows"] = list(file_rows)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position."""
+        """Make the next pass go on from a saved position. Sizes that were left to their defaults become the state's."""
+        may_differ = {"block_size": not self._block_rows, "buffer_size": not self._buffer_rows, "file_rows": True}
         for name, value in asdict(self._plan).items():
-            if (saved := state.get(name)) != value:
+            if not may_differ.get(name) and (saved := state.get(name)) != value:
                 raise ValueError(f"The state was saved with {name}={saved}, not {value}. Resume with the same.")
+        source, file_rows = self._collection.source, tuple(state.get("file_rows", ()))
+        if file_rows and (source.sparse or file_rows != tuple(source.lengths)):
+            raise ValueError("The state was saved with other files. Resume with the same.")
+        block_size, buffer_size = int(state["block_size"]), int(state["buffer_size"])
+        self._use(replace(self._plan, block_size=block_size, buffer_size=buffer_size, file_rows=file_rows))
         self._position = _Position(state["epoch"], _whole_number("batches", state["batches"], default=0, least=0))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A DirectLoader cannot be pickled, as it maps its files. Make it in the process that uses it.")
+
+
+def size_for_atlas(loader: DirectLoader, n_obs: float) -> None:
+    """Give a loader over a sample the default sizes that it would have over `n_obs` such rows."""
+    loader._choose_sizes(replace(loader._collection.layout(), n_obs=n_obs))
 
 
 def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Callable[[int], Iterator[Batch]]:
@@ -211,7 +237,7 @@ def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Calla
     buffers = Buffers(loader._collection.source, narrow=narrow, pinned=pinned)
 
     def batches(epoch: int) -> Iterator[Batch]:
-        loader._collection.check_unchanged()
+        loader._collection.check_unchanged(remote_too=True)
         return read_batches(loader._collection, loader._plan.fills(epoch, loader._rank), buffers, loader.threads)
 
     return batches

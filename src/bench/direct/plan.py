@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+type Numbers = NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Fill:
-    """One buffer's rows as they will be delivered, and the positions at which its batches start and end."""
+    """One buffer's rows as they will be delivered, and the positions at which its batches start and end.
 
-    rows: NDArray[np.int64]
+    Without `ends_batch`, its last batch goes on in the next buffer.
+    """
+
+    rows: Numbers
     edges: list[int]
+    ends_batch: bool
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,9 @@ class Plan:
 
     The dataset is cut into blocks of consecutive rows, and the blocks are put in a random order. Each rank gets one
     stretch of that order, and shuffles its rows one buffer at a time.
+
+    A buffer holds whole batches, and blocks run on from one file into the next. But if `file_rows` gives the files'
+    lengths, a buffer holds whole blocks, and blocks start anew in each file. They can then follow the files' chunks.
     """
 
     n_obs: int
@@ -31,6 +41,7 @@ class Plan:
     drop_last: bool
     seed: int
     world_size: int
+    file_rows: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.n_obs // self.world_size < len(self):
@@ -47,32 +58,23 @@ class Plan:
         """The buffers of a rank's epoch, without its first `skip` batches."""
         if skip >= len(self):
             return
-        n_blocks = -(-self.n_obs // self.block_size)
-        blocks = np.arange(n_blocks, dtype=np.min_scalar_type(self.n_obs))
-        if self.shuffle:
-            np.random.default_rng([self.seed, epoch]).shuffle(blocks)
-        # The dataset's last block is short by `gap` rows. Wherever it now stands, later places must jump that gap.
-        gap = -self.n_obs % self.block_size
-        gap_at = (int(blocks.argmax()) + 1) * self.block_size - gap
+        rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
+        order = _Order(self.file_rows or (self.n_obs,), self.block_size, rng)
+        batch_edges = self._batch_edges(rank)
+        for start, stop in pairwise(self._buffer_edges(batch_edges, order).tolist()):
+            first_kept = max(start, int(batch_edges[skip]))
+            if first_kept >= stop:
+                continue
+            # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
+            rows = order.rows(start, stop)
+            if self.shuffle and self.block_size > 1:
+                first_batch = int(np.searchsorted(batch_edges, start))
+                np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
+            after_first, at_stop = np.searchsorted(batch_edges, [first_kept + 1, stop]).tolist()
+            edges = [0, *(batch_edges[after_first:at_stop] - first_kept).tolist(), stop - first_kept]
+            yield Fill(rows[first_kept - start :], edges, ends_batch=bool(batch_edges[at_stop] == stop))
 
-        edges = self._edges(rank)
-        batches_in_buffer = max(1, self.buffer_size // self.batch_size)
-        # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
-        for first_batch in range(skip - skip % batches_in_buffer, len(self), batches_in_buffer):
-            buffer_edges = edges[first_batch : first_batch + batches_in_buffer + 1]
-            start, stop = buffer_edges[0], buffer_edges[-1]
-            if self.block_size == 1:
-                rows = blocks[start:stop].astype(np.int64)
-            else:
-                places = np.arange(start, stop)
-                block, within = np.divmod(np.where(places >= gap_at, places + gap, places), self.block_size)
-                rows = blocks[block].astype(np.int64) * self.block_size + within
-                if self.shuffle:
-                    np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
-            kept_edges = buffer_edges[max(0, skip - first_batch) :]
-            yield Fill(rows[kept_edges[0] - start :], (kept_edges - kept_edges[0]).tolist())
-
-    def _edges(self, rank: int) -> NDArray[np.int64]:
+    def _batch_edges(self, rank: int) -> Numbers:
         """Where this rank's batches start and end in the epoch's order."""
         start = rank * self.n_obs // self.world_size
         stop = (rank + 1) * self.n_obs // self.world_size
@@ -81,3 +83,52 @@ class Plan:
         if len(self) > 1 and edges[-2] == stop:
             edges[-2] -= 1
         return edges
+
+    def _buffer_edges(self, batch_edges: Numbers, order: "_Order") -> Numbers:
+        """Where this rank's buffers start and end in the epoch's order."""
+        if self.file_rows:
+            starts = order.block_starts(step=max(1, self.buffer_size // self.block_size))
+        else:
+            starts = batch_edges[:: max(1, self.buffer_size // self.batch_size)]
+        first, last = batch_edges[0], batch_edges[-1]
+        return np.concatenate([[first], starts[(first < starts) & (starts < last)], [last]])
+
+
+class _Order:
+    """An epoch's blocks, one after the other. A row's place is its position in that order.
+
+    Each part is cut into blocks, and its last block is short by a gap. Rows and places are computed as if the gaps
+    were filled, and then corrected, so that nothing but a small number is kept for each block.
+    """
+
+    def __init__(self, part_rows: tuple[int, ...], block_size: int, rng: np.random.Generator | None) -> None:
+        gaps = -np.array(part_rows) % block_size
+        self._block_size = block_size
+        self._last_blocks = np.cumsum(part_rows + gaps) // block_size - 1
+        self._gaps_before_part = np.cumsum(gaps) - gaps
+        self._blocks = np.arange(self._last_blocks[-1] + 1, dtype=np.min_scalar_type(sum(part_rows)))
+        if rng is not None:
+            rng.shuffle(self._blocks)
+
+        is_short = np.zeros(len(self._blocks), bool)
+        is_short[self._last_blocks[gaps > 0]] = True
+        self._short_at = np.flatnonzero(is_short[self._blocks]) if gaps.any() else np.zeros(0, np.int64)
+        gaps_in_order = gaps[np.searchsorted(self._last_blocks, self._blocks[self._short_at])]
+        self._gaps_so_far = np.concatenate([[0], np.cumsum(gaps_in_order)])
+        self._gap_places = (self._short_at + 1) * block_size - self._gaps_so_far[1:]
+
+    def rows(self, start: int, stop: int) -> Numbers:
+        """The rows at these places."""
+        places = np.arange(start, stop)
+        places += self._gaps_so_far[np.searchsorted(self._gap_places, places, side="right")]
+        positions, within = np.divmod(places, self._block_size)
+        blocks = self._blocks[positions].astype(np.int64)
+        gaps_before = self._gaps_before_part[np.searchsorted(self._last_blocks, blocks)]
+        rows: Numbers = blocks * self._block_size + within - gaps_before
+        return rows
+
+    def block_starts(self, step: int) -> Numbers:
+        """The place at which every `step`-th block starts."""
+        positions = np.arange(0, len(self._blocks), step)
+        starts: Numbers = positions * self._block_size - self._gaps_so_far[np.searchsorted(self._short_at, positions)]
+        return starts

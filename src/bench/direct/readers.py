@@ -1,11 +1,7 @@
-"""Read rows of one file's matrix into a buffer, by the fastest route that the file allows.
+"""Read rows of one file's matrix into a buffer, by the fastest route that the file allows."""
 
-Each reader has the name of its `route`, and `block_rows`: how many consecutive rows it needs to read efficiently.
-Its `read` takes ascending rows of the file, and the spans of their values.
-"""
-
-import functools
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -13,62 +9,82 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.direct import hdf5, zarr
-from bench.direct.arrays import Array, Mapped
+from bench.direct.arrays import Access, Bands
 from bench.direct.buffers import Buffer
-from bench.direct.gather import Spans, gather, sort_columns
+from bench.direct.gather import Spans, cut_at_chunks, gather, sort_columns
 from bench.io.anndata.groups import Node
 from bench.io.anndata.matrix import Matrix, Rows
 
-type Reader = Sparse | Dense | General
-
-_GENERAL_BLOCK_ROWS = 64
-_CHUNKS_IN_BLOCK = 4  # A block starts and ends inside chunks, so that about one more than it holds is decoded.
+_GENERAL_CHUNK_ROWS = 16  # A slice through h5py or zarr costs about as much as decoding so many rows.
 
 
-@dataclass(frozen=True)
-class Sparse:
+class Reader(ABC):
+    """Reads one file's matrix.
+
+    Attributes
+    ----------
+    codec
+        The matrix's compressor, if it has one.
+    chunk_values
+        How many of the matrix's values must be read to get at one. In a dense matrix, they are whole rows.
+    stored_bytes
+        The size of the matrix as stored, or 0 if it is not read through a `Storage`.
+    """
+
+    codec: str | None = None
+    chunk_values: int
+    stored_bytes: int = 0
+
+    @abstractmethod
+    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+        """Copy ascending rows of the file into the buffer. `spans` are those of their values."""
+
+
+class Sparse(Reader):
     """Reads a CSR matrix, and sorts the columns of rows that were stored out of order."""
 
-    data: Array
-    indices: Array
-    n_vars: int
-    route: str
-    block_rows: float
+    def __init__(self, data: Bands, indices: Bands, n_vars: int) -> None:
+        [self._data], [self._indices] = data.arrays, indices.arrays
+        self._n_vars = n_vars
+        self.codec = self._data.codec or self._indices.codec
+        self.chunk_values = max(array.chunk_length if array.codec else 1 for array in (self._data, self._indices))
+        self.stored_bytes = data.stored_bytes + indices.stored_bytes
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
-        self.data.copy(spans, buffer.values, limit=0, cold=cold)
-        unsorted = self.indices.copy(spans, buffer.indices, limit=self.n_vars, cold=cold)
+    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+        self._data.copy(spans, buffer.values, 0, access)
+        unsorted = self._indices.copy(spans, buffer.indices, self._n_vars, access)
         if unsorted:
-            sort_columns(buffer.values, buffer.indices, spans.targets, spans.stops - spans.starts, self.n_vars)
+            with access.cpus:
+                sort_columns(buffer.values, buffer.indices, spans.targets, spans.stops - spans.starts, self._n_vars)
 
 
-@dataclass(frozen=True)
-class Dense:
-    """Reads a dense matrix band by band. A band is a column of chunks, `width` values wide. The last one is padded."""
+class Dense(Reader):
+    """Reads a dense matrix band by band. A band is a column of chunks, and the last one is padded."""
 
-    bands: list[Array]
-    width: int
-    n_vars: int
-    route: str
-    block_rows: float
+    def __init__(self, bands: Bands, chunk_shape: tuple[int, int], n_vars: int) -> None:
+        self._bands = bands.arrays
+        height, self._width = chunk_shape
+        self._n_vars = n_vars
+        self.codec = self._bands[0].codec
+        self.chunk_values = height * n_vars if self.codec else 1
+        self.stored_bytes = bands.stored_bytes
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
-        starts = rows * self.width
-        for band, column in zip(self.bands, range(0, self.n_vars, self.width), strict=True):
-            band_spans = Spans(starts, starts + min(self.width, self.n_vars - column), spans.targets + column)
-            band.copy(band_spans, buffer.values, limit=0, cold=cold)
+    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+        starts = rows * self._width
+        for band, column in zip(self._bands, range(0, self._n_vars, self._width), strict=True):
+            band_spans = Spans(starts, starts + min(self._width, self._n_vars - column), spans.targets + column)
+            band.copy(band_spans, buffer.values, 0, access)
 
 
-@dataclass(frozen=True)
-class General:
+class General(Reader):
     """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
 
-    matrix: Matrix
-    route: str = "general"
-    block_rows: float = _GENERAL_BLOCK_ROWS
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self.chunk_values = max(1, _GENERAL_CHUNK_ROWS * matrix.n_values // matrix.shape[0])
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, cold: bool) -> None:
-        block = self.matrix.take(rows)
+    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+        block = self._matrix.take(rows)
         if isinstance(block, np.ndarray):
             buffer.values.reshape(-1, block.shape[1])[spans.targets // block.shape[1]] = block
             return
@@ -83,40 +99,20 @@ class General:
 
 def _scatter(values: NDArray[Any], edges: NDArray[np.int64], targets: NDArray[np.int64], out: NDArray[Any]) -> None:
     """Copy each `values[edges[i] : edges[i + 1]]` to `targets[i]` in `out`. `gather` sees the values as one chunk."""
+    segments = cut_at_chunks(edges[:-1], edges[1:], targets, max(1, len(values)))
     raw = np.frombuffer(values.tobytes(), np.uint8)
-    offsets = np.zeros(1, np.int64)
-    fill = np.zeros(1, values.dtype)
-    gather(raw, offsets, 0, max(1, len(values)), fill, edges[:-1], edges[1:], targets, out, 0)
+    gather(raw, segments["start"] * values.itemsize, segments, np.zeros(1, values.dtype), out, 0)
 
 
-def open_reader(node: Node) -> tuple[Reader, NDArray[np.int64] | None]:
-    """The fastest reader for a matrix, and the matrix's indptr as CSR, or None if it is dense."""
+def open_reader(node: Node, path: Path) -> Reader:
+    """The fastest reader for a matrix of the file at `path`."""
     matrix = Matrix(node)
-    n_obs, n_vars = matrix.shape
-    mapped = functools.cache(hdf5.map_file)
 
-    def bands_of(array: Any) -> list[Array] | None:
-        return hdf5.bands(array, mapped) if isinstance(array, h5py.Dataset) else zarr.bands(array)
+    def bands_of(array: Any) -> Bands | None:
+        return hdf5.bands(array, path) if isinstance(array, h5py.Dataset) else zarr.bands(array, path)
 
-    if matrix.layout == "dense":
-        bands = bands_of(node)
-        if not bands:
-            return General(matrix), None
-        width = (node.chunks or node.shape)[1]
-        return Dense(bands, width, n_vars, bands[0].route, _block_rows(bands[0], width)), None
-
-    indptr = matrix.row_edges()
-    data = bands_of(node["data"]) if matrix.layout == "csr" else None
-    indices = bands_of(node["indices"]) if data else None
-    if not data or not indices:
-        return General(matrix), indptr
-    slower = max(data[0], indices[0], key=lambda array: _block_rows(array, 1))
-    values_per_row = indptr[-1] / max(1, n_obs)
-    return Sparse(data[0], indices[0], n_vars, slower.route, _block_rows(slower, values_per_row)), indptr
-
-
-def _block_rows(array: Array, values_per_row: float) -> float:
-    """How many consecutive rows to read together, so that little of what is decoded goes to waste."""
-    if isinstance(array, Mapped):
-        return 1
-    return _CHUNKS_IN_BLOCK * array.chunk_length / max(1, values_per_row)
+    if matrix.layout == "dense" and (bands := bands_of(node)):
+        return Dense(bands, node.chunks or node.shape, matrix.shape[1])
+    if matrix.layout == "csr" and (data := bands_of(node["data"])) and (indices := bands_of(node["indices"])):
+        return Sparse(data, indices, matrix.shape[1])
+    return General(matrix)

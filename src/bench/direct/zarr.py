@@ -1,25 +1,26 @@
 """Where a zarr array's chunks lie: each in a file of its own, or in shards, whose indexes are read once."""
 
-import functools
 import math
 import operator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
 from numcodecs import CRC32C
-from numpy.typing import NDArray
 
-from bench.direct.arrays import Array, Decoded, Location, fill_of
+from bench.direct.arrays import Array, Bands, fill_of
+from bench.direct.gather import UNWRITTEN
+from bench.direct.storage import Numbers, plain_storage
+from bench.io.disk import file_sizes
 
 _COMPRESSORS = {"blosc", "zstd", "gzip", "zlib"}
-_ABSENT = 2**64 - 1  # In a shard's index, the offset of a chunk that was never written.
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES = 16, 4
 
 
-def bands(array: Any) -> list[Array] | None:
-    """A flat array for each band (a column of chunks), or None if only zarr can read this array."""
+def bands(array: Any, path: Path) -> Bands | None:
+    """The array of the store at `path`, or None if only zarr can read it."""
     fill = fill_of(array.dtype, array.fill_value)
     metadata = array.metadata.to_dict()
     sharding = None
@@ -34,16 +35,16 @@ def bands(array: Any) -> list[Array] | None:
         serializer, *codecs = _codec_names(steps)
         plain_index = sharding is None or _codec_names(sharding["index_codecs"]) == ["bytes", "crc32c"]
         plain = serializer == "bytes" and metadata["chunk_grid"]["name"] == "regular" and plain_index
-    local = isinstance(array.store, zarr.storage.LocalStore)
+    zipped = isinstance(array.store, zarr.storage.ZipStore)
     decodable = len(codecs) <= 1 and set(codecs) <= _COMPRESSORS
-    if fill is None or not (plain and local and decodable):
+    if fill is None or zipped or not (plain and decodable):
         return None
-    index_first = sharding is not None and sharding["index_location"] == "start"
-    chunks = _Chunks(array, tuple(codecs), index_first)
+    files = _Files(array, path / array.path, index_first=bool(sharding and sharding["index_location"] == "start"))
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
-    chunk_length = math.prod(array.chunks)
-    route = codecs[0].replace("zlib", "gzip") if codecs else "pread"
-    return [Decoded(functools.partial(chunks.locate, band), chunk_length, fill, route) for band in range(n_bands)]
+    codec = codecs[0].replace("zlib", "gzip") if codecs else None
+    located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
+    arrays = [Array(chunks, math.prod(array.chunks), fill, codec) for chunks in located]
+    return Bands(arrays, sum(files.sizes.values()))
 
 
 def _codec_names(steps: Any) -> list[str]:
@@ -51,56 +52,70 @@ def _codec_names(steps: Any) -> list[str]:
     return ["swapped" if step.get("configuration", {}).get("endian") == "big" else step["name"] for step in steps]
 
 
-class _Chunks:
-    """Finds the chunks of one local array. `index_first` says that a shard has its index at its start, not its end."""
+class _Files:
+    """The files of one array. `index_first` says that a shard has its index at its start, not its end.
 
-    def __init__(self, array: Any, codecs: tuple[str, ...], index_first: bool) -> None:
-        self._folder = Path(array.store.root, array.path)
-        self._file_name = array.metadata.encode_chunk_key
+    Attributes
+    ----------
+    sizes
+        The size of each file, by its key. A file that was never written has none.
+    chunks_in_file
+        How many rows and columns of chunks a file holds.
+    """
+
+    def __init__(self, array: Any, folder: Path, index_first: bool) -> None:
+        self._folder = str(folder)
+        self._storage = plain_storage(folder)
+        self._key_of = array.metadata.encode_chunk_key
         self._ndim = array.ndim
-        self._codecs = codecs
+        self._sharded = bool(array.shards)
         self._index_first = index_first
-        self._chunks_per_shard: tuple[int, ...] = ()  # In each dimension. Empty if the array is not sharded.
-        if array.shards:
-            self._chunks_per_shard = tuple(map(operator.floordiv, array.shards, array.chunks))
-        self._shards: dict[tuple[int, ...], tuple[str, NDArray[np.uint64] | None]] = {}  # Each one's file and index.
+        self._indexes: dict[str, Numbers] = {}
+        self.sizes = file_sizes(folder)
+        self.chunks_in_file = (*map(operator.floordiv, array.shards or array.chunks, array.chunks), 1)[:2]
 
-    def locate(self, band: int, chunk: int) -> Location | None:
-        """Where a chunk lies, or None if it was never written."""
-        position = (chunk, band)[: self._ndim]
-        if not self._chunks_per_shard:
-            file = self._folder / self._file_name(position)
-            size = self._size_of(file)
-            return None if size is None else Location(str(file), 0, size, self._codecs)
-        shard, within = zip(*map(divmod, position, self._chunks_per_shard), strict=True)
-        if shard not in self._shards:
-            file = self._folder / self._file_name(shard)
-            self._shards[shard] = str(file), self._read_index(file)
-        name, index = self._shards[shard]
-        if index is None:
-            return None
-        offset, size = index[within].tolist()
-        return None if offset == _ABSENT else Location(name, offset, size, self._codecs)
+    def index(self, row: int, column: int) -> tuple[str, Numbers]:
+        """The file at this place in the grid of files, and an offset and a size for each row and column of chunks."""
+        key = self._key_of((row, column)[: self._ndim])
+        file = f"{self._folder}/{key}"
+        if key not in self.sizes:
+            return file, np.full((*self.chunks_in_file, 2), UNWRITTEN)
+        if not self._sharded:
+            return file, np.array([[[0, self.sizes[key]]]])
+        if key not in self._indexes:
+            self._indexes[key] = self._read_index(file, self.sizes[key])
+        return file, self._indexes[key]
 
-    def _size_of(self, file: Path) -> int | None:
-        """The size of a chunk's or a shard's file, or None if it was never written."""
-        try:
-            return file.stat().st_size
-        except FileNotFoundError:
-            self._folder.stat()  # Raises if the whole array is gone, which must not read as zeros.
-            return None
-
-    def _read_index(self, shard: Path) -> NDArray[np.uint64] | None:
-        """The offset and size of each chunk in a shard, or None if the shard was never written."""
-        size = self._size_of(shard)
-        if size is None:
-            return None
-        index_bytes = _INDEX_ENTRY_BYTES * math.prod(self._chunks_per_shard) + _CHECKSUM_BYTES
-        with shard.open("rb") as file:
-            file.seek(0 if self._index_first else max(0, size - index_bytes))
-            checked = CRC32C(location="end").decode(file.read(index_bytes))
-        index = np.frombuffer(checked, "<u8").reshape(*self._chunks_per_shard, 2)
-        written = index[index[..., 0] != _ABSENT]
-        if (written > size).any() or (written.sum(axis=1) > size).any():  # The sum alone could overflow.
-            raise ValueError(f"{shard} has chunks past its end")
+    def _read_index(self, file: str, size: int) -> Numbers:
+        index_bytes = _INDEX_ENTRY_BYTES * math.prod(self.chunks_in_file) + _CHECKSUM_BYTES
+        start = 0 if self._index_first else max(0, size - index_bytes)
+        [(_, raw, [position])] = self._storage.fetch(file, np.array([start]), np.array([index_bytes]))
+        checked = CRC32C(location="end").decode(raw[position : position + index_bytes].tobytes())
+        # An absent chunk has all bits set, which as a signed number is `UNWRITTEN`.
+        index = np.frombuffer(checked, "<i8").reshape(*self.chunks_in_file, 2)
+        offsets, sizes = index[index[..., 0] != UNWRITTEN].T
+        if (offsets < 0).any() or (sizes < 0).any() or (offsets > size - sizes).any():
+            raise ValueError(f"{file} has chunks past its end")
         return index
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    """The chunks of one band."""
+
+    files: _Files
+    band: int
+    codecs: tuple[str, ...]
+
+    @property
+    def per_file(self) -> int:
+        return int(self.files.chunks_in_file[0])
+
+    def locate(self, chunks: Numbers) -> tuple[str, Numbers, Numbers]:
+        column, band_in_file = divmod(self.band, self.files.chunks_in_file[1])
+        file, index = self.files.index(int(chunks[0]) // self.per_file, column)
+        offsets, sizes = index[chunks % self.per_file, band_in_file].T.copy()
+        return file, offsets, sizes
+
+    def decoders(self, chunk: int) -> tuple[str, ...]:
+        return self.codecs

@@ -24,13 +24,17 @@ _DRAFT_GLOB = "*-" + "[0-9a-f]" * DIGEST_LENGTH + _DRAFT  # Strict, so that no f
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make an entry. `write` fills a folder, reports progress out of `steps`, and returns the parts in order."""
+    """How to make an entry. `write` fills a folder, reports progress out of `steps`, and returns the parts in order.
+
+    With a `destination`, there is one part. It lies there and is the user's, and the entry holds only a link to it.
+    """
 
     name: str
     description: str
     estimated_bytes: int
     steps: int
     write: Callable[[Path, Advance], Sequence[Path]]
+    destination: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -91,10 +95,29 @@ class Cache:
     @property
     def free_bytes(self) -> int:
         """The free space on the data folder's disk. The folder need not exist yet."""
-        existing = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
-        return shutil.disk_usage(existing).free
+        return _free_bytes(self.root)
 
-    def check_room(self, n_bytes: int) -> None:
+    def check(self, recipes: Sequence[Recipe]) -> None:
+        """Raise unless all these can be written."""
+        self._check_room(sum(recipe.estimated_bytes for recipe in recipes if not recipe.destination))
+        destinations = [recipe.destination for recipe in recipes]
+        for recipe in recipes:
+            if not (path := recipe.destination):
+                continue
+            if destinations.count(path) > 1:
+                raise InputError(f"Several stores would be written to {path}. Give each its own store.path.")
+            if path.exists():
+                raise InputError(
+                    f"{path} exists, and is never overwritten. Give store.path a name that is not taken.\n"
+                    f"To measure what is there, use dataset=files dataset.path={path}"
+                )
+            if recipe.estimated_bytes > (free := _free_bytes(path)):
+                raise InputError(
+                    f"{path} may need {human_size(recipe.estimated_bytes)}, and its disk has {human_size(free)} free. "
+                    "Choose another store.path."
+                )
+
+    def _check_room(self, n_bytes: int) -> None:
         """Raise unless the disk has `n_bytes` free."""
         if n_bytes > (free := self.free_bytes):
             raise InputError(
@@ -106,6 +129,7 @@ class Cache:
         try:
             saved = json.loads((self.root / name / _MANIFEST).read_text(encoding="utf-8"))
             paths = tuple(self.root / name / path for path in saved["paths"])
+            paths = tuple(path.readlink() if path.is_symlink() and saved.get("linked") else path for path in paths)
             return Entry(name, saved["description"], paths, saved["size_bytes"], saved["seconds"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
@@ -130,20 +154,30 @@ class Cache:
 
     def _build(self, recipe: Recipe) -> Entry:
         final, draft = self.root / recipe.name, self.draft(recipe.name)
-        for stale in (final, draft):
+        writing_in, cure = draft, "set data_dir=... or make room with `bench cache`"
+        if recipe.destination:  # On its own disk, so that it can be renamed into place.
+            writing_in = recipe.destination.with_name(f".{recipe.destination.name}{_DRAFT}")
+            cure = "choose another store.path"
+        for stale in (final, draft, writing_in):
             shutil.rmtree(stale, ignore_errors=True)
-        self.check_room(recipe.estimated_bytes)
+        self.check([recipe])
         try:
             draft.mkdir()
+            writing_in.mkdir(parents=True, exist_ok=True)
             started = time.perf_counter()
             with progress(f"Writing {recipe.description}", recipe.steps) as advance:
-                paths = recipe.write(draft, advance)
-            flush(draft)
+                paths = recipe.write(writing_in, advance)
+            flush(writing_in)
+            if recipe.destination:
+                [written] = paths
+                paths = [draft / written.name]
+                paths[0].symlink_to(written.rename(recipe.destination))
             manifest = {
                 "version": 1,
                 "description": recipe.description,
                 "paths": [str(path.relative_to(draft)) for path in paths],
                 "size_bytes": size_on_disk(paths),
+                "linked": bool(recipe.destination),
                 "seconds": time.perf_counter() - started,
             }
             (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
@@ -152,14 +186,20 @@ class Cache:
             raise
         except Exception as error:  # Each library has a type of its own for a full disk.
             raise InputError(
-                f"Could not write {recipe.description} to {self.root} ({one_line(error)}). "
-                "If the disk or your quota is full, set data_dir=... or make room with `bench cache`."
+                f"Could not write {recipe.description} to {writing_in.parent} ({one_line(error)}). "
+                f"If the disk or your quota is full, {cure}."
             ) from error
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            for unfinished in (draft, writing_in):
+                shutil.rmtree(unfinished, ignore_errors=True)
         entry = self._read(recipe.name)
         assert entry is not None
         return entry
+
+
+def _free_bytes(path: Path) -> int:
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    return shutil.disk_usage(existing).free
 
 
 def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:

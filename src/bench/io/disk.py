@@ -31,6 +31,11 @@ def size_on_disk(paths: Iterable[Path]) -> int:
     return sum(size for path in paths for _, size, _ in _inventory(path))
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The size of each file below a folder, which may be remote, by its path within the folder."""
+    return {name.removeprefix(f"{folder}/"): size for name, size, _ in _inventory(folder)}
+
+
 def stamp(paths: Sequence[Path]) -> str:
     """A digest that changes when any file at or below these paths changes in name, size or modification time."""
     return digest(paths, sorted(file for path in paths for file in _inventory(path)))

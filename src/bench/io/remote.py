@@ -10,8 +10,10 @@ from typing import Any, cast
 
 from bench.contracts import InputError
 
-# The defaults would wait for minutes on a dead endpoint.
-_S3 = {"config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}}
+CONNECTIONS = 64  # To one bucket, for any loader. botocore's default of 10 would set the rate.
+# Its other defaults would wait for minutes on a dead endpoint.
+_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
+_S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
 _CURES = {  # The first that matches is given.
     FileNotFoundError: "Check the bucket and the key.",
     PermissionError: "Check the credentials in the environment, such as AWS_ACCESS_KEY_ID.",

@@ -83,7 +83,7 @@ class Annbatch(Loader):
     use_torch_loader: bool = False
     num_workers: Count | None = None
 
-    formats: ClassVar[tuple[str, ...]] = ("zarr_shuffled", "zarr")
+    formats: ClassVar[tuple[str, ...]] = ("zarr_shuffled", "zarr", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("annbatch", "zarr", "zarrs")
     streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("annbatch",)

@@ -49,6 +49,10 @@ class Loader(ABC):
         """Estimate what one rank holds at once, so that settings that cannot fit are skipped. By default, nothing."""
         return Footprint()
 
+    def holds_dataset(self) -> bool:
+        """Whether it reads the whole dataset into memory, and so has no rate out of core. By default it does not."""
+        return False
+
     def snippet(self, stored: Stored, request: Request) -> str:
         """The script that `bench tune` prints for its winner. By default it opens this adapter, as a trial does.
 

@@ -9,14 +9,11 @@ from typing import Any, ClassVar, Self
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.buffers import BATCHES_IN_FLIGHT, pinned_size
+from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
 from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.schema import Positive
-
-# DirectLoader's defaults, which planning needs before it may import that class.
-_MOST_THREADS = 16
-_BUFFER_ROWS, _BUFFER_BYTES = 16_384, 2**28
 
 
 @dataclass(frozen=True)
@@ -24,18 +21,24 @@ class Direct(Loader):
     block_size: Positive | None = None
     buffer_size: Positive | None = None
     threads: Positive | None = None
+    direct_io: bool | None = None
 
-    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled")
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
-    preload: ClassVar[tuple[str, ...]] = ("bench.direct",)
+    streams: ClassVar[bool] = True
+    preload: ClassVar[tuple[str, ...]] = ("bench.direct.loader",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         if request.batch_size == 1 and stored.shape[0] % request.world_size and not request.drop_last:
             raise Unsupported("Batches of one row cannot be shared equally between these ranks. Add drop_last=true.")
-        return replace(self, threads=self.threads or min(request.cpus, _MOST_THREADS))
+        direct_io = True if self.direct_io is None and request.out_of_core else self.direct_io
+        return replace(self, threads=self.threads or min(request.cpus, MOST_THREADS), direct_io=direct_io)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        buffer = self.buffer_size or min(_BUFFER_ROWS, _BUFFER_BYTES // stored.row_bytes)
+        buffer = self.buffer_size or plain_buffer_rows(stored.row_bytes)
+        if self.block_size is None:
+            layout = Layout(_atlas_rows(stored, request), stored.row_bytes, remote=stored.remote)
+            buffer = default_sizes(layout, request.batch_size, request.world_size, self.buffer_size).buffer
         rows = min(max(buffer, request.batch_size), stored.shape[0])
         # One buffer is being filled, one is being delivered, and the consumer still holds the last batch of a third.
         if not request.pin_memory:
@@ -45,20 +48,22 @@ class Direct(Loader):
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from bench.direct.loader import DirectLoader, epochs_on_host
+        from bench.direct.loader import DirectLoader, epochs_on_host, size_for_atlas
 
         loader = DirectLoader(
             stored.paths, **self._arguments(request), rank=request.rank, world_size=request.world_size
         )
+        size_for_atlas(loader, _atlas_rows(stored, request))
         on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned=request.pin_memory)
         rows_and_labels = numbering(stored)
+        yield lambda epoch: (Batch(batch.x, *rows_and_labels(batch.rows)) for batch in on_host(epoch))
         conditions = {
             "block_size": loader.block_size,
             "buffer_size": loader.buffer_size,
+            "direct_io": loader.direct_io,
             "route": "+".join(sorted(set(loader.routes))),
         }
         (request.artifacts / "conditions.json").write_text(json.dumps(conditions))
-        yield lambda epoch: (Batch(batch.x, *rows_and_labels(batch.rows)) for batch in on_host(epoch))
 
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""
@@ -81,4 +86,12 @@ for batch in loader:
             "block_size": self.block_size,
             "buffer_size": self.buffer_size,
             "threads": self.threads,
+            "direct_io": self.direct_io,
         }
+
+
+def _atlas_rows(stored: Stored, request: Request) -> float:
+    """The number of rows that the store stands for."""
+    n_obs = stored.whole_rows or stored.shape[0]
+    fits = n_obs * stored.row_bytes <= request.memory_bytes
+    return math.inf if request.out_of_core and fits else n_obs

@@ -32,6 +32,9 @@ class Memory(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "zarr")
     requires: ClassVar[tuple[str, ...]] = ("torch",)
 
+    def holds_dataset(self) -> bool:
+        return True
+
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         copies = 2 if self.arrangement == "arrays" else 1
         table_bytes = FLOAT32_BYTES * stored.shape[0] * (stored.shape[1] + len(_FIELDS))

@@ -27,7 +27,7 @@ class ScDataset(Loader):
     prefetch_factor: Positive | None = None
     fetch: Literal["runs", "anncollection"] = "runs"
 
-    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled")
+    formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("scdataset", "anndata", "h5py")
     streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("scdataset",)

@@ -29,6 +29,9 @@ class Scvi(Loader):
     extra: ClassVar[str] = "scvi"
     preload: ClassVar[tuple[str, ...]] = ("scvi",)
 
+    def holds_dataset(self) -> bool:
+        return not self.backed
+
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         row_bytes = stored.row_bytes if self.load_sparse_tensor else dense_row_bytes(stored)
         queued = QUEUED_BATCHES * self.num_workers * min(request.batch_size, stored.shape[0]) * row_bytes

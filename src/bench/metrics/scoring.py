@@ -11,6 +11,7 @@ import numpy as np
 
 from bench.case import Case
 from bench.datasets.source import Source
+from bench.host import Limits
 from bench.metrics import warnings
 from bench.metrics.audit import audit
 from bench.metrics.record import Record
@@ -49,11 +50,13 @@ def add_trial(result: Result, case: Case, source: Source, records: Sequence[Reco
 
     # Every metric of a trial is gathered here. The case's value is the median over its trials.
     metrics = timing.metrics | _combined_usage(usages)
+    if "disk_read_mb" in metrics and not case.streams:
+        metrics["bytes_read_per_byte"] = 1e6 * metrics["disk_read_mb"] / (timing.samples * source.row_bytes)
     if case.loader is None:
         metrics["mb_per_sec"] = metrics["samples_per_sec"] * source.row_bytes / 1e6
     else:
         codes = None if source.labels is None else source.labels.codes
-        metrics |= shuffle_metrics(records, source.shape[0], codes)
+        metrics |= shuffle_metrics(records, source.shape[0], codes, source.rows_before_shuffling)
     if case.on_gpu:
         metrics["bus_bytes_per_sample"] = _row_bytes_on_bus(records, source)
 
@@ -90,7 +93,7 @@ def add_reported(result: Result, artifacts: Path) -> None:
         result.trials[-1].metrics = finite | result.trials[-1].metrics
 
 
-def summarise_case(result: Result, case: Case, prepared: Prepared, cache_attempted: str) -> None:
+def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits, cache_attempted: str) -> None:
     result.metrics["store_size_mb"] = prepared.size_bytes / 1e6
     result.metrics |= summarise(result.trials)
     if prepared.conversion_seconds is not None:
@@ -98,6 +101,12 @@ def summarise_case(result: Result, case: Case, prepared: Prepared, cache_attempt
     if case.streams:
         result.warnings += warnings.of_streaming(result, _stored_row_mb(prepared))
     result.warnings += warnings.of_case(result, case.settings.page_cache, cache_attempted)
+    if case.request.out_of_core:
+        result.warnings += warnings.of_sample_size(result, _stored_row_mb(prepared), case.rows_held)
+    whole_rows = result.dataset.whole_n_obs
+    out_of_memory = str(result.conditions.page_cache).startswith(("out_of_core", "remote"))
+    if case.loader is not None and (out_of_memory or (whole_rows and case.whole_fits(node))):
+        result.metrics["epoch_hours"] = (whole_rows or result.dataset.n_obs) / result.metrics["samples_per_sec"] / 3600
 
 
 def disk_read_share(result: Result, prepared: Prepared) -> float | None:

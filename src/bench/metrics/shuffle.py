@@ -16,14 +16,20 @@ _COARSENING = 4  # Each scale has this many times fewer regions than the one bef
 _LEAST_RANGE_BITS = 0.1
 
 
-def shuffle_metrics(records: Sequence[Record], n_obs: int, labels: NDArray[np.integer] | None) -> dict[str, float]:
-    """`mixing`, the label entropies and `epoch_repeat`, where they apply. `labels` has a code for each source row."""
+def shuffle_metrics(
+    records: Sequence[Record], n_obs: int, labels: NDArray[np.integer] | None, before_shuffling: Rows | None = None
+) -> dict[str, float]:
+    """`mixing`, the label entropies and `epoch_repeat`, where they apply.
+
+    `labels` has a code for each source row. If the source was shuffled, `before_shuffling` has each row's number then.
+    """
     batches = [batch for record in records for batch in _sample_batches(record.rows, record.sizes)]
     at_random, in_order = _reference_batches(batches, n_obs)
 
     metrics = {}
     region_counts = _region_counts(n_obs, batch_size=max(map(len, batches)))
-    seen = _region_entropy(batches, region_counts, n_obs)
+    unshuffled = batches if before_shuffling is None else [before_shuffling[rows] for rows in batches]
+    seen = _region_entropy(unshuffled, region_counts, n_obs)
     best = _region_entropy(at_random, region_counts, n_obs)
     worst = _region_entropy(in_order, region_counts, n_obs)
     # Otherwise a batch is one row, or nearly all of them, and order makes no difference.

@@ -11,6 +11,7 @@ from bench.results.schema import Result
 _MOST_SPREAD = 0.10
 _MOST_OTHER_CPUS = 0.25
 _MOST_OTHER_SHARE = 0.10
+_LEAST_OUT_OF_CORE_MB = 250  # The share of a smaller store that may be cached is less than the kernel reads ahead.
 
 
 def of_timing(timing: Timing) -> list[str]:
@@ -47,6 +48,19 @@ def of_streaming(result: Result, row_mb: float) -> list[str]:
     return []
 
 
+def of_sample_size(result: Result, row_mb: float, rows_held: int) -> list[str]:
+    """For a store that is to stand for one far larger than memory. It must also be larger than the loader's buffers."""
+    least_rows = max(rows_held, math.ceil(_LEAST_OUT_OF_CORE_MB / row_mb))
+    if result.dataset.n_obs >= least_rows:
+        return []
+    step = 10 ** max(0, len(str(least_rows)) - 2)
+    rounded_up = least_rows + -least_rows % step
+    return [
+        f"{result.dataset.n_obs:,} rows are too few to stand for a dataset larger than memory. "
+        f"Use dataset.n_obs={rounded_up} or more."
+    ]
+
+
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:
     found = []
     if (spread := result.metrics.get("samples_per_sec_spread", 0)) > _MOST_SPREAD:
@@ -65,24 +79,25 @@ def _of_page_cache(reached: str | None, asked: str, attempted: str) -> str | Non
     wanted = attempted if asked == "auto" else asked
     if reached == wanted:
         return None
-    if reached == "cold (client)" and wanted == "cold":
+    if reached == f"{wanted} (client)":
         return (
             "Only this client's cache was cold: the file server may have had the data in memory. "
             "Use hardware.stage_dir for a local disk."
         )
     if reached == "unconfirmed":
-        if asked == "auto":
+        if asked == "auto" and wanted != "out_of_core":
             return None
         return (
             f"page_cache={wanted} could not be confirmed, since disk reads are not counted here. "
             "Use a local disk on Linux."
         )
     if reached == "remote":
-        if asked not in ("warm", "cold"):
+        if asked in ("auto", "asis"):
             return None
         return f"page_cache={asked} does nothing for a store that is streamed. Leave it out."
     cure = {
         "warm": "The store does not stay in memory: use a smaller dataset, or page_cache=cold.",
         "cold": "Neither tmpfs nor what a loader maps or caches can be evicted: use more rows, on a disk.",
+        "out_of_core": "Neither tmpfs nor a loader's own cache can be evicted: use more rows, on a disk, on Linux.",
     }
     return f"page_cache={wanted} was not reached: it was {reached}. {cure[wanted]}"

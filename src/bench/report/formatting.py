@@ -71,6 +71,7 @@ METRIC_COLUMNS = {
     "waiting": _column("wait_share", "{:.0%}".format),
     "mixing": _column("mixing", "{:.2f}".format),
     "memory": _column("peak_memory_mb", "{:,.0f} MB".format),
+    "epoch": _column("epoch_hours", lambda hours: duration(3600 * hours)),
 }
 
 
@@ -113,6 +114,14 @@ def host_limits(measured: Sequence[Result]) -> str:
     if len(clauses) > 1:
         clauses[-1] = f"and {clauses[-1]}"
     return f"The host {', '.join(clauses)}." if clauses else ""
+
+
+def bytes_read(result: Result) -> str:
+    """Such as "1.30x", or nothing for a case that was served from memory."""
+    if result.conditions.page_cache == "warm" or "bytes_read_per_byte" not in result.metrics:
+        return ""
+    ratio = result.metrics["bytes_read_per_byte"]
+    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.2f}x"
 
 
 def share_of_limit(result: Result) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bench.console import shown
 from bench.report.formatting import (
     METRIC_COLUMNS,
+    bytes_read,
     host_limits,
     listed,
     share_of_limit,
@@ -78,6 +79,7 @@ def _text_columns(results: Sequence[Result], measured: Sequence[Result]) -> Colu
 
 def _number_columns(measured: Sequence[Result]) -> Columns:
     columns: Columns = {title: column.cell for title, column in METRIC_COLUMNS.items()}
+    columns["read"] = bytes_read
     columns["of limit"] = share_of_limit
     return {title: cell for title, cell in columns.items() if title == "samples/s" or any(map(cell, measured))}
 
@@ -98,6 +100,11 @@ def _remarks(measured: Sequence[Result], ranks: Sequence[str]) -> list[str]:
     remarks = []
     if any("=" in rank for rank in ranks):
         remarks.append("= marks a tie: the difference is within the noise.")
+    if any(map(bytes_read, measured)):
+        remarks.append("`read` is the bytes read from disk for each byte delivered.")
+    for n_obs in sorted({result.dataset.whole_n_obs or 0 for result in measured if "epoch_hours" in result.metrics}):
+        if n_obs:
+            remarks.append(f"`epoch` is the time for the whole dataset, of about {n_obs:,} rows, and not the sample.")
     if sentence := host_limits(measured):
         remarks.append(sentence)
     if any(result.conditions.device == "cuda" and result.conditions.densifier == "torch" for result in measured):

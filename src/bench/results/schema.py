@@ -29,6 +29,7 @@ class DatasetFacts(BaseModel):
     n_obs: int
     n_vars: int
     n_files: int
+    whole_n_obs: int | None = None  # If these rows are a sample, about how many the whole dataset has.
 
 
 class Conditions(BaseModel):

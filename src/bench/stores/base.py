@@ -48,6 +48,10 @@ class Store(ABC):
         The source may be far larger than memory, so take it in pieces. Call `advance` with each piece's length.
         """
 
+    def destination(self) -> str | None:
+        """A path of the user's choice, to which the one path that `write` returns is moved. By default none."""
+        return None
+
     def row_bytes(self, outline: Outline) -> int:
         """Estimate a row's size on disk, to check that there is room. By default it is the row's size in memory."""
         return outline.row_bytes

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from bench.console import Advance
 from bench.datasets.source import Source
+from bench.io.anndata.groups import ROW_COLUMN
 from bench.io.anndata.matrix import Block, Rows
 from bench.io.anndata.write import Content
 
-ROW_COLUMN = "source_row"
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.
 _BUFFER_BYTES = 2**29  # Rows that are read, and shuffled, together.
 _PIECE_BYTES = 2**25  # Rows that are handed to a writer at once.
 _SHUFFLE_BLOCK_ROWS = 256
+_LEAST_BLOCKS_IN_BUFFER = 128
+_MOST_BUFFER_ROWS = 2**18  # For short rows, whose names and labels take more memory than they do.
 _WIDEST_VALUE_BYTES = 8
 
 type Buffers = list[Rows]  # The rows of one file, in the order in which they are written, cut into buffers.
@@ -34,21 +36,35 @@ def in_order(source: Source, columns: Sequence[str], advance: Advance) -> Iterat
 
 
 def shuffled(source: Source, columns: Sequence[str], advance: Advance) -> Iterator[Content]:
-    """The content of each file of a shuffled store.
+    """The content of each file of a shuffled store."""
+    buffer_rows = max(1, _BUFFER_BYTES // source.row_bytes)
+    files = _shuffled_files(source.shape[0], buffer_rows, _SHUFFLE_BLOCK_ROWS)
+    return _contents(source, files, columns, advance, keep_rows=True)
 
-    This is annbatch's method: fill a buffer with blocks from all over the source, and permute its rows.
-    """
+
+def shuffled_buffers(n_obs: int, row_bytes: int) -> Iterator[Rows]:
+    """The rows of a shuffled store that is one file, a buffer at a time. Even the widest rows are well mixed."""
+    buffer_rows = max(1, min(_BUFFER_BYTES // row_bytes, _MOST_BUFFER_ROWS))
+    block_rows = max(1, min(_SHUFFLE_BLOCK_ROWS, buffer_rows // _LEAST_BLOCKS_IN_BUFFER))
+    return chain.from_iterable(_shuffled_files(n_obs, buffer_rows, block_rows))
+
+
+def _shuffled_files(n_obs: int, buffer_rows: int, block_rows: int) -> Iterator[Buffers]:
+    """annbatch's method: fill a buffer with blocks from all over the source, and permute its rows."""
     rng = np.random.default_rng(0)
-    n_obs, buffer_rows = source.shape[0], max(1, _BUFFER_BYTES // source.row_bytes)
-    block_starts = rng.permutation(np.arange(0, n_obs, _SHUFFLE_BLOCK_ROWS))
+    block_starts = rng.permutation(np.arange(0, n_obs, block_rows))
+    for starts in _split(block_starts, _FILE_ROWS // block_rows):
+        rows = (starts[:, None] + np.arange(block_rows)).ravel()
+        rows = rows[rows < n_obs]  # The source's last block may be short.
+        yield [rng.permutation(buffer) for buffer in _split(rows, buffer_rows)]
 
-    def files() -> Iterator[Buffers]:
-        for starts in _split(block_starts, _FILE_ROWS // _SHUFFLE_BLOCK_ROWS):
-            rows = (starts[:, None] + np.arange(_SHUFFLE_BLOCK_ROWS)).ravel()
-            rows = rows[rows < n_obs]  # The source's last block may be short.
-            yield [rng.permutation(buffer) for buffer in _split(rows, buffer_rows)]
 
-    return _contents(source, files(), columns, advance, keep_rows=True)
+def read_in_order_of(source: Source, rows: Rows) -> Iterator[Block]:
+    """One buffer's rows in the order given, in pieces that a writer can hold."""
+    ascending = np.sort(rows)  # A source gives rows only in order.
+    buffer = source.take(ascending)
+    for piece in _split(np.searchsorted(ascending, rows), _PIECE_BYTES // source.row_bytes):
+        yield buffer[piece]
 
 
 def pieces(source: Source, multiple: int = 1, *, dense: bool = False) -> Iterator[Rows]:
@@ -75,13 +91,9 @@ def _contents(
 
     def blocks(buffers: Buffers) -> Iterator[Block]:
         for rows in buffers:
-            ascending = np.sort(rows)  # A source gives rows only in order.
-            buffer = source.take(ascending)
-            positions = np.searchsorted(ascending, rows)
-            for piece in _split(positions, _PIECE_BYTES // source.row_bytes):
-                yield buffer[piece]
-                advance(len(piece))
-            del buffer  # Before the next is read, so that only one is in memory.
+            for block in read_in_order_of(source, rows):
+                yield block
+                advance(block.shape[0])
 
     whole_columns = {name: source.column(name) for name in names}
     for buffers in files:
@@ -90,4 +102,4 @@ def _contents(
         if keep_rows:
             columns[ROW_COLUMN] = rows
         values_per_row = source.values_per_row if source.sparse else None
-        yield Content(blocks(buffers), rows, columns, source.genes, source.dtype, values_per_row)
+        yield Content(blocks(buffers), rows, columns, source.genes, source.dtype, values_per_row, shuffled=keep_rows)

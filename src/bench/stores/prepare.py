@@ -67,8 +67,11 @@ class Data:
         """Whether the dataset's own files are read, with no conversion."""
         if not self.converts:
             return True
-        is_customised = _changed_settings(self.store) or _users_code(self.store)
-        return self.store.format in self.outline.formats and not is_customised
+        return self._reads_as_is(self.outline.formats)
+
+    def _reads_as_is(self, formats: tuple[str, ...]) -> bool:
+        """Whether files of these formats serve as the store."""
+        return self.store.format in formats and not (_changed_settings(self.store) or _users_code(self.store))
 
     def sketch(self) -> Stored:
         """The store as it will be, but for its paths and categories."""
@@ -83,6 +86,7 @@ class Data:
             item_shape=self.outline.item_shape,
             extras=self.outline.extras,
             images=self.outline.images,
+            whole_rows=self.outline.whole.n_obs if self.outline.whole else None,
             details=self.outline.details if self.in_place else self.store.details,
         )
 
@@ -97,7 +101,7 @@ class Data:
             return f"{self.outline.description}: read where it lies, as {self.store.format}"
         entry = self.cache.find(recipe.name)
         facts = f"{human_size(entry.size_bytes)}, written in {entry.seconds:.1f} s" if entry else "not written yet"
-        return f"{recipe.description}: {self.cache.root / recipe.name} ({facts})"
+        return f"{recipe.description}: {recipe.destination or self.cache.root / recipe.name} ({facts})"
 
     def prepare(self) -> Prepared:
         """Write whatever is missing."""
@@ -123,10 +127,17 @@ class Data:
             conversion_seconds=entry.seconds,
         )
 
+    def _destination(self) -> Path | None:
+        named = self.store.destination()
+        return None if named is None else (self.working_dir / Path(named).expanduser()).resolve()
+
     def _conversion(self) -> Recipe:
         outline, store = self.outline, self.store
+        if outline.whole and self._reads_as_is(outline.whole.formats):
+            store = replace(store, **outline.whole.store_settings)  # type: ignore[type-var]
         settings = _changed_settings(store)
         code = _users_code(store)
+        destination = self._destination()
 
         def write(folder: Path, advance: Advance) -> list[Path]:
             paths = store.write(self.dataset.source(self.cache), outline.columns, folder, advance)
@@ -137,14 +148,21 @@ class Data:
                 raise InputError(f"{outline.description} changed while it was converted. Run the command again.")
             return paths
 
-        spelled = [f"{name}={value}" for name, value in settings.items()]
+        # The same relative path is another store in another working folder.
+        facts = [outline.fingerprint, outline.columns, settings, store.version, *code, *filter(None, [destination])]
+        spelled = [f"{name}={_as_typed(value)}" for name, value in settings.items()]
         return Recipe(
-            name=f"{store.format}-{digest(outline.fingerprint, outline.columns, settings, store.version, *code)}",
+            name=f"{store.format}-{digest(*facts)}",
             description=" ".join([outline.description, "as", store.format, *spelled]),
             estimated_bytes=outline.shape[0] * (store.row_bytes(outline) + _OBS_BYTES_PER_ROW),
             steps=outline.shape[0],
             write=write,
+            destination=destination,
         )
+
+
+def _as_typed(value: object) -> str:
+    return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
 
 
 def _changed_settings(store: Store) -> dict[str, Any]:

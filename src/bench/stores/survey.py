@@ -1,5 +1,6 @@
 """A pass over all of a source's values, for the formats that must know them before they write any."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.datasets.source import Source
+from bench.io.anndata.matrix import Block
 from bench.stores.contents import pieces
 
 _NARROWEST_FIRST = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")  # SciPy has no float16.
@@ -22,16 +24,26 @@ class Survey:
 
 def survey(source: Source) -> Survey:
     """Read the whole source, and find the narrowest type for its values and the length of each row."""
-    candidates = [np.dtype(name) for name in _NARROWEST_FIRST if np.dtype(name).itemsize <= source.dtype.itemsize]
     lengths = np.full(source.shape[0], source.shape[1], np.int32)
-    for rows in pieces(source):
-        block = source.take(rows)
-        if source.sparse:
-            lengths[rows] = np.diff(block.indptr)
+
+    def blocks() -> Iterator[Block]:
+        for rows in pieces(source):
+            block = source.take(rows)
+            if source.sparse:
+                lengths[rows] = np.diff(block.indptr)
+            yield block
+
+    return Survey(narrowest_dtype(source, blocks()), lengths)
+
+
+def narrowest_dtype(source: Source, blocks: Iterable[Block]) -> np.dtype[Any]:
+    """The narrowest type that holds all values of these blocks, which are the source's rows."""
+    candidates = [np.dtype(name) for name in _NARROWEST_FIRST if np.dtype(name).itemsize <= source.dtype.itemsize]
+    for block in blocks:
         values = block.data if source.sparse else block
         if values.size and candidates:
             candidates = _lossless(values, candidates)
-    return Survey(candidates[0] if candidates else source.dtype, lengths)
+    return candidates[0] if candidates else source.dtype
 
 
 def _lossless(values: NDArray[Any], dtypes: list[np.dtype[Any]]) -> list[np.dtype[Any]]:

@@ -12,11 +12,11 @@ import zarr
 from bench.console import Advance
 from bench.contracts import InputError, Stored
 from bench.datasets.source import Outline, Source
-from bench.io.anndata.groups import COLLECTION_ATTRS
+from bench.io.anndata.groups import COLLECTION_ATTRS, ROW_COLUMN
 from bench.io.anndata.write import Content, ZarrCompressor, write_zarr
 from bench.schema import Positive
 from bench.stores.base import Read, Store
-from bench.stores.contents import ROW_COLUMN, in_order, shuffled
+from bench.stores.contents import in_order, shuffled
 from bench.stores.slices import anndata_reader
 
 _CHUNK_ROWS = 64

@@ -29,6 +29,7 @@ from bench.trial.loop import Loop
 from bench.trial.monitors.idle import wait_until_idle
 from bench.trial.spec import Event, TrialSpec, record_path
 from bench.trial.steps import make_step
+from bench.trial.unmapping import serve_evictor
 from bench.workloads.window import Hooks
 
 _MOST_IDLE_WAIT_SECONDS = 15
@@ -37,6 +38,7 @@ _MOST_IDLE_WAIT_SECONDS = 15
 def main(spec: TrialSpec, environment: dict[str, str], parent: Connection, progress: ctypes.c_int64) -> None:
     try:
         _detach(spec, environment)
+        serve_evictor()
         _import(spec.preload)
         _measure(spec, parent, progress)
     except Unsupported as error:

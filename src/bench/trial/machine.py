@@ -69,4 +69,6 @@ def place_store(case: Case) -> Prepared:
 def page_cache_to_attempt(case: Case, prepared: Prepared, node: host.Limits) -> str:
     if case.streams or not case.workload.reads_store:
         return "asis"
+    if case.request.out_of_core:
+        return "out_of_core" if page_cache.CAN_EVICT else "asis"
     return page_cache.choose(case.settings.page_cache, prepared.epoch_bytes, node.memory_bytes)

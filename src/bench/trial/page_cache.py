@@ -1,7 +1,5 @@
 """Put a store into the page cache or out of it, without root, and judge by the bytes read whether that worked."""
 
-import ctypes
-import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,11 +8,14 @@ from pathlib import Path
 import psutil
 
 from bench.io.disk import files_under
+from bench.trial.unmapping import maps_of, release
 
+CAN_EVICT = hasattr(os, "posix_fadvise")
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "9p", "fuse.", "virtiofs")
 _MOST_MEMORY_SHARE = 0.9  # A store that would take more of the memory is not warmed, even on request.
 # With disk reads under the first share of the delivered rows' stored size, a case was warm. From the second on, cold.
 _WARM_READ_SHARE, _COLD_READ_SHARE = 0.05, 0.5
+_OUT_OF_CORE_READ_SHARE = 0.75  # Not 1, as a little is found in the cache, and a store holds more than its matrix.
 
 
 def choose(asked: str, epoch_bytes: int, memory_bytes: int) -> str:
@@ -40,31 +41,15 @@ def evict(paths: Iterable[Path]) -> None:
 
     Files on tmpfs and pages that other processes have mapped stay, and so does everything without posix_fadvise.
     """
-    if not hasattr(os, "posix_fadvise"):
+    if not CAN_EVICT:
         return
     files = list(files_under(paths))
-    _release_mapped({str(path.resolve()) for path in files})
+    release(maps_of(os.getpid(), {str(path.resolve()) for path in files}))
     for path in files:
         with path.open("rb") as file:
             with suppress(OSError):
                 os.fdatasync(file.fileno())  # Dirty pages cannot be dropped.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _release_mapped(names: set[str]) -> None:
-    """Release the pages of this process's shared maps of these files, since the kernel evicts no page that is mapped.
-
-    The maps stay valid, and fault their pages in anew.
-    """
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    with suppress(FileNotFoundError):
-        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-            extent, permissions, *_, name = line.split(maxsplit=5)
-            is_shared = permissions.endswith("s")
-            if name in names and is_shared:
-                start, stop = (int(address, 16) for address in extent.split("-"))
-                madvise(start, stop - start, mmap.MADV_DONTNEED)
 
 
 def reached(attempted: str, read_share: float | None, path: Path) -> str:
@@ -75,10 +60,11 @@ def reached(attempted: str, read_share: float | None, path: Path) -> str:
         return "unconfirmed"
     if read_share < _WARM_READ_SHARE:
         # Lustre and GPFS do not count their reads here, so that silence proves nothing.
-        return "unconfirmed" if attempted == "cold" and on_network(path) else "warm"
+        return "unconfirmed" if attempted != "warm" and on_network(path) else "warm"
     if read_share < _COLD_READ_SHARE:
         return "mixed"
-    return "cold (client)" if on_network(path) else "cold"
+    state = "out_of_core" if attempted == "out_of_core" and read_share >= _OUT_OF_CORE_READ_SHARE else "cold"
+    return f"{state} (client)" if on_network(path) else state
 
 
 def on_network(path: Path) -> bool:

@@ -22,6 +22,7 @@ from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.stores.prepare import Prepared
 from bench.trial import machine, page_cache
+from bench.trial.evictor import Evictor
 from bench.trial.host_limits import add_host_limits
 from bench.trial.lock import measuring_alone
 from bench.trial.monitors.monitor import Monitor
@@ -63,6 +64,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
 
     SERVER.start(case.preload)
     ranks = tasks.ranks(case.hardware.ranks)
+    ranks_per_node = case.hardware.ranks_per_node
     gpus = machine.usable_gpus(case, needed=len(ranks))
     case = case.on(node, gpu=bool(gpus))
     prepared = machine.place_store(case)
@@ -109,7 +111,10 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             tasks.gather(f"start{trial}", time_limit=False)  # Staging and auditing take as long as they take.
             scratch = tasks.scratch / f"trial{trial}"
             scratch.mkdir(exist_ok=True)
-            monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks)
+            evictor = None
+            if cache_state == "out_of_core":  # Each task sees only its own reads, and a node's tasks share its cache.
+                evictor = Evictor(prepared.stored.paths, prepared.epoch_bytes * len(ranks) // ranks_per_node)
+            monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks, evictor)
             usages = tasks.gather(f"usage{trial}", monitor.metrics())
             if tasks.is_leader:
                 records = [Record.load(record_path(scratch, rank)) for rank in range(case.hardware.ranks)]
@@ -122,18 +127,21 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
         if tasks.is_leader:
             add_host_limits(result, case, prepared, ranks)
     if tasks.is_leader:
-        _conclude(result, case, prepared, cache_state)
+        _conclude(result, case, prepared, node, cache_state)
 
 
-def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks) -> Monitor:
+def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks, evictor: Evictor | None) -> Monitor:
     """Run this task's ranks to their end. Each leaves its record in the scratch folder."""
     with ExitStack() as cleanup:
+        environment = dict(os.environ)
+        if evictor:
+            environment |= cleanup.enter_context(evictor).environment
         processes = []
         for spec in specs:
             ours, theirs = CONTEXT.Pipe()
             progress = CONTEXT.RawValue(ctypes.c_int64, 0)
             with theirs:
-                process = SERVER.fork(_enter_child, spec, dict(os.environ), theirs, progress)
+                process = SERVER.fork(_enter_child, spec, environment, theirs, progress)
             processes.append(RankProcess(spec, process, ours, progress))
             cleanup.callback(processes[-1].end)
         return watch(processes, tasks)
@@ -145,11 +153,11 @@ def _enter_child(*arguments: Any) -> None:
     child.main(*arguments)
 
 
-def _conclude(result: Result, case: Case, prepared: Prepared, cache_state: str) -> None:
+def _conclude(result: Result, case: Case, prepared: Prepared, node: host.Limits, cache_state: str) -> None:
     read_share = scoring.disk_read_share(result, prepared)
     reached = "remote" if case.streams else page_cache.reached(cache_state, read_share, prepared.stored.paths[0])
     result.conditions.page_cache = reached
-    scoring.summarise_case(result, case, prepared, cache_state)
+    scoring.summarise_case(result, case, prepared, node, cache_state)
 
 
 def _as_failure(error: Exception, folder: CaseFolder) -> TrialFailed:

@@ -16,6 +16,7 @@ type Rows = NDArray[np.int64]
 type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.
 
 _SCAN_VALUES = 2**24  # A pass over a CSC matrix holds this many values at a time.
+_INDPTR_ENTRIES = 2**20
 _MOST_CHUNKS_IN_READ = 32
 _READS_IN_FLIGHT = 16
 
@@ -53,32 +54,41 @@ class Matrix:
         if self._indptr.shape != (major + 1,) or self._indptr[major] > min(self.n_values, self._indices.shape[0]):
             raise ValueError("its indptr does not match its shape and its data")
 
-    def row_edges(self) -> NDArray[np.int64]:
-        """The checked indptr that a sparse matrix has, or would have, as CSR."""
-        edges = np.asarray(self._indptr[...], np.int64)
-        if edges[0] != 0 or (np.diff(edges) < 0).any():
-            raise ValueError("its indptr is damaged")
+    def row_lengths(self) -> Iterator[NDArray[np.int64]]:
+        """The number of values in each row of a sparse matrix, some rows at a time. Raises if its indptr is damaged."""
         if self._indices.dtype.kind not in "iu":
             raise ValueError(f"its indices are {self._indices.dtype}, not integers")
         if self.layout == "csr":
-            return edges
-        lengths = np.zeros(self.shape[0] + 1, np.int64)
-        for start in range(0, edges[-1], _SCAN_VALUES):
-            rows = self._indices[start : min(start + _SCAN_VALUES, edges[-1])].astype(np.int64)
+            yield from self._indptr_steps()
+            return
+        n_values = sum(int(steps.sum()) for steps in self._indptr_steps())
+        lengths = np.zeros(self.shape[0], np.int64)
+        for start in range(0, n_values, _SCAN_VALUES):
+            rows = self._indices[start : min(start + _SCAN_VALUES, n_values)].astype(np.int64)
             if rows.min() < 0 or rows.max() >= self.shape[0]:
                 raise ValueError("a row index is out of range")
-            lengths[1:] += np.bincount(rows, minlength=self.shape[0])
-        return np.cumsum(lengths)
+            lengths += np.bincount(rows, minlength=self.shape[0])
+        yield lengths
+
+    def _indptr_steps(self) -> Iterator[NDArray[np.int64]]:
+        """The differences between the entries of the indptr, which for an atlas is too large to hold."""
+        last = 0
+        for start in range(0, self._indptr.shape[0], _INDPTR_ENTRIES):
+            edges = np.asarray(self._indptr[start : start + _INDPTR_ENTRIES], np.int64)
+            steps = np.diff(edges, prepend=last)
+            if steps.min() < 0 or (start == 0 and edges[0] != 0):
+                raise ValueError("its indptr is damaged")
+            yield steps if start else steps[1:]
+            last = edges[-1]
 
     def take(self, rows: Rows) -> Block:
         """The given rows, which are sorted and distinct. Consecutive ones are read together."""
         if self.layout == "csc":
             return self._scan_columns(rows)
-        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
-        run_firsts, run_lasts = np.r_[0, breaks], np.r_[breaks - 1, -1]  # As positions in `rows`.
-        starts, stops = rows[run_firsts], rows[run_lasts] + 1
         if self.layout == "dense":
-            return _read_runs(self._data, starts, stops).astype(self.dtype, copy=False)
+            return read_rows(self._data, rows).astype(self.dtype, copy=False)
+        run_firsts, run_lasts = _runs_of(rows)
+        starts, stops = rows[run_firsts], rows[run_lasts] + 1
         if isinstance(self._indptr, np.ndarray):
             begins, ends = self._indptr[rows].astype(np.int64), self._indptr[rows + 1].astype(np.int64)
         else:
@@ -127,6 +137,18 @@ def stack(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
     return sp.vstack(blocks, format="csr") if sp.issparse(blocks[0]) else np.concatenate(blocks)
+
+
+def read_rows(array: Node, rows: Rows) -> NDArray[Any]:
+    """The given rows of an array, which are sorted and distinct. Consecutive ones are read together."""
+    run_firsts, run_lasts = _runs_of(rows)
+    return _read_runs(array, rows[run_firsts], rows[run_lasts] + 1)
+
+
+def _runs_of(rows: Rows) -> tuple[Rows, Rows]:
+    """The positions in `rows` of the first and the last row of each run of consecutive ones."""
+    breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+    return np.r_[0, breaks], np.r_[breaks - 1, -1]
 
 
 def _read_runs(array: Node, starts: Rows, stops: Rows) -> NDArray[Any]:

@@ -13,7 +13,7 @@ import zarr
 from numpy.typing import NDArray
 
 from bench.io.anndata.filters import H5adCompressor, compression_options
-from bench.io.anndata.groups import Node
+from bench.io.anndata.groups import SHUFFLED_ATTR, Node
 from bench.io.anndata.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
@@ -32,6 +32,7 @@ class Content:
     genes: Sequence[str]
     dtype: np.dtype[Any]
     values_per_row: float | None
+    shuffled: bool = False
 
 
 def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
@@ -88,21 +89,28 @@ def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, c
     _write(root, content, create, np.min_scalar_type(len(content.genes)))
 
 
+def mark(node: Node, encoding: str) -> None:
+    """Tell anndata what a group or an array holds."""
+    version = "0.2.0" if encoding in ("array", "string-array", "categorical", "dataframe") else "0.1.0"
+    node.attrs.update({"encoding-type": encoding, "encoding-version": version})
+
+
 def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[Any]) -> None:
-    root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+    mark(root, "anndata")
+    if content.shuffled:
+        root.attrs[SHUFFLED_ATTR] = True
     if content.values_per_row is None:
-        x = _Appender(create("X", (len(content.genes),), content.dtype, 1))
+        x = Appender(create("X", (len(content.genes),), content.dtype, 1))
         for block in content.blocks:
             x.append(block)
         x.flush()
-        root["X"].attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+        mark(root["X"], "array")
     else:
         shape = [len(content.rows), len(content.genes)]
-        root.create_group("X").attrs.update(
-            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
-        )
-        data = _Appender(create("X/data", (), content.dtype, content.values_per_row))
-        indices = _Appender(create("X/indices", (), index_dtype, content.values_per_row))
+        mark(root.create_group("X"), "csr_matrix")
+        root["X"].attrs["shape"] = shape
+        data = Appender(create("X/data", (), content.dtype, content.values_per_row))
+        indices = Appender(create("X/indices", (), index_dtype, content.values_per_row))
         lengths = [np.zeros(1, np.int32)]
         for block in content.blocks:
             data.append(block.data)
@@ -117,7 +125,7 @@ def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[
     anndata.io.write_elem(root, "var", pd.DataFrame(index=pd.Index(content.genes, dtype=object)))
 
 
-class _Appender:
+class Appender:
     """Fills or grows an array by whole shards or chunks, since writing part of one means reading it back."""
 
     def __init__(self, array: Node) -> None:

@@ -1,0 +1,48 @@
+"""Where each row of a sparse matrix starts and stops, in a quarter of the memory that its indptr takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.io.anndata.matrix import Rows
+
+_STRIDE = 32  # The start of every so many rows is kept. The lengths between two of them fill one cache line.
+
+
+class RowIndex:
+    """Made from the lengths of `n_rows` rows, which come in pieces."""
+
+    def __init__(self, n_rows: int, pieces: Iterable[NDArray[np.int64]]) -> None:
+        self._lengths: NDArray[Any] = np.empty(n_rows, np.uint16)
+        done = 0
+        for piece in pieces:
+            if piece.max(initial=0) > np.iinfo(self._lengths.dtype).max:
+                self._lengths = self._lengths.astype(np.min_scalar_type(piece.max()))
+            self._lengths[done : done + len(piece)] = piece
+            done += len(piece)
+        self._kept_starts = _kept_starts(self._lengths)
+
+    def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where these rows start and stop among all the values."""
+        starts = _starts(rows, self._lengths, self._kept_starts)
+        return starts, starts + self._lengths[rows].astype(np.int64)
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _kept_starts(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    kept = np.zeros(len(lengths) // _STRIDE + 1, np.int64)
+    for index in range(1, len(kept)):
+        kept[index] = kept[index - 1] + np.int64(lengths[(index - 1) * _STRIDE : index * _STRIDE].sum())
+    return kept
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _starts(rows: Rows, lengths: NDArray[Any], kept: NDArray[np.int64]) -> NDArray[np.int64]:
+    starts = kept[rows // _STRIDE]
+    for index, row in enumerate(rows):
+        for earlier in range(row - row % _STRIDE, row):
+            starts[index] += np.int64(lengths[earlier])
+    return starts

@@ -1,0 +1,110 @@
+"""Write the elements of a zarr AnnData from a stream of rows, small and quick to decode, holding a shard of each."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import anndata
+import numpy as np
+import zarr
+
+from bench.io.anndata.columns import TEXT, Kind, Values
+from bench.io.anndata.groups import Node
+from bench.io.anndata.matrix import Block
+from bench.io.anndata.write import Appender, mark
+
+# LZ4HC is decoded as LZ4 is, and takes a seventh less room. A delta filter would save a little more, but is no part of
+# zarr's specification, so that only Python could read the store.
+_CODEC = zarr.codecs.BloscCodec(cname="lz4hc", clevel=2, shuffle="shuffle")
+_CHUNK_VALUES = 2**16  # Decoded, a chunk stays in a core's own cache.
+_SHARD_VALUES = 2**25
+_SHARD_ROWS = 2**19  # For arrays with one item for each row.
+_NULLABLE = {"O": "nullable-string-array", "b": "nullable-boolean", "i": "nullable-integer", "u": "nullable-integer"}
+
+
+class MatrixWriter:
+    """Appends rows to a new matrix at `key`, which is CSR if `sparse`."""
+
+    def __init__(self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], sparse: bool) -> None:
+        self._sparse = sparse
+        if not sparse:
+            self._arrays = {"data": _appender(root, key, dtype, _SHARD_VALUES, row_shape=shape[1:])}
+            mark(root[key], "array")
+            return
+        group = root.create_group(key, attributes={"shape": list(shape)})
+        mark(group, "csr_matrix")
+        self._arrays = {
+            "data": _appender(group, "data", dtype, _SHARD_VALUES),
+            "indices": _appender(group, "indices", np.min_scalar_type(shape[1]), _SHARD_VALUES),
+            "indptr": _appender(group, "indptr", np.dtype(np.int64), _SHARD_ROWS),
+        }
+        self._arrays["indptr"].append(np.zeros(1, np.int64))
+        self._n_values = 0
+
+    def append(self, block: Block) -> None:
+        if not self._sparse:
+            self._arrays["data"].append(block)
+            return
+        self._arrays["data"].append(block.data)
+        self._arrays["indices"].append(block.indices)
+        self._arrays["indptr"].append(block.indptr[1:].astype(np.int64) + self._n_values)
+        self._n_values += block.nnz
+
+    def close(self) -> None:
+        for array in self._arrays.values():
+            array.flush()
+
+
+class FrameWriter:
+    """Appends rows to a new data frame at `key`. `kinds` has the type of each column, and under None of the index."""
+
+    def __init__(self, root: Node, key: str, kinds: Mapping[str | None, Kind]) -> None:
+        names = [name for name in kinds if name is not None]
+        frame = root.create_group(key, attributes={"_index": "_index", "column-order": names})
+        mark(frame, "dataframe")
+        self._values: dict[str | None, Appender] = {}
+        self._masks: dict[str | None, Appender] = {}
+        for name, kind in kinds.items():
+            path = "_index" if name is None else name
+            if kind.categories is not None:
+                group = frame.create_group(path, attributes={"ordered": kind.ordered})
+                mark(group, "categorical")
+                anndata.io.write_elem(group, "categories", kind.categories.to_numpy())
+                path += "/codes"
+            elif kind.nullable:
+                mark(frame.create_group(path), _NULLABLE[kind.dtype.kind])
+                self._masks[name] = _column_appender(frame, f"{path}/mask", np.dtype(bool))
+                path += "/values"
+            self._values[name] = _column_appender(frame, path, kind.dtype)
+
+    def append(self, columns: Mapping[str | None, Values]) -> None:
+        for name, (values, missing) in columns.items():
+            self._values[name].append(values)
+            if name in self._masks:
+                self._masks[name].append(missing)
+
+    def close(self) -> None:
+        for array in (*self._values.values(), *self._masks.values()):
+            array.flush()
+
+
+def _column_appender(frame: Node, path: str, dtype: np.dtype[Any]) -> Appender:
+    appender = _appender(frame, path, dtype, _SHARD_ROWS)
+    mark(frame[path], "string-array" if dtype == TEXT else "array")
+    return appender
+
+
+def _appender(
+    group: Node, name: str, dtype: np.dtype[Any], shard_values: int, row_shape: tuple[int, ...] = ()
+) -> Appender:
+    chunk = max(1, _CHUNK_VALUES // math.prod(row_shape))
+    shard = chunk * max(1, shard_values // (chunk * math.prod(row_shape)))
+    array = group.create_array(
+        name,
+        shape=(0, *row_shape),
+        dtype=str if dtype == TEXT else dtype,
+        chunks=(chunk, *row_shape),
+        shards=(shard, *row_shape),
+        compressors=_CODEC,
+    )
+    return Appender(array)
