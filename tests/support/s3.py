@@ -11,7 +11,7 @@ KEY, SECRET = "tester", "hunter2hunter2"
 
 
 @contextmanager
-def running_s3(folder):
+def running_s3(folder, volume_mb=64):
     """Yields the server's process, the environment that reaches it, and a file system. It has one bucket, `atlas`."""
     need(shutil.which("weed"), "SeaweedFS's `weed` on PATH")
     import s3fs
@@ -22,7 +22,7 @@ def running_s3(folder):
         f"{role}.port{kind}": free_port() for role in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
-    flags |= {"s3.config": folder / "s3.json", "master.volumeSizeLimitMB": 64, "volume.max": 50}
+    flags |= {"s3.config": folder / "s3.json", "master.volumeSizeLimitMB": volume_mb, "volume.max": 50}
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with (folder / "weed.log").open("w") as log:
         command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]

@@ -1,23 +1,29 @@
 """One-dimensional arrays in chunks, from which spans of values are copied into a buffer."""
 
-import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.direct import blosc
 from bench.direct.codecs import DECODERS, Bytes
 from bench.direct.gather import UNWRITTEN, Segments, Spans, cut_at_chunks, gather
-from bench.direct.storage import Numbers, Storage
+from bench.direct.storage import Extents, Numbers, Raw, Step, Use
+
+type Fetch = Callable[[Extents, Use], Iterator[Step]]  # As `Storage.steps`.
 
 
-class Access(NamedTuple):
-    """How a thread gets at stored bytes. Many may wait for the `storage`, but each needs one of the `cpus` to work."""
+class Destination:
+    """The array that values are copied to. `gather` explains `limit`, and `unsorted` collects its results."""
 
-    storage: Storage
-    cpus: threading.Semaphore
+    def __init__(self, out: NDArray[Any], limit: int = 0) -> None:
+        self.out = out
+        self.limit = limit
+        self.unsorted = False
 
 
 class Chunks(Protocol):
@@ -26,8 +32,11 @@ class Chunks(Protocol):
     @property
     def per_file(self) -> int: ...
 
-    def locate(self, chunks: Numbers) -> tuple[str, Numbers, Numbers]:
-        """The one file that holds these chunks, and their offsets, which may be `UNWRITTEN`, and their sizes."""
+    def expect(self, chunks: Numbers) -> None:
+        """Get ready to locate any chunk of the files that hold these."""
+
+    def locate(self, chunks: Numbers) -> Extents:
+        """Where these chunks lie, which are all in one file."""
 
     def decoders(self, chunk: int) -> tuple[str, ...]:
         """The codecs that decode a chunk, in the order in which to apply them."""
@@ -38,51 +47,54 @@ class Array:
     """A flat array. Of uncompressed chunks only the needed bytes are read, and others are read and decoded whole.
 
     `fill` holds the value of unwritten chunks, in the stored dtype. `codec` is the compressor, if there is one.
+    `only_blosc` says that every chunk was written through blosc, and through nothing else.
     """
 
     chunks: Chunks
     chunk_length: int
     fill: NDArray[Any]
     codec: str | None
+    only_blosc: bool
 
-    def copy(self, spans: Spans, out: NDArray[Any], limit: int, access: Access) -> bool:
-        """Copy the spans to `out`. `gather` explains `limit` and the result."""
+    def steps(self, spans: Spans, to: Destination, fetch: Fetch) -> Iterator[Step]:
+        """The steps that copy these spans."""
         segments = cut_at_chunks(*spans, self.chunk_length)
-        copy_from_file = self._decode_and_copy if self.codec else self._copy_as_stored
-        unsorted = False
-        for first, stop in pairwise(_run_edges(segments["chunk"] // self.chunks.per_file)):
-            unsorted |= copy_from_file(segments[first:stop], out, limit, access)
-        return unsorted
+        file_edges = _group_edges(segments, self.chunks.per_file)
+        self.chunks.expect(segments["chunk"][file_edges[:-1]])
+        from_file = self._decoding if self.codec else self._copying
+        for first, stop in pairwise(file_edges.tolist()):
+            yield from fetch(*from_file(segments[first:stop], to))
 
-    def _copy_as_stored(self, segments: Segments, out: NDArray[Any], limit: int, access: Access) -> bool:
+    def _copying(self, segments: Segments, to: Destination) -> tuple[Extents, Use]:
+        """The bytes of these segments, which lie uncompressed in one file, and the function that copies them."""
         file, offsets, sizes = self.chunks.locate(segments["chunk"])
-        written = offsets != UNWRITTEN
-        if (sizes[written] != self._chunk_bytes).any():
-            raise ValueError(f"a chunk does not hold {self._chunk_bytes} bytes")
-        starts = offsets + written * segments["start"] * self.fill.itemsize
-        unsorted = False
-        for which, raw, positions in access.storage.fetch(file, starts, segments["count"] * self.fill.itemsize):
-            with access.cpus:
-                unsorted |= gather(raw, positions, segments[which], self.fill, out, limit)
-        return unsorted
 
-    def _decode_and_copy(self, segments: Segments, out: NDArray[Any], limit: int, access: Access) -> bool:
-        edges = _run_edges(segments["chunk"])
+        def use(which: slice, raw: Raw, positions: Numbers) -> None:
+            to.unsorted |= gather(raw, positions, segments[which], self.fill, to.out, to.limit)
+
+        return Extents(file, *_needed_bytes(segments, offsets, sizes, self._chunk_bytes, self.fill.itemsize)), use
+
+    def _decoding(self, segments: Segments, to: Destination) -> tuple[Extents, Use]:
+        """The chunks of these segments, which lie in one file, and the function that decodes and copies them."""
+        edges = _group_edges(segments, 1)
         chunks = segments["chunk"][edges[:-1]]
-        file, offsets, sizes = self.chunks.locate(chunks)
-        in_chunk = segments["start"] * self.fill.itemsize
-        unsorted = False
-        for which, raw, positions in access.storage.fetch(file, offsets, sizes):
-            with access.cpus:
-                for index, position in enumerate(positions.tolist(), which.start):
-                    own = slice(edges[index], edges[index + 1])
-                    if position == UNWRITTEN:
-                        in_chunk[own] = UNWRITTEN
-                        content = raw
-                    else:
-                        content = self._decode(raw.data[position : position + sizes[index]], chunks[index])
-                    unsorted |= gather(content, in_chunk[own], segments[own], self.fill, out, limit)
-        return unsorted
+        extents = self.chunks.locate(chunks)
+        in_chunk = _positions_in_chunks(segments, edges, extents.starts, self.fill.itemsize)
+
+        def use_compiled(which: slice, raw: Raw, positions: Numbers) -> None:
+            stored = raw, positions, extents.sizes[which], self._chunk_bytes
+            wanted = edges[which.start :], in_chunk, segments
+            to.unsorted |= blosc.decode_and_gather(*stored, *wanted, self.fill, to.out, to.limit)
+
+        def use(which: slice, raw: Raw, positions: Numbers) -> None:
+            for index, position in enumerate(positions.tolist(), which.start):
+                content = raw
+                if position != UNWRITTEN:
+                    content = self._decode(raw.data[position : position + extents.sizes[index]], chunks[index])
+                own = slice(edges[index], edges[index + 1])
+                to.unsorted |= gather(content, in_chunk[own], segments[own], self.fill, to.out, to.limit)
+
+        return extents, use_compiled if self.only_blosc and blosc.AVAILABLE else use
 
     def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
         for codec in self.chunks.decoders(chunk):
@@ -111,10 +123,39 @@ def fill_of(dtype: np.dtype[Any], value: Any) -> NDArray[Any] | None:
     return fill.view(np.uint8) if dtype.kind == "b" else fill
 
 
-def _run_edges(ascending: Numbers) -> list[int]:
-    """The positions at which each run of equal numbers starts, and that at which the last one stops."""
-    if not len(ascending):
-        return []
-    if ascending[0] == ascending[-1]:
-        return [0, len(ascending)]
-    return [0, *(np.flatnonzero(ascending[1:] != ascending[:-1]) + 1).tolist(), len(ascending)]
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _group_edges(segments: Segments, chunks_in_group: int) -> Numbers:
+    """The first segment of each group of consecutive chunks that has any, and then the number of segments."""
+    edges = np.empty(len(segments) + 1, np.int64)
+    n_groups = next_group_starts = 0
+    for index in range(len(segments)):
+        if segments[index]["chunk"] >= next_group_starts:
+            next_group_starts = (segments[index]["chunk"] // chunks_in_group + 1) * chunks_in_group
+            edges[n_groups] = index
+            n_groups += 1
+    edges[n_groups] = len(segments)
+    return edges[: n_groups + 1]
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _needed_bytes(
+    segments: Segments, offsets: Numbers, sizes: Numbers, chunk_bytes: int, itemsize: int
+) -> tuple[Numbers, Numbers]:
+    """Where each segment lies in its file, and its size, given the offset and size of its uncompressed chunk."""
+    starts = offsets.copy()
+    for index in range(len(segments)):
+        if offsets[index] != UNWRITTEN:
+            if sizes[index] != chunk_bytes:
+                raise ValueError("an uncompressed chunk has the wrong size")
+            starts[index] += segments[index]["start"] * itemsize
+    return starts, segments["count"] * itemsize
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _positions_in_chunks(segments: Segments, edges: Numbers, offsets: Numbers, itemsize: int) -> Numbers:
+    """The byte at which each segment starts in its decoded chunk, or `UNWRITTEN`. `edges` group them by chunk."""
+    positions: Numbers = segments["start"] * itemsize
+    for index, offset in enumerate(offsets):
+        if offset == UNWRITTEN:
+            positions[edges[index] : edges[index + 1]] = UNWRITTEN
+    return positions

@@ -1,8 +1,9 @@
 """Several files as one matrix, whose rows any thread can read into a buffer."""
 
+import functools
 import math
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,14 +16,15 @@ from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.file_search import find, is_collection
 from bench.datasets.part import Part, inspect, reading
-from bench.direct.arrays import Access
+from bench.direct.bucket import Bucket
 from bench.direct.buffers import Buffer
+from bench.direct.cached import Cached
+from bench.direct.disk import Disk
 from bench.direct.gather import Spans
-from bench.direct.mapping import Mapped
-from bench.direct.readers import Dense, General, Reader, Sparse, open_reader
+from bench.direct.readers import Dense, General, Reader, open_reader
 from bench.direct.row_index import RowIndex
 from bench.direct.sizes import Layout
-from bench.direct.storage import Bucket, Disk, Storage
+from bench.direct.storage import Step, Storage
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Matrix, Rows
 from bench.io.disk import stamp
@@ -40,7 +42,7 @@ class Collection:
     routes
         How each file is read.
     in_flight
-        How many threads should read at once, however few may work at once.
+        How many steps should be under way at once.
     most_chunk_values
         The most values that must be decoded to get at one.
     """
@@ -63,31 +65,29 @@ class Collection:
         if direct_io is None:
             stored_bytes = sum(reader.stored_bytes for reader in self._readers)
             direct_io = stored_bytes > _CACHED_SHARE * host.limits().memory_bytes
-        self._disk, self._mapped = Disk(direct_io), Mapped()
-        self._storages: list[Storage] = []
-        routes = []
-        for part, reader in zip(parts, self._readers, strict=True):
-            storage = self._storage_for(part.path, reader, cached=not direct_io)
-            self._storages.append(storage)
-            plain_route = "mmap" if storage is self._mapped else "pread"
-            routes.append("general" if isinstance(reader, General) else reader.codec or plain_route)
-        self.routes = tuple(routes)
-        self.in_flight = 1 if "general" in routes else max(storage.in_flight for storage in self._storages)
+        self._disk = Disk(direct_io) if direct_io else None
+        self._cached = Cached()
+        self._storages: list[Storage] = [
+            Bucket(path) if is_remote(path) else self._disk or self._cached for path in self.source.paths
+        ]
+        self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
+        self.in_flight = max(storage.in_flight for storage in self._storages)
 
-    def _storage_for(self, path: Path, reader: Reader, cached: bool) -> Storage:
-        if is_remote(path):
-            return Bucket(path)
-        if cached and isinstance(reader, Dense | Sparse) and not reader.codec and path.is_file():
-            with reading(path):
-                self._mapped.add(path)
-            return self._mapped
-        return self._disk
+    def _choose_route(self, path: Path, reader: Reader, storage: Storage) -> str:
+        """The route's name. An uncompressed .h5ad in the page cache is mapped here."""
+        if isinstance(reader, General):
+            return "general"
+        if reader.codec or storage is not self._cached or path.is_dir():
+            return reader.codec or "pread"
+        with reading(path):
+            self._cached.map(path)
+        return "mmap"
 
     @property
     def direct_io(self) -> bool:
         """Whether any file is read past the page cache."""
-        on_disk = (route for route, storage in zip(self.routes, self._storages, strict=True) if storage is self._disk)
-        return self._disk.direct_io and any(route != "general" for route in on_disk)
+        routes = {route for route, storage in zip(self.routes, self._storages, strict=True) if storage is self._disk}
+        return self._disk is not None and self._disk.direct_io and bool(routes - {"general"})
 
     def layout(self) -> Layout:
         source = self.source
@@ -116,7 +116,7 @@ class Collection:
 
     def share_chunks(self, rows: Rows, spans: Spans) -> NDArray[np.bool_]:
         """For each of these ascending rows but the first, whether one read serves both it and the row before."""
-        files = self._file_of(rows)
+        files = np.searchsorted(self._first_rows[1:], rows, side="right")
         origins, chunk_values = self._origins[files], self._chunk_values[files]
         first_chunks = (spans.starts - origins) // chunk_values
         # Uncompressed rows have no chunks to share, but are read together if one starts where the other stops.
@@ -124,21 +124,16 @@ class Collection:
         shared: NDArray[np.bool_] = (files[1:] == files[:-1]) & (first_chunks[1:] <= last_chunks[:-1])
         return shared
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, cpus: threading.Semaphore) -> None:
-        """Copy ascending rows into the buffer. `spans` are their extents, with their places there."""
-        first, last = self._file_of(rows[[0, -1]]).tolist()
-        cuts = np.searchsorted(rows, self._first_rows[first : last + 2]).tolist()
-        for file, start, stop in zip(range(first, last + 1), cuts, cuts[1:], strict=False):
-            if start == stop:
-                continue
-            origin = self._origins[file]
-            own = Spans(spans.starts[start:stop] - origin, spans.stops[start:stop] - origin, spans.targets[start:stop])
-            own_rows = rows[start:stop] - self._first_rows[file]
-            with reading(self.source.paths[file]):
-                self._readers[file].read(own_rows, own, buffer, Access(self._storages[file], cpus))
-
-    def _file_of(self, rows: Rows) -> NDArray[np.intp]:
-        return np.searchsorted(self._first_rows[1:], rows, side="right")
+    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, waiters: Executor) -> Iterator[tuple[Path, Step]]:
+        """The steps that copy ascending rows into the buffer, each with its file. `spans` are the rows' extents."""
+        cuts = np.searchsorted(rows, self._first_rows)
+        for file in np.flatnonzero(np.diff(cuts)).tolist():
+            in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
+            own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
+            fetch = functools.partial(self._storages[file].steps, waiters=waiters)
+            with reading(path):
+                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, buffer, fetch):
+                    yield path, step
 
 
 def _inspect_files(patterns: Sequence[str], layer: str | None, label: str | None) -> list[Part]:

@@ -23,8 +23,8 @@ SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "ta
 type Segments = NDArray[np.void]
 
 UNWRITTEN = -1  # The offset of a chunk that was never written.
-_PREFETCH_BYTES, _PREFETCH_STEP = 2**13, 2**10
-_SEGMENTS_AHEAD = 2  # A segment is prefetched this many segments before it is copied.
+_PAGE, _PREFETCH_PAGES = 4096, 3
+_SEGMENTS_AHEAD = 3  # The ends of a segment are prefetched this many segments before it is copied.
 _RADIX_BITS = 8
 _RADIX = 1 << _RADIX_BITS
 
@@ -34,15 +34,14 @@ def cut_at_chunks(
     starts: NDArray[np.int64], stops: NDArray[np.int64], targets: NDArray[np.int64], chunk_length: int
 ) -> Segments:
     """The segments of these spans, in order. An empty span has none."""
-    most = len(starts) + ((stops - starts + chunk_length - 1) // chunk_length).sum()
+    most = 2 * len(starts) + (stops - starts).sum() // chunk_length
     segments = np.empty(most, SEGMENT)
     n_segments = 0
     for span in range(len(starts)):
         at = starts[span]
         while at < stops[span]:
             segment = segments[n_segments]
-            segment["chunk"] = at // chunk_length
-            segment["start"] = at % chunk_length
+            segment["chunk"], segment["start"] = divmod(at, chunk_length)
             segment["count"] = min(stops[span] - at, chunk_length - segment["start"])
             segment["target"] = targets[span] + at - starts[span]
             segment["continues"] = at > starts[span]
@@ -52,8 +51,20 @@ def cut_at_chunks(
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
-    """Copy and convert. Whole lines bypass the CPU's caches, which a buffer would leave long before it is used."""
+def _prefetch_ends(source: int, source_bytes: int, target: int, target_bytes: int) -> None:
+    """Ask for a line of each of a source's first pages, and for the two lines that its target fills only in part."""
+    for offset in range(0, min(source_bytes, _PREFETCH_PAGES * _PAGE), _PAGE):
+        prefetch(source + offset)
+    prefetch(target)
+    prefetch(target + target_bytes - 1)
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _copy(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
+    """Copy and convert. Whole lines bypass the CPU's caches, which a buffer would leave long before it is used.
+
+    Meanwhile the source at the address `next_source` is prefetched, so that reading and writing overlap.
+    """
     in_line = LINE // target.itemsize
     first_whole = min(len(target), -int(np.intp(target.ctypes.data)) % LINE // target.itemsize)
     after_whole = len(target) - (len(target) - first_whole) % in_line
@@ -61,6 +72,7 @@ def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
         target[index] = source[index]
     for index in range(first_whole, after_whole, in_line):
         stream_line(source, target, index)
+        prefetch(next_source + index * source.itemsize)
     for index in range(after_whole, len(target)):
         target[index] = source[index]
 
@@ -101,13 +113,18 @@ def gather(
 
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
+    raw_address, out_address = np.intp(raw.ctypes.data), np.intp(out.ctypes.data)
+    last = len(segments) - 1
     unsorted = False
     for index in range(len(segments)):
-        ahead = index + _SEGMENTS_AHEAD
-        if ahead < len(segments):  # The CPU reads ahead by itself, but only once it has begun, and only within a page.
-            address = np.intp(raw.ctypes.data) + positions[ahead]
-            for offset in range(0, min(segments[ahead]["count"] * fill.itemsize, _PREFETCH_BYTES), _PREFETCH_STEP):
-                prefetch(address + offset)
+        ahead = min(index + _SEGMENTS_AHEAD, last)
+        count, place = segments[ahead]["count"], segments[ahead]["target"]
+        _prefetch_ends(
+            raw_address + positions[ahead],
+            count * fill.itemsize,
+            out_address + place * out.itemsize,
+            count * out.itemsize,
+        )
         count, place = segments[index]["count"], segments[index]["target"]
         target = out[place : place + count]
         if positions[index] == UNWRITTEN:
@@ -120,7 +137,7 @@ def gather(
         if len(stored) != count * fill.itemsize or len(target) != count:
             raise ValueError("a chunk ends before its values do")
         source = stored.view(fill.dtype)
-        _copy(source, target)
+        _copy(source, target, raw_address + positions[min(index + 1, last)])
         if limit:
             unsorted |= _check_columns(source, limit)
             if segments[index]["continues"]:

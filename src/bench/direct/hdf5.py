@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bench.direct.arrays import Array, Bands, fill_of
 from bench.direct.gather import UNWRITTEN
 from bench.direct.hdf5_index import list_chunks
-from bench.direct.storage import Numbers
+from bench.direct.storage import Extents, Numbers
 from bench.io.anndata.filters import filter_numbers
 from bench.io.remote import is_remote
 
@@ -25,7 +25,7 @@ class _Chunks:
 
     file: str
     offsets: Numbers
-    sizes: NDArray[np.integer]
+    sizes: Numbers
     skipped: NDArray[np.uint8]
     codecs: tuple[str, ...]
 
@@ -33,8 +33,11 @@ class _Chunks:
     def per_file(self) -> int:
         return max(1, len(self.offsets))
 
-    def locate(self, chunks: Numbers) -> tuple[str, Numbers, Numbers]:
-        return self.file, self.offsets[chunks], self.sizes[chunks].astype(np.int64)
+    def expect(self, chunks: Numbers) -> None:
+        """There is nothing to do, since all chunks were listed when the file was opened."""
+
+    def locate(self, chunks: Numbers) -> Extents:
+        return Extents(self.file, self.offsets[chunks], self.sizes[chunks])
 
     def decoders(self, chunk: int) -> tuple[str, ...]:
         skipped = int(self.skipped[chunk])
@@ -71,8 +74,9 @@ def bands(dataset: Any, path: Path) -> Bands | None:
 
     codecs = tuple(_FILTERS[number] for number in filters)
     codec = codecs[-1].replace("zlib", "gzip") if codecs else None
+    only_blosc = codecs == ("blosc",) and not skipped.any()
     located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
-    return Bands([Array(chunks, chunk_length, fill, codec) for chunks in located], stored_bytes)
+    return Bands([Array(chunks, chunk_length, fill, codec, only_blosc) for chunks in located], stored_bytes)
 
 
 def _has_plain_layout(dataset: Any) -> bool:

@@ -16,7 +16,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.storage import Numbers, Storage, plain_storage
+from bench.direct.bucket import plain_storage
+from bench.direct.storage import Numbers, Staged
 
 _LAYOUT_MESSAGE, _LAYOUT_VERSION, _CHUNKED = 8, 3, 2
 _MOST_ENTRIES = 64  # In a node, unless the file was created with another limit.
@@ -55,18 +56,18 @@ def _listed(chunks: list[tuple[int, ...]]) -> Listed:
     return Listed(table[:, 3:], table[:, 0], table[:, 1], table[:, 2])
 
 
-def _tree_address(dataset: Any, storage: Storage, file: str) -> int | None:
+def _tree_address(dataset: Any, storage: Staged, file: str) -> int | None:
     """Where the root of the dataset's B-tree lies, or None if its index is not one that is read here."""
     properties = dataset.file.id.get_create_plist()
-    superblock_version = _read(storage, file, [0], 9)[8]
+    superblock_version = storage.read(file, [0], 9)[8]
     # Only superblocks of version 0 are sure to have nodes of the default size.
     if properties.get_sizes() != (8, 8) or superblock_version != 0:
         return None
     header = h5py.h5g.get_objinfo(dataset.id).objno[0]
-    version, size = struct.unpack("<B7xI4x", _read(storage, file, [header], 16))
+    version, size = struct.unpack("<B7xI4x", storage.read(file, [header], 16))
     if version != 1:
         return None
-    messages = _read(storage, file, [header + 16], size)
+    messages = storage.read(file, [header + 16], size)
     while messages:
         kind, length = struct.unpack_from("<HH4x", messages)
         content, messages = messages[8 : 8 + length], messages[8 + length :]
@@ -75,19 +76,19 @@ def _tree_address(dataset: Any, storage: Storage, file: str) -> int | None:
     return None
 
 
-def _walk(root: int, ndim: int, storage: Storage, file: str) -> Iterator[Listed]:
+def _walk(root: int, ndim: int, storage: Staged, file: str) -> Iterator[Listed]:
     """The entries of a tree's leaves. Each entry of a higher node leads to a node of the level below."""
     entry = np.dtype([("size", "<u4"), ("skipped", "<u4"), ("corner", "<i8", ndim + 1), ("address", "<i8")])
     head = [("signature", "S4"), ("kind", "u1"), ("level", "u1"), ("used", "<u2"), ("siblings", "<i8", 2)]
     node = np.dtype([*head, ("entries", entry, _MOST_ENTRIES)])
 
     def entries_at(level: int, addresses: Numbers) -> NDArray[np.void]:
-        nodes = np.frombuffer(_read(storage, file, addresses, node.itemsize), node)
+        nodes = np.frombuffer(storage.read(file, addresses, node.itemsize), node)
         if ((nodes["signature"] != b"TREE") | (nodes["level"] != level) | (nodes["used"] > _MOST_ENTRIES)).any():
             raise ValueError("its index of chunks is damaged")
         return nodes["entries"][np.arange(_MOST_ENTRIES) < nodes["used"][:, None]]
 
-    top_level = int(np.frombuffer(_read(storage, file, [root], node.itemsize), node)["level"][0])
+    top_level = int(np.frombuffer(storage.read(file, [root], node.itemsize), node)["level"][0])
     addresses = np.array([root])
     with ThreadPoolExecutor(storage.in_flight) as pool:
         for level in range(top_level, -1, -1):
@@ -98,11 +99,3 @@ def _walk(root: int, ndim: int, storage: Storage, file: str) -> Iterator[Listed]
         for entries in found:
             sizes, skipped = entries["size"].astype(np.int64), entries["skipped"].astype(np.int64)
             yield Listed(entries["corner"][:, :ndim], entries["address"], sizes, skipped)
-
-
-def _read(storage: Storage, file: str, starts: Numbers | list[int], size: int) -> bytes:
-    """So many bytes from each start, joined."""
-    pieces = []
-    for _, raw, positions in storage.fetch(file, np.array(starts, np.int64), np.full(len(starts), size)):
-        pieces += [raw[position : position + size].tobytes() for position in positions.tolist()]
-    return b"".join(pieces)

@@ -1,10 +1,12 @@
 """Fill the next buffer with threads while the batches of this one are used."""
 
 import math
-import threading
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +14,19 @@ import torch
 from numpy.typing import NDArray
 
 from bench.contracts import Batch
+from bench.datasets.part import reading
 from bench.delivery.tensors import Csr
 from bench.direct.buffers import Buffer, Buffers
 from bench.direct.collection import Collection
 from bench.direct.gather import Spans
 from bench.direct.plan import Fill
+from bench.direct.storage import Step
 from bench.io.anndata.matrix import Rows
 
-_VALUES_IN_TASK = 2**18  # If many reads are to be in flight. Otherwise each thread gets one task of at least this size.
-_MOST_TASKS_IN_ONE = 8  # A task grows to so many times its size, or that of a chunk, rather than split a chunk.
+_LEAST_VALUES_IN_TASK = 2**17  # Each thread gets one task, but a small buffer is shared between fewer.
+_MOST_GROWTH = 1.5  # Rather than end inside a chunk, a task grows to so many times its size,
+_LEAST_CHUNKS_IN_TASK = 8  # or to so many chunks.
+_MOST_HELD_BYTES = 2**27  # In all the reads that are under way. Only very large chunks come to that.
 
 
 class _Filling(NamedTuple):
@@ -32,50 +38,75 @@ class _Filling(NamedTuple):
     tasks: list[Future[None]]
 
 
+class _Threads:
+    """The `count` threads that decode and copy, and those that wait for their reads."""
+
+    def __init__(self, collection: Collection, count: int) -> None:
+        self._collection = collection
+        self._count = count
+        # How many steps each copying thread keeps under way, besides the one that it runs.
+        self._steps_ahead = math.ceil(collection.in_flight / count) if collection.in_flight > 1 else 0
+        self._copiers = ThreadPoolExecutor(count, thread_name_prefix="direct")
+        self._waiters = ThreadPoolExecutor(collection.in_flight, thread_name_prefix="direct-read")
+
+    def start_filling(self, fill: Fill, buffers: Buffers) -> _Filling:
+        """Each row's place in its batch is known before it is read, so that no row is moved within the buffer."""
+        starts, stops = self._collection.extents(fill.rows)
+        places = np.zeros(len(fill.rows) + 1, np.int64)
+        np.cumsum(stops - starts, out=places[1:])
+        buffer = buffers.take(int(places[-1]))
+        order = np.argsort(fill.rows)
+        rows, spans = fill.rows[order], Spans(starts[order], stops[order], places[order])
+        tasks = []
+        for first, stop in pairwise(_task_edges(self._collection, rows, spans, self._count)):
+            share = Spans(*(column[first:stop] for column in spans))
+            tasks.append(self._copiers.submit(self._copy, rows[first:stop], share, buffer))
+        return _Filling(fill, buffer, places, tasks)
+
+    def _copy(self, rows: Rows, spans: Spans, buffer: Buffer) -> None:
+        under_way: deque[tuple[Path, Step]] = deque()
+        held_bytes = 0
+
+        def run_oldest() -> int:
+            path, step = under_way.popleft()
+            with reading(path):
+                step.run()
+            return step.n_bytes
+
+        for path, step in self._collection.steps(rows, spans, buffer, self._waiters):
+            under_way.append((path, step))
+            held_bytes += step.n_bytes
+            while len(under_way) > self._steps_ahead or held_bytes > _MOST_HELD_BYTES // self._count:
+                held_bytes -= run_oldest()
+        while under_way:
+            run_oldest()
+
+    def close(self) -> None:
+        self._copiers.shutdown(wait=False, cancel_futures=True)
+        self._waiters.shutdown(cancel_futures=True)  # A task that is running ends at its next read.
+        self._copiers.shutdown()
+
+
 def read_batches(collection: Collection, fills: Iterable[Fill], buffers: Buffers, threads: int) -> Generator[Batch]:
     """Batches on the host, as views of the buffers. Closing the generator ends its threads."""
-    executor = ThreadPoolExecutor(max(threads, collection.in_flight), thread_name_prefix="direct")
-    cpus = threading.Semaphore(threads)
     unfinished: list[Batch] = []  # The pieces of a batch that lies in several buffers.
-    try:
+    with closing(_Threads(collection, threads)) as team:
         ready: Iterator[Batch] = iter(())
         for fill in fills:
-            filling = _start_filling(collection, fill, buffers, executor, threads, cpus)
+            filling = team.start_filling(fill, buffers)
             yield from ready
             ready = _batches(collection, filling, unfinished)
         yield from ready
-    finally:
-        executor.shutdown(cancel_futures=True)
-
-
-def _start_filling(
-    collection: Collection, fill: Fill, buffers: Buffers, executor: Executor, threads: int, cpus: threading.Semaphore
-) -> _Filling:
-    """Each row's place in its batch is known before it is read, so that no row is moved within the buffer."""
-    starts, stops = collection.extents(fill.rows)
-    places = np.zeros(len(fill.rows) + 1, np.int64)
-    np.cumsum(stops - starts, out=places[1:])
-    buffer = buffers.take(int(places[-1]))
-    in_file_order = np.argsort(fill.rows)
-    rows, spans = fill.rows[in_file_order], Spans(starts[in_file_order], stops[in_file_order], places[in_file_order])
-    tasks = []
-    for first, stop in pairwise(_task_edges(collection, rows, spans, threads)):
-        share = Spans(*(column[first:stop] for column in spans))
-        tasks.append(executor.submit(collection.read, rows[first:stop], share, buffer, cpus))
-    return _Filling(fill, buffer, places, tasks)
 
 
 def _task_edges(collection: Collection, rows: Rows, spans: Spans, threads: int) -> list[int]:
     """Cut ascending rows into tasks, where possible between rows that share no chunk and no read."""
     values_before = np.concatenate([[0], np.cumsum(spans.stops - spans.starts)])
     total = int(values_before[-1])
-    if collection.in_flight == 1:
-        n_tasks = min(threads, len(rows), 1 + total // _VALUES_IN_TASK)
-        return [task * len(rows) // n_tasks for task in range(n_tasks + 1)]
-
+    task_values = max(_LEAST_VALUES_IN_TASK, -(-total // threads))
+    most_values = max(_MOST_GROWTH * task_values, _LEAST_CHUNKS_IN_TASK * collection.most_chunk_values)
     clean_cuts = np.append(np.flatnonzero(~collection.share_chunks(rows, spans)) + 1, len(rows))
-    chosen = clean_cuts[np.searchsorted(values_before[clean_cuts], np.arange(_VALUES_IN_TASK, total, _VALUES_IN_TASK))]
-    most_values = _MOST_TASKS_IN_ONE * max(_VALUES_IN_TASK, collection.most_chunk_values)
+    chosen = clean_cuts[np.searchsorted(values_before[clean_cuts], np.arange(task_values, total, task_values))]
     edges = [0]
     for first, stop in pairwise(np.unique([0, *chosen, len(rows)]).tolist()):
         n_tasks = min(stop - first, max(1, math.ceil((values_before[stop] - values_before[first]) / most_values)))

@@ -1,6 +1,8 @@
 """Read rows of one file's matrix into a buffer, by the fastest route that the file allows."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.direct import hdf5, zarr
-from bench.direct.arrays import Access, Bands
+from bench.direct.arrays import Bands, Destination, Fetch
 from bench.direct.buffers import Buffer
 from bench.direct.gather import Spans, cut_at_chunks, gather, sort_columns
+from bench.direct.storage import Step
 from bench.io.anndata.groups import Node
 from bench.io.anndata.matrix import Matrix, Rows
 
@@ -36,8 +39,8 @@ class Reader(ABC):
     stored_bytes: int = 0
 
     @abstractmethod
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
-        """Copy ascending rows of the file into the buffer. `spans` are those of their values."""
+    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
+        """The steps that copy ascending rows of the file into the buffer. `spans` are those of their values."""
 
 
 class Sparse(Reader):
@@ -50,12 +53,16 @@ class Sparse(Reader):
         self.chunk_values = max(array.chunk_length if array.codec else 1 for array in (self._data, self._indices))
         self.stored_bytes = data.stored_bytes + indices.stored_bytes
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
-        self._data.copy(spans, buffer.values, 0, access)
-        unsorted = self._indices.copy(spans, buffer.indices, self._n_vars, access)
-        if unsorted:
-            with access.cpus:
+    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
+        columns = Destination(buffer.indices, limit=self._n_vars)
+
+        def sort_if_needed() -> None:
+            if columns.unsorted:
                 sort_columns(buffer.values, buffer.indices, spans.targets, spans.stops - spans.starts, self._n_vars)
+
+        yield from self._data.steps(spans, Destination(buffer.values), fetch)
+        yield from self._indices.steps(spans, columns, fetch)
+        yield Step(sort_if_needed)
 
 
 class Dense(Reader):
@@ -69,11 +76,11 @@ class Dense(Reader):
         self.chunk_values = height * n_vars if self.codec else 1
         self.stored_bytes = bands.stored_bytes
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
         starts = rows * self._width
         for band, column in zip(self._bands, range(0, self._n_vars, self._width), strict=True):
             band_spans = Spans(starts, starts + min(self._width, self._n_vars - column), spans.targets + column)
-            band.copy(band_spans, buffer.values, 0, access)
+            yield from band.steps(band_spans, Destination(buffer.values), fetch)
 
 
 class General(Reader):
@@ -83,7 +90,10 @@ class General(Reader):
         self._matrix = matrix
         self.chunk_values = max(1, _GENERAL_CHUNK_ROWS * matrix.n_values // matrix.shape[0])
 
-    def read(self, rows: Rows, spans: Spans, buffer: Buffer, access: Access) -> None:
+    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
+        yield Step(functools.partial(self._read, rows, spans, buffer))
+
+    def _read(self, rows: Rows, spans: Spans, buffer: Buffer) -> None:
         block = self._matrix.take(rows)
         if isinstance(block, np.ndarray):
             buffer.values.reshape(-1, block.shape[1])[spans.targets // block.shape[1]] = block

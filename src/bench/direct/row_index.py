@@ -16,7 +16,7 @@ class RowIndex:
     """Made from the lengths of `n_rows` rows, which come in pieces."""
 
     def __init__(self, n_rows: int, pieces: Iterable[NDArray[np.int64]]) -> None:
-        self._lengths: NDArray[Any] = np.empty(n_rows, np.uint16)
+        self._lengths: NDArray[Any] = np.zeros(n_rows + -n_rows % _STRIDE, np.uint16)
         done = 0
         for piece in pieces:
             if piece.max(initial=0) > np.iinfo(self._lengths.dtype).max:
@@ -27,8 +27,8 @@ class RowIndex:
 
     def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where these rows start and stop among all the values."""
-        starts = _starts(rows, self._lengths, self._kept_starts)
-        return starts, starts + self._lengths[rows].astype(np.int64)
+        extents: tuple[NDArray[np.int64], NDArray[np.int64]] = _extents(rows, self._lengths, self._kept_starts)
+        return extents
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
@@ -40,9 +40,13 @@ def _kept_starts(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
-def _starts(rows: Rows, lengths: NDArray[Any], kept: NDArray[np.int64]) -> NDArray[np.int64]:
-    starts = kept[rows // _STRIDE]
+def _extents(rows: Rows, lengths: NDArray[Any], kept: NDArray[np.int64]) -> tuple[Rows, Rows]:
+    starts, stops = np.empty_like(rows), np.empty_like(rows)
     for index, row in enumerate(rows):
-        for earlier in range(row - row % _STRIDE, row):
-            starts[index] += np.int64(lengths[earlier])
-    return starts
+        stride, within = divmod(row, _STRIDE)
+        near = lengths[stride * _STRIDE : (stride + 1) * _STRIDE]
+        start = kept[stride]
+        for earlier in range(_STRIDE):  # Always as many steps, which the CPU takes at once.
+            start += np.int64(near[earlier]) * (earlier < within)
+        starts[index], stops[index] = start, start + np.int64(near[within])
+    return starts, stops

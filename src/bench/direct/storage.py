@@ -1,191 +1,126 @@
-"""Where the stored bytes come from: a disk or a bucket. `mapping` has the third way, a memory map.
+"""How stored bytes reach the threads that copy them. `disk`, `bucket` and `cached` are the three kinds of storage.
 
-A read blocks its thread. Disks and buckets are fast only with many reads in flight, so many threads read at once.
-Unlike Linux's asynchronous interfaces, that also works on network file systems, in containers and on macOS.
+Disks and buckets are fast only with many reads in flight. So a copying thread starts reads well before it needs them,
+and a pool of other threads does nothing but wait for those. Unlike Linux's asynchronous interfaces, that also works on
+network file systems, in containers and on macOS.
 """
 
-import errno
-import functools
-import mmap
-import os
-import threading
-import time
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.direct.gather import UNWRITTEN
-from bench.io.remote import CONNECTIONS, is_remote, reaching
 
 type Numbers = NDArray[np.int64]
+type Raw = NDArray[np.uint8]
 
-_STAGING_BYTES = 2**21  # What one thread holds at once, unless a single chunk is larger.
-_MOST_OPEN_FILES = 64
-_RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)
+STEP_BYTES = 2**20  # The most that one step reads, unless a single chunk is larger.
 
 
-class Fetched(NamedTuple):
-    """The extents numbered `which`, at the byte `positions` in `raw`. They last until the thread fetches more."""
+class Extents(NamedTuple):
+    """Stretches of bytes in a file. One that starts at `UNWRITTEN` is not read."""
 
-    which: slice
-    raw: NDArray[np.uint8]
-    positions: Numbers
+    file: str
+    starts: Numbers
+    sizes: Numbers
+
+
+# Takes a slice of the extents, read-only memory that lasts until it returns, and the position of each of them there.
+type Use = Callable[[slice, Raw, Numbers], None]
+
+
+class Step(NamedTuple):
+    """Some work for a copying thread, whose read is under way and holds `n_bytes` of memory until `run` returns."""
+
+    run: Callable[[], None]
+    n_bytes: int = 0
 
 
 class Storage(Protocol):
-    """Gives bytes of files to any thread. `in_flight` is the number of threads that should ask at once."""
+    """Gives bytes of files to any thread. `in_flight` is how many steps it needs under way at once."""
 
     in_flight: int
 
-    def fetch(self, file: str, starts: Numbers, sizes: Numbers) -> Iterator[Fetched]:
-        """Yield these extents in order, some at a time. The start `UNWRITTEN` is given that as its position."""
+    def steps(self, extents: Extents, use: Use, waiters: Executor | None) -> Iterator[Step]:
+        """Steps that `use` the extents, to be run in order. Each one's read starts in `waiters` as it is yielded."""
 
 
-class _Staged(ABC):
-    """A storage that copies extents into memory. Those with at most `_most_gap` bytes between them share a read."""
+class Staged(ABC):
+    """A storage that copies extents into memory.
 
-    _most_gap: int
-    _alignment: int
+    Extents with at most `most_gap` bytes between them share a read, which starts at a multiple of `alignment`.
+    A step makes up to `most_reads` of them, one after the other.
+    """
 
-    def fetch(self, file: str, starts: Numbers, sizes: Numbers) -> Iterator[Fetched]:
+    in_flight: int
+    most_gap: int
+    alignment: int
+    most_reads: int
+
+    def steps(self, extents: Extents, use: Use, waiters: Executor | None) -> Iterator[Step]:
+        """Without `waiters`, each step makes its read when it is run."""
+        file, starts, sizes = extents
         done = 0
         while done < len(starts):
-            reads, positions = _join_extents(starts[done:], sizes[done:], self._most_gap, self._alignment)
-            raw = self._read_all(file, reads.tolist()) if len(reads) else b""
+            reads, positions = _join(starts[done:], sizes[done:], self.most_gap, self.alignment, self.most_reads)
+            start, stop, place = reads[-1].tolist() if len(reads) else (0, 0, 0)
+            n_bytes = place + stop - start
+            wait: Callable[[], Raw] = partial(self._read_all, file, reads, n_bytes)
+            if waiters:
+                wait = waiters.submit(wait).result
             which = slice(done, done + len(positions))
-            yield Fetched(which, np.frombuffer(memoryview(raw).toreadonly(), np.uint8), positions)
+            yield Step(partial(self._finish, wait, use, which, positions), n_bytes)
             done = which.stop
 
+    def read(self, file: str, starts: Numbers | list[int], size: int) -> bytes:
+        """So many bytes from each start, joined."""
+        pieces: list[bytes] = []
+
+        def keep(_: slice, raw: Raw, positions: Numbers) -> None:
+            pieces.extend(raw[position : position + size].tobytes() for position in positions.tolist())
+
+        for step in self.steps(Extents(file, np.array(starts, np.int64), np.full(len(starts), size)), keep, None):
+            step.run()
+        return b"".join(pieces)
+
+    def _finish(self, wait: Callable[[], Raw], use: Use, which: slice, positions: Numbers) -> None:
+        memory = wait()
+        use(which, np.frombuffer(memory.data.toreadonly(), np.uint8), positions)
+        self._give_back(memory)
+
     @abstractmethod
-    def _read_all(self, file: str, reads: list[list[int]]) -> bytes | memoryview:
+    def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
         """Memory that holds each read's bytes. A read is its start and stop in the file, and its place in memory."""
 
-
-class Disk(_Staged):
-    """Reads local files. With `direct_io` it bypasses the page cache, for as long as the file system allows that."""
-
-    in_flight = 32
-    _most_gap = 2**14
-    _alignment = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
-
-    def __init__(self, direct_io: bool) -> None:
-        self.direct_io = direct_io and hasattr(os, "O_DIRECT")
-        self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
-        self._thread = threading.local()
-
-    def _read_all(self, file: str, reads: list[list[int]]) -> memoryview:
-        start, stop, place = reads[-1]
-        memory = self._staging(place + stop - start + self._alignment)
-        direct_io = self.direct_io
-        try:
-            opened = self._open(file, direct_io)
-            for start, stop, place in reads:
-                whole_blocks = stop - start + (start - stop) % self._alignment
-                opened.read_into(memory[place : place + whole_blocks], start, least=stop - start)
-        except OSError as error:
-            if not direct_io or error.errno != errno.EINVAL:
-                raise
-            self.direct_io = False
-            return self._read_all(file, reads)
-        return memory
-
-    def _staging(self, size: int) -> memoryview:
-        """Aligned memory. A thread uses the same again and again, unless it needs more than usual."""
-        if size > _STAGING_BYTES:
-            return _fresh_memory(size)
-        if not hasattr(self._thread, "memory"):
-            self._thread.memory = _fresh_memory(_STAGING_BYTES)
-        memory: memoryview = self._thread.memory
-        return memory
-
-
-class Bucket(_Staged):
-    """Reads URLs with ranged requests, through fsspec. A request that fails or comes back short is tried again."""
-
-    in_flight = CONNECTIONS
-    _most_gap = 2**17
-    _alignment = 1
-
-    def __init__(self, url: Any) -> None:
-        self._files = url.fs
-
-    def _read_all(self, file: str, reads: list[list[int]]) -> bytes:
-        with reaching(file):
-            return b"".join(self._read_with_retries(file, start, stop) for start, stop, _ in reads)
-
-    def _read_with_retries(self, file: str, start: int, stop: int) -> bytes:
-        for seconds in _RETRY_PAUSES_SECONDS:
-            try:
-                return self._read(file, start, stop)
-            except (FileNotFoundError, PermissionError):
-                raise
-            except Exception:  # Each file system has types of its own for a dropped connection.
-                time.sleep(seconds)
-        return self._read(file, start, stop)
-
-    def _read(self, file: str, start: int, stop: int) -> bytes:
-        content: bytes = self._files.cat_file(file, start=start, end=stop)
-        if len(content) != stop - start:
-            raise OSError(f"{len(content)} bytes came in place of {stop - start}")
-        return content
-
-
-def plain_storage(path: Path) -> Disk | Bucket:
-    """A storage for the small reads that find where a file's chunks lie."""
-    return Bucket(path) if is_remote(path) else Disk(direct_io=False)
-
-
-class _OpenFile:
-    """A descriptor that stays open for as long as any thread refers to it."""
-
-    def __init__(self, name: str, direct_io: bool) -> None:
-        self._descriptor = os.open(name, os.O_RDONLY | (os.O_DIRECT if direct_io else 0))
-        weakref.finalize(self, os.close, self._descriptor)
-        if hasattr(os, "posix_fadvise"):  # Each read is exactly what is needed, so reading ahead would be waste.
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-
-    def read_into(self, memory: memoryview, start: int, least: int) -> None:
-        """Fill at least `least` bytes of the memory. A file system may give fewer than were asked for."""
-        done = 0
-        while done < least:
-            count = os.preadv(self._descriptor, [memory[done:]], start + done)
-            if not count:
-                raise EOFError(f"it ends before byte {start + least}")
-            done += count
-
-
-def _fresh_memory(size: int) -> memoryview:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # The kernel pins a huge page for a read much sooner than many small ones.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    def _give_back(self, memory: Raw) -> None:  # noqa: B027
+        """Take back memory that `_read_all` gave. By default it is simply dropped."""
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
-def _join_extents(starts: Numbers, sizes: Numbers, most_gap: int, alignment: int) -> tuple[Numbers, Numbers]:
-    """Plan the reads of as many of the extents as fit a thread's memory, and at least one.
+def _join(starts: Numbers, sizes: Numbers, most_gap: int, alignment: int, most_reads: int) -> tuple[Numbers, Numbers]:
+    """Plan the reads of as many of the extents as fit one step, and at least one.
 
     Returns each read's start, stop and place in memory, and the position of each of those extents there.
     """
-    reads = np.empty((len(starts), 3), np.int64)
-    positions = np.full(len(starts), UNWRITTEN, np.int64)
+    reads = np.empty((most_reads, 3), np.int64)
+    positions = np.empty(len(starts), np.int64)
     n_reads = start = stop = place = 0
     for index in range(len(starts)):
         if starts[index] == UNWRITTEN:
+            positions[index] = UNWRITTEN
             continue
         joins = n_reads > 0 and stop <= starts[index] <= stop + most_gap
         if not joins:
             place += stop - start + (start - stop) % alignment
             start = starts[index] - starts[index] % alignment
         stop = starts[index] + sizes[index]
-        if n_reads and place + stop - start + alignment > _STAGING_BYTES:
+        if n_reads and (place + stop - start > STEP_BYTES or (not joins and n_reads == most_reads)):
             return reads[:n_reads], positions[:index]
         if not joins:
             n_reads += 1

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import zarr
 from numcodecs import CRC32C
 
 from bench.direct.arrays import Array, Bands, fill_of
+from bench.direct.bucket import plain_storage
 from bench.direct.gather import UNWRITTEN
-from bench.direct.storage import Numbers, plain_storage
+from bench.direct.storage import Extents, Numbers
 from bench.io.disk import file_sizes
 
 _COMPRESSORS = {"blosc", "zstd", "gzip", "zlib"}
@@ -43,7 +45,7 @@ def bands(array: Any, path: Path) -> Bands | None:
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
     codec = codecs[0].replace("zlib", "gzip") if codecs else None
     located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
-    arrays = [Array(chunks, math.prod(array.chunks), fill, codec) for chunks in located]
+    arrays = [Array(chunks, math.prod(array.chunks), fill, codec, only_blosc=codec == "blosc") for chunks in located]
     return Bands(arrays, sum(files.sizes.values()))
 
 
@@ -74,23 +76,26 @@ class _Files:
         self.sizes = file_sizes(folder)
         self.chunks_in_file = (*map(operator.floordiv, array.shards or array.chunks, array.chunks), 1)[:2]
 
+    def read_indexes(self, places: list[tuple[int, int]]) -> None:
+        """Read together those indexes that are not known yet, of the shards at these places in the grid of files."""
+        keys = [self._key_of(place[: self._ndim]) for place in places] if self._sharded else []
+        if missing := [key for key in keys if key in self.sizes and key not in self._indexes]:
+            with ThreadPoolExecutor(self._storage.in_flight) as pool:
+                self._indexes |= dict(zip(missing, pool.map(self._read_index, missing), strict=True))
+
     def index(self, row: int, column: int) -> tuple[str, Numbers]:
         """The file at this place in the grid of files, and an offset and a size for each row and column of chunks."""
         key = self._key_of((row, column)[: self._ndim])
         file = f"{self._folder}/{key}"
         if key not in self.sizes:
             return file, np.full((*self.chunks_in_file, 2), UNWRITTEN)
-        if not self._sharded:
-            return file, np.array([[[0, self.sizes[key]]]])
-        if key not in self._indexes:
-            self._indexes[key] = self._read_index(file, self.sizes[key])
-        return file, self._indexes[key]
+        return file, self._indexes[key] if self._sharded else np.array([[[0, self.sizes[key]]]])
 
-    def _read_index(self, file: str, size: int) -> Numbers:
+    def _read_index(self, key: str) -> Numbers:
+        file, size = f"{self._folder}/{key}", self.sizes[key]
         index_bytes = _INDEX_ENTRY_BYTES * math.prod(self.chunks_in_file) + _CHECKSUM_BYTES
         start = 0 if self._index_first else max(0, size - index_bytes)
-        [(_, raw, [position])] = self._storage.fetch(file, np.array([start]), np.array([index_bytes]))
-        checked = CRC32C(location="end").decode(raw[position : position + index_bytes].tobytes())
+        checked = CRC32C(location="end").decode(self._storage.read(file, [start], index_bytes))
         # An absent chunk has all bits set, which as a signed number is `UNWRITTEN`.
         index = np.frombuffer(checked, "<i8").reshape(*self.chunks_in_file, 2)
         offsets, sizes = index[index[..., 0] != UNWRITTEN].T
@@ -111,11 +116,15 @@ class _Chunks:
     def per_file(self) -> int:
         return int(self.files.chunks_in_file[0])
 
-    def locate(self, chunks: Numbers) -> tuple[str, Numbers, Numbers]:
+    def expect(self, chunks: Numbers) -> None:
+        column = self.band // self.files.chunks_in_file[1]
+        self.files.read_indexes([(chunk // self.per_file, column) for chunk in chunks.tolist()])
+
+    def locate(self, chunks: Numbers) -> Extents:
         column, band_in_file = divmod(self.band, self.files.chunks_in_file[1])
         file, index = self.files.index(int(chunks[0]) // self.per_file, column)
         offsets, sizes = index[chunks % self.per_file, band_in_file].T.copy()
-        return file, offsets, sizes
+        return Extents(file, offsets, sizes)
 
     def decoders(self, chunk: int) -> tuple[str, ...]:
         return self.codecs

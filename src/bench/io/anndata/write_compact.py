@@ -99,12 +99,15 @@ def _appender(
 ) -> Appender:
     chunk = max(1, _CHUNK_VALUES // math.prod(row_shape))
     shard = chunk * max(1, shard_values // (chunk * math.prod(row_shape)))
-    array = group.create_array(
-        name,
-        shape=(0, *row_shape),
-        dtype=str if dtype == TEXT else dtype,
-        chunks=(chunk, *row_shape),
-        shards=(shard, *row_shape),
-        compressors=_CODEC,
-    )
+    # zarrs 0.2 would put a shard's chunks in the order in which its threads finish them. In their own order, a block
+    # of rows is one read.
+    with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
+        array = group.create_array(
+            name,
+            shape=(0, *row_shape),
+            dtype=str if dtype == TEXT else dtype,
+            chunks=(chunk, *row_shape),
+            shards=(shard, *row_shape),
+            compressors=_CODEC,
+        )
     return Appender(array)

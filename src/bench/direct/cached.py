@@ -1,4 +1,4 @@
-"""The storage for uncompressed files that stay in the page cache: memory maps, from which rows are copied directly."""
+"""The storage for files that will stay in the page cache, once they have been read."""
 
 import ctypes
 import functools
@@ -8,12 +8,14 @@ import resource
 import signal
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from pathlib import Path
 
 import numpy as np
 
+from bench.direct.disk import Disk
 from bench.direct.gather import UNWRITTEN
-from bench.direct.storage import Fetched, Numbers
+from bench.direct.storage import Extents, Numbers, Step, Use
 
 _MOST_READAHEAD_BYTES = 2**17  # Linux may cut a longer request short.
 _MAP_FIXED = 0x10  # On Linux and macOS. Python's mmap lacks it.
@@ -33,30 +35,40 @@ class _Mapping:
         self.raw = np.frombuffer(mapping, np.uint8)
         self.lost = False
 
+    def lend(self, use: Use, starts: Numbers) -> None:
+        _thread.mapping = self
+        try:
+            use(slice(0, len(starts)), self.raw, starts)
+        finally:
+            _thread.mapping = None
+        if self.lost:
+            raise OSError("it was cut short, or its disk failed")
 
-class Mapped:
-    """Gives the bytes of the files that were added, without copying them."""
 
-    in_flight = 1  # The kernel keeps the reads in flight.
+class Cached:
+    """Reads through the page cache. The bytes of a file that was given to `map` are not copied at all."""
+
+    in_flight = 1  # The kernel is told of all reads at once, and keeps them in flight.
 
     def __init__(self) -> None:
         self._mappings: dict[str, _Mapping] = {}
-        self._cold = True  # Whether the latest copy went to the disk, so that the next probably will.
+        self._unmapped = Disk(direct_io=False)
+        self._cold = True  # Whether the latest steps went to the disk, so that the next probably will.
 
-    def add(self, path: Path) -> None:
+    def map(self, path: Path) -> None:
         _survive_bus_errors()
         self._mappings[str(path)] = _Mapping(path)
 
-    def fetch(self, file: str, starts: Numbers, sizes: Numbers) -> Iterator[Fetched]:
+    def steps(self, extents: Extents, use: Use, waiters: Executor | None) -> Iterator[Step]:
         reads_before = _disk_reads()
-        if self._cold:  # Announcing reads costs more than copying cached rows does.
-            written = starts != UNWRITTEN
+        file, starts, sizes = extents
+        # Announcing reads costs more than copying cached rows does.
+        if self._cold and (written := starts != UNWRITTEN).any():
             _announce(file, starts[written].tolist(), sizes[written].tolist())
-        mapping = _thread.mapping = self._mappings[file]
-        yield Fetched(slice(0, len(starts)), mapping.raw, starts)
-        _thread.mapping = None
-        if mapping.lost:
-            raise OSError("it was cut short, or its disk failed")
+        if mapping := self._mappings.get(file):
+            yield Step(functools.partial(mapping.lend, use, starts))
+        else:
+            yield from self._unmapped.steps(extents, use, None)
         self._cold = _disk_reads() > reads_before
 
 
