@@ -28,6 +28,7 @@ class Buffers:
             self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
         self._index_dtype = np.dtype(np.uint16 if narrow and source.shape[1] <= 2**16 else np.int32)
         self._sparse = source.sparse
+        self.pinned = pinned
         self._pool = Pool(pinned)
 
     def take(self, count: int) -> Buffer:

@@ -67,9 +67,8 @@ class Collection:
             direct_io = stored_bytes > _CACHED_SHARE * host.limits().memory_bytes
         self._disk = Disk(direct_io) if direct_io else None
         self._cached = Cached()
-        self._storages: list[Storage] = [
-            Bucket(path) if is_remote(path) else self._disk or self._cached for path in self.source.paths
-        ]
+        local: Storage = self._disk or self._cached
+        self._storages = [Bucket(path) if is_remote(path) else local for path in self.source.paths]
         self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
         self.in_flight = max(storage.in_flight for storage in self._storages)
 
@@ -126,7 +125,7 @@ class Collection:
 
     def steps(self, rows: Rows, spans: Spans, buffer: Buffer, waiters: Executor) -> Iterator[tuple[Path, Step]]:
         """The steps that copy ascending rows into the buffer, each with its file. `spans` are the rows' extents."""
-        cuts = np.searchsorted(rows, self._first_rows)
+        cuts = np.asarray(np.searchsorted(rows, self._first_rows))
         for file in np.flatnonzero(np.diff(cuts)).tolist():
             in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
             own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])

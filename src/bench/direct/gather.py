@@ -118,13 +118,10 @@ def gather(
     unsorted = False
     for index in range(len(segments)):
         ahead = min(index + _SEGMENTS_AHEAD, last)
-        count, place = segments[ahead]["count"], segments[ahead]["target"]
-        _prefetch_ends(
-            raw_address + positions[ahead],
-            count * fill.itemsize,
-            out_address + place * out.itemsize,
-            count * out.itemsize,
-        )
+        source_ahead = raw_address + positions[ahead]
+        target_ahead = out_address + segments[ahead]["target"] * out.itemsize
+        count = segments[ahead]["count"]
+        _prefetch_ends(source_ahead, count * fill.itemsize, target_ahead, count * out.itemsize)
         count, place = segments[index]["count"], segments[index]["target"]
         target = out[place : place + count]
         if positions[index] == UNWRITTEN:

@@ -90,12 +90,15 @@ class _Threads:
 def read_batches(collection: Collection, fills: Iterable[Fill], buffers: Buffers, threads: int) -> Generator[Batch]:
     """Batches on the host, as views of the buffers. Closing the generator ends its threads."""
     unfinished: list[Batch] = []  # The pieces of a batch that lies in several buffers.
+    # The consumer still holds a buffer's last batch when the buffer is wanted again. So that two buffers do and not
+    # three, that batch is copied, but only where the disk sets the rate and a GPU's copies hold no further batches.
+    copy_last = collection.in_flight > 1 and not buffers.pinned
     with closing(_Threads(collection, threads)) as team:
         ready: Iterator[Batch] = iter(())
         for fill in fills:
             filling = team.start_filling(fill, buffers)
             yield from ready
-            ready = _batches(collection, filling, unfinished)
+            ready = _batches(collection, filling, unfinished, copy_last)
         yield from ready
 
 
@@ -114,15 +117,16 @@ def _task_edges(collection: Collection, rows: Rows, spans: Spans, threads: int) 
     return edges
 
 
-def _batches(collection: Collection, filling: _Filling, unfinished: list[Batch]) -> Iterator[Batch]:
+def _batches(collection: Collection, filling: _Filling, unfinished: list[Batch], copy_last: bool) -> Iterator[Batch]:
     """Wait until the buffer is full, and give its batches. The piece of one that goes on is left in `unfinished`."""
     fill = filling.fill
     for task in filling.tasks:
         task.result()
     collection.check_unchanged(remote_too=False)
     for start, stop in pairwise(fill.edges):
-        batch = _view(collection, filling, start, stop)
-        if stop == len(fill.rows) and not fill.ends_batch:
+        is_last = stop == len(fill.rows)
+        batch = _batch(collection, filling, start, stop, copy=is_last and copy_last and start > 0)
+        if is_last and not fill.ends_batch:
             unfinished.append(batch)
         elif unfinished:
             batch = _joined([*unfinished, batch])
@@ -132,19 +136,19 @@ def _batches(collection: Collection, filling: _Filling, unfinished: list[Batch])
             yield batch
 
 
-def _view(collection: Collection, filling: _Filling, start: int, stop: int) -> Batch:
-    """These rows of a buffer, as a batch."""
+def _batch(collection: Collection, filling: _Filling, start: int, stop: int, *, copy: bool) -> Batch:
+    """These rows of a buffer, as a view of it unless they are to be copied."""
     source, buffer, places = collection.source, filling.buffer, filling.places
     rows = filling.fill.rows[start:stop]
     shape = (len(rows), source.shape[1])
     span = slice(places[start], places[stop])
-    values = torch.from_numpy(buffer.values[span])
+    values, indices = (torch.from_numpy(array[span].copy() if copy else array[span]) for array in buffer)
     labels = None if source.labels is None else source.labels.codes[rows].astype(np.int64)
     if not source.sparse:
         return Batch(values.view(shape), rows, labels)
     index_type = np.int32 if span.stop - span.start < 2**31 else np.int64
     indptr = torch.from_numpy((places[start : stop + 1] - span.start).astype(index_type))
-    return Batch(Csr(indptr, torch.from_numpy(buffer.indices[span]), values, shape), rows, labels)
+    return Batch(Csr(indptr, indices, values, shape), rows, labels)
 
 
 def _joined(pieces: list[Batch]) -> Batch:
