@@ -1,13 +1,20 @@
 """Against a real S3 server. Each command has a process of its own, since libraries keep their first connection."""
 
+import uuid
 from pathlib import Path
 
+import fsspec
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 
+from bench.contracts import InputError
+from bench.direct import DirectLoader, bucket
 from support import QUICK, counts, free_port, need_deeplake, until, write
-from support.s3 import SECRET, running_s3
+from support.formats import KINDS, in_order, random_case, write_as
+from support.proxy import proxy_to
+from support.s3 import KEY, SECRET, running_s3
 
 BRIEF = ["repeats=1", "n_samples=-1", "workload.warmup_seconds=0", "batch_size=64"]
 
@@ -19,7 +26,7 @@ def s3(tmp_path_factory):
         for suffix in ("h5ad", "zarr"):
             x, kinds = sp.csr_matrix(counts(200, 50)), pd.Categorical(["a", "b"] * 100)
             files.put(str(write(folder / f"a.{suffix}", x, kind=kinds)), f"atlas/{suffix}/a.{suffix}", recursive=True)
-        yield server, environment
+        yield server, environment, files
 
 
 def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_which(s3, launch):
@@ -41,11 +48,11 @@ def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_whi
 
 def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
     need_deeplake()
-    loaders = "loader=annbatch,scdataset,mapped_collection,tiledb_ml,deeplake"
+    loaders = "loader=direct,annbatch,scdataset,mapped_collection,tiledb_ml,deeplake"
     outcome = launch(
         *QUICK, "dataset.n_obs=300", "batch_size=64", loaders, "store_url=s3://atlas/stores", "-m", **s3[1]
     ).finish()
-    for result in outcome.all_ok(5):
+    for result in outcome.all_ok(6):
         assert result["conditions"]["streamed"]
         assert result["metrics"]["host_network_mb"] > 0
 
@@ -64,6 +71,55 @@ def test_what_cannot_be_reached_is_refused_without_a_secret(s3, launch, path, ch
     outcome = launch("dataset=files", f"dataset.path={path}", **(s3[1] | changes)).finish()
     assert outcome.refused(words)
     assert SECRET not in outcome.out + outcome.err
+
+
+@pytest.fixture(scope="module")
+def proxy(s3):
+    """A proxy to the server, through which this process reaches s3://."""
+    keys = {"key": KEY, "secret": SECRET, "skip_instance_cache": True}
+    with proxy_to(s3[1]["AWS_ENDPOINT_URL"]) as proxy, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(fsspec.config.conf, "s3", keys | {"endpoint_url": proxy.endpoint})
+        yield proxy
+
+
+def upload(s3, path):
+    url = f"s3://atlas/{uuid.uuid4().hex}/{path.name}"
+    s3[2].put(str(path), url, recursive=True)
+    return url
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:These files are compressed in chunks")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_route_of_direct_equals_anndata_in_a_bucket(s3, proxy, kind):
+    paths, expected, arguments = random_case(".", kind, seed=0)
+    loader = DirectLoader([upload(s3, path) for path in paths], **arguments)
+    np.testing.assert_array_equal(in_order(loader), expected)
+    assert set(loader.routes) == {KINDS[kind][2].replace("mmap", "pread")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["chunked", "sharded blosc"])
+def test_direct_gives_right_rows_through_dropped_connections_or_names_the_file(s3, proxy, kind, monkeypatch):
+    x = counts(400, 300)
+    url = upload(s3, write_as(".", "far", kind, sp.csr_matrix(x), chunk=(20_000,)))
+    loader = DirectLoader(url, 100)
+    proxy.drops = 3
+    assert np.array_equal(in_order(loader), x)
+    assert proxy.drops <= 0
+    monkeypatch.setattr(bucket, "_RETRY_PAUSES_SECONDS", (0, 0))
+    s3[2].rm(url, recursive=True)
+    with pytest.raises(InputError, match=url):
+        list(loader)
+
+
+@pytest.mark.slow
+def test_direct_notices_an_object_that_was_replaced(s3, proxy):
+    url = upload(s3, write(Path("a.h5ad"), counts()))
+    loader = DirectLoader(url)
+    s3[2].put(write("b.h5ad", counts(seed=1)), url)
+    with pytest.raises(InputError, match="has changed"):
+        list(loader)
 
 
 def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):

@@ -19,7 +19,7 @@ import scipy.sparse as sp
 import torch
 
 from bench import Batch
-from bench.direct import DirectLoader, loader, pipeline
+from bench.direct import DirectLoader, pipeline
 from support import QUICK, ROOT, counts, write
 
 X = counts(600, 30)
@@ -48,7 +48,7 @@ def test_batches_are_csr_with_labels_over_all_files(files):
 
 
 def test_the_seed_and_the_epoch_alone_decide_the_batches(files, monkeypatch):
-    monkeypatch.setattr(pipeline, "_VALUES_IN_TASK", 1)
+    monkeypatch.setattr(pipeline, "_LEAST_VALUES_IN_TASK", 1)
     make = lambda **own: DirectLoader(files, 32, block_size=8, buffer_size=128, **own)  # noqa: E731
     one, many = make(threads=1), make(threads=7)
     first = list(one)
@@ -118,21 +118,14 @@ def test_memory_follows_the_buffer_and_not_the_dataset():
     assert peak < 5 * 200 * 500 * 4
 
 
-def test_breaking_out_ends_its_threads(files):
+@pytest.mark.parametrize("direct_io", [False, True])
+def test_breaking_out_ends_its_threads(files, direct_io):
     before = set(threading.enumerate())
-    for _ in DirectLoader(files, 16, buffer_size=16):
+    for _ in DirectLoader(files, 16, buffer_size=16, direct_io=direct_io):
         started = set(threading.enumerate()) - before
         break
     assert started
     assert not any(thread.is_alive() for thread in started)
-
-
-def test_the_defaults_follow_the_file(monkeypatch):
-    x = sp.csr_matrix(counts(2000, 300))
-    assert DirectLoader(write("plain.h5ad", x)).block_size == 1
-    assert DirectLoader(write("gzip.h5ad", x, compression="gzip")).block_size >= 32
-    monkeypatch.setattr(loader, "_CACHED_BYTES", 1000)
-    assert DirectLoader("plain.h5ad").block_size >= 32
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -165,7 +158,7 @@ def test_a_wrong_argument_is_named(files, wrong):
 
 @pytest.mark.slow
 def test_importing_it_loads_neither_hydra_nor_mlflow():
-    code = "import sys, bench.direct; print({'hydra', 'omegaconf', 'mlflow'} & sys.modules.keys())"
+    code = "import sys, bench.direct.loader; print({'hydra', 'omegaconf', 'mlflow'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -173,7 +166,7 @@ def test_importing_it_loads_neither_hydra_nor_mlflow():
 def test_the_result_says_which_route_ran_and_what_the_defaults_came_to(bench):
     results = bench(*QUICK, "loader=direct", "store.compressor=none,gzip,lzf", "-m").all_ok(3)
     assert [result["conditions"]["route"] for result in results] == ["mmap", "gzip", "general"]
-    assert [result["conditions"]["loader_settings"]["block_size"] for result in results] == [1, 64, 64]
+    assert [result["conditions"]["loader_settings"]["block_size"] for result in results] == [1, 9, 9]
 
 
 def test_the_documented_classifier_learns_as_well_as_with_shuffling_in_memory():

@@ -7,7 +7,13 @@ from bench.direct.plan import Plan
 
 
 def batches(plan, epoch=0, rank=0, skip=0):
-    return [rows.tolist() for fill in plan.fills(epoch, rank, skip) for rows in np.split(fill.rows, fill.edges[1:-1])]
+    found, unfinished = [], []
+    for fill in plan.fills(epoch, rank, skip):
+        pieces = [rows.tolist() for rows in np.split(fill.rows, fill.edges[1:-1])]
+        pieces[0] = unfinished + pieces[0]
+        unfinished = [] if fill.ends_batch else pieces.pop()
+        found += pieces
+    return found
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -20,9 +26,13 @@ def batches(plan, epoch=0, rank=0, skip=0):
     drop_last=st.booleans(),
     world_size=st.integers(1, 4),
     skip=st.integers(0, 12),
+    cuts=st.none() | st.sets(st.integers(1, 70), max_size=3),
 )
-def test_ranks_get_equally_many_batches_of_distinct_rows_and_can_resume(skip, **sizes):
+def test_ranks_get_equally_many_batches_of_distinct_rows_and_can_resume(skip, cuts, **sizes):
     assume(sizes["n_obs"] >= sizes["world_size"])
+    if cuts is not None:
+        edges = [0, *sorted(cut for cut in cuts if cut < sizes["n_obs"]), sizes["n_obs"]]
+        sizes["file_rows"] = tuple(np.diff(edges).tolist())
     plan = Plan(seed=0, **sizes)
     shards = [batches(plan, rank=rank) for rank in range(sizes["world_size"])]
     rows = [row for shard in shards for batch in shard for row in batch]

@@ -4,6 +4,8 @@ import importlib.util
 import json
 import os
 import socket
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +94,12 @@ def need(present, what):
 def need_module(name):
     """Import it, or skip the test module that asks, but never in CI."""
     return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
+def need_disk():
+    """Skip unless the current folder is on a disk, whose pages can be evicted."""
+    if sys.platform != "linux" or subprocess.check_output(["stat", "-fc%T", "."], text=True).strip() == "tmpfs":
+        pytest.skip("needs a temporary folder on a disk")
 
 
 def need_isolation():

@@ -9,7 +9,7 @@ import pytest
 
 from bench import Unsupported, host
 from bench.trial import page_cache
-from support import QUICK, runs_of
+from support import QUICK, need_disk, runs_of
 from support.planning import planned
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -22,18 +22,16 @@ def test_the_memory_of_workers_counts(mine):
     assert run.data.metrics["monitor/memory_mb"] > 540
 
 
-def test_a_cold_epoch_reads_the_store_from_disk_and_a_warm_one_nothing(bench, tmp_path):
-    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
-        pytest.skip("needs a temporary folder on a disk")
+def test_a_cold_epoch_reads_the_store_from_disk_and_a_warm_one_nothing(bench):
+    need_disk()
     cold, warm = bench(*QUICK, "dataset.n_obs=30000", "loader=scdataset", "page_cache=cold,warm", "-m").all_ok(2)
     assert [result["conditions"]["page_cache"] for result in (cold, warm)] == ["cold", "warm"]
     assert cold["metrics"]["disk_read_mb"] == pytest.approx(cold["metrics"]["store_size_mb"], rel=0.2)
     assert warm["metrics"]["disk_read_mb"] < 0.02 * warm["metrics"]["store_size_mb"]
 
 
-def test_a_loader_that_maps_its_files_is_cold_in_every_epoch_and_gets_the_hosts_limits(bench, tmp_path):
-    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
-        pytest.skip("needs a temporary folder on a disk")
+def test_a_loader_that_maps_its_files_is_cold_in_every_epoch_and_gets_the_hosts_limits(bench):
+    need_disk()
     command = ["dataset.n_obs=8000", "loader=direct", "page_cache=cold", "n_samples=24000", "hydra.run.dir=out"]
     outcome = bench(*QUICK[1:], *command)
     metrics = outcome.all_ok(1)[0]["metrics"]

@@ -10,4 +10,7 @@ grids:
   - loader: annbatch
     store: zarr_shuffled,zarr_compact
     loader.chunk_size: 512,2048
-    +hydra.job.env_set.ZARR_ASYNC__CONCURRENCY: 10,64
+  - loader: annbatch
+    store: zarr_shuffled,zarr_compact
+    loader.chunk_size: 512,2048
+    +hydra.job.env_set.ZARR_ASYNC__CONCURRENCY: 64

@@ -17,9 +17,10 @@ class Bucket(Staged):
     """Reads with ranged requests, through fsspec. A request that fails or comes back short is tried again."""
 
     in_flight = CONNECTIONS
-    most_gap = 2**18
+    most_gap = 2**19
     alignment = 1
     most_reads = 1
+    step_bytes = 2**23
 
     def __init__(self, url: Any) -> None:
         self._files = url.fs

@@ -9,7 +9,7 @@ from collections import deque
 import numba
 import numpy as np
 
-from bench.direct.storage import STEP_BYTES, Numbers, Raw, Staged
+from bench.direct.storage import Numbers, Raw, Staged
 
 _BLOCK_BYTES = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
 _STEPS_IN_SLAB = 8  # NumPy puts such an array in huge pages, which the kernel pins for a read far sooner.
@@ -23,6 +23,7 @@ class Disk(Staged):
     most_gap = 2**14
     alignment = _BLOCK_BYTES
     most_reads = 64
+    step_bytes = 2**20
 
     def __init__(self, direct_io: bool) -> None:
         self.direct_io = direct_io and hasattr(os, "O_DIRECT")
@@ -43,17 +44,17 @@ class Disk(Staged):
         return memory
 
     def _take(self, n_bytes: int) -> Raw:
-        if n_bytes > STEP_BYTES:
+        if n_bytes > self.step_bytes:
             return _aligned_memory(n_bytes + -n_bytes % _BLOCK_BYTES)
         try:
             return self._free.pop()
         except IndexError:
-            taken, *others = _aligned_memory(_STEPS_IN_SLAB * STEP_BYTES).reshape(_STEPS_IN_SLAB, -1)
+            taken, *others = _aligned_memory(_STEPS_IN_SLAB * self.step_bytes).reshape(_STEPS_IN_SLAB, -1)
             self._free.extend(others)
             return np.asarray(taken)
 
     def _give_back(self, memory: Raw) -> None:
-        if len(memory) == STEP_BYTES:
+        if len(memory) == self.step_bytes:
             self._free.append(memory)
 
 

@@ -10,13 +10,14 @@ _GROWN_BUFFER_BYTES = 3 * 2**26  # but may grow to this so that its blocks can b
 _TALL_BUFFER_BYTES = 2**30  # and to this so that it holds one row of dense chunks.
 
 _BLOCKS_IN_DATASET = 2**16  # Small datasets are cached, and need no blocks. The larger one is, the more they save.
-_DISK_BLOCK_BYTES, _BUCKET_BLOCK_BYTES = 2**19, 2**23  # Larger blocks than these are hardly quicker to read.
+_DISK_BLOCK_BYTES, _BUCKET_BLOCK_BYTES = 2**19, 2**25  # Larger blocks than these are hardly quicker to read.
 _CHUNKS_IN_BLOCK = 8  # A block starts and ends inside chunks, so that about one more than it holds is decoded.
 _MOST_BLOCKS_IN_CHUNK = 3  # With smaller blocks, each value would be decoded over four times in an epoch.
 
 # A buffer that holds both of these numbers of blocks gives a `mixing` of 0.95 or more.
-_LEAST_BLOCKS, _BLOCKS_FOR_A_BATCH_ROW = 320, 0.625
-_LEAST_SHUFFLED_BLOCKS = 32  # Of files that were shuffled when they were written. It keeps epochs from repeating.
+_LEAST_BLOCKS, _BLOCKS_FOR_A_BATCH_ROW = 512, 0.625
+# A block of a file that was shuffled when it was written counts as many. Enough of them keep epochs from repeating.
+_SOURCES_IN_SHUFFLED_BLOCK, _LEAST_SHUFFLED_BLOCKS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def default_sizes(layout: Layout, batch_size: int, world_size: int, buffer_rows:
     """
     least_blocks = max(_LEAST_BLOCKS, math.ceil(_BLOCKS_FOR_A_BATCH_ROW * batch_size))
     if layout.shuffled:
-        least_blocks = _LEAST_SHUFFLED_BLOCKS
+        least_blocks = max(_LEAST_SHUFFLED_BLOCKS, least_blocks // _SOURCES_IN_SHUFFLED_BLOCK)
     quick_bytes = min(_DISK_BLOCK_BYTES, layout.n_obs * layout.row_bytes / _BLOCKS_IN_DATASET)
     if layout.remote:
         quick_bytes = _BUCKET_BLOCK_BYTES

@@ -20,8 +20,6 @@ from bench.direct.gather import UNWRITTEN
 type Numbers = NDArray[np.int64]
 type Raw = NDArray[np.uint8]
 
-STEP_BYTES = 2**20  # The most that one step reads, unless a single chunk is larger.
-
 
 class Extents(NamedTuple):
     """Stretches of bytes in a file. One that starts at `UNWRITTEN` is not read."""
@@ -55,20 +53,22 @@ class Staged(ABC):
     """A storage that copies extents into memory.
 
     Extents with at most `most_gap` bytes between them share a read, which starts at a multiple of `alignment`.
-    A step makes up to `most_reads` of them, one after the other.
+    A step makes up to `most_reads` of them, one after the other, of `step_bytes` in all unless one extent is larger.
     """
 
     in_flight: int
     most_gap: int
     alignment: int
     most_reads: int
+    step_bytes: int
 
     def steps(self, extents: Extents, use: Use, waiters: Executor | None) -> Iterator[Step]:
         """Without `waiters`, each step makes its read when it is run."""
         file, starts, sizes = extents
         done = 0
         while done < len(starts):
-            reads, positions = _join(starts[done:], sizes[done:], self.most_gap, self.alignment, self.most_reads)
+            limits = self.most_gap, self.alignment, self.most_reads, self.step_bytes
+            reads, positions = _join(starts[done:], sizes[done:], *limits)
             start, stop, place = reads[-1].tolist() if len(reads) else (0, 0, 0)
             n_bytes = place + stop - start
             wait: Callable[[], Raw] = partial(self._read_all, file, reads, n_bytes)
@@ -103,7 +103,9 @@ class Staged(ABC):
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
-def _join(starts: Numbers, sizes: Numbers, most_gap: int, alignment: int, most_reads: int) -> tuple[Numbers, Numbers]:
+def _join(
+    starts: Numbers, sizes: Numbers, most_gap: int, alignment: int, most_reads: int, step_bytes: int
+) -> tuple[Numbers, Numbers]:
     """Plan the reads of as many of the extents as fit one step, and at least one.
 
     Returns each read's start, stop and place in memory, and the position of each of those extents there.
@@ -120,7 +122,7 @@ def _join(starts: Numbers, sizes: Numbers, most_gap: int, alignment: int, most_r
             place += stop - start + (start - stop) % alignment
             start = starts[index] - starts[index] % alignment
         stop = starts[index] + sizes[index]
-        if n_reads and (place + stop - start > STEP_BYTES or (not joins and n_reads == most_reads)):
+        if n_reads and (place + stop - start > step_bytes or (not joins and n_reads == most_reads)):
             return reads[:n_reads], positions[:index]
         if not joins:
             n_reads += 1

@@ -116,6 +116,8 @@ def _print_winner(findings: Findings, cases: dict[str, Case], only_for_the_searc
     overrides = [argument for argument in winner.arguments if argument not in only_for_the_search]
     print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
     print(f"\nIn a training script:\n\n{redact(_snippet(cases[winner.key], winner))}")
+    if winner.dataset.whole_n_obs:
+        print("\nThese paths are those of the sample. Give the script the whole dataset's, and keep its settings.")
     return exit_status(findings.cases.values())
 
 

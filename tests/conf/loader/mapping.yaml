@@ -1,0 +1,2 @@
+_target_: mapping.Mapping
+worker: null

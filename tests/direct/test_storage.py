@@ -1,0 +1,131 @@
+"""Reading past the page cache, and what happens when a disk, a file or a connection misbehaves."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import scipy.sparse as sp
+from fsspec.implementations.memory import MemoryFileSystem
+
+from bench import host
+from bench.contracts import InputError
+from bench.direct import DirectLoader, bucket, disk
+from bench.trial import page_cache
+from support import counts, need_disk, write
+from support.formats import in_order, write_as
+
+X = counts(2000, 1000)  # 9 MB as CSR.
+
+
+@pytest.fixture
+def path():
+    return write(Path("a.h5ad"), sp.csr_matrix(X))
+
+
+def megabytes_read_by(loader):
+    before = psutil.Process().io_counters().read_bytes
+    assert np.array_equal(in_order(loader), X)
+    return (psutil.Process().io_counters().read_bytes - before) / 1e6
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_files_that_would_not_stay_in_memory_are_read_past_the_cache(compression, monkeypatch):
+    need_disk()
+    path = write(Path("a.h5ad"), sp.csr_matrix(X), compression=compression)
+    cached = DirectLoader(path)
+    monkeypatch.setattr(host, "limits", lambda: host.Limits(2, 10**6))
+    past = DirectLoader(path)
+    assert (cached.direct_io, past.direct_io) == (False, True)
+    assert [batch.rows.tolist() for batch in cached] == [batch.rows.tolist() for batch in past]
+    page_cache.evict([path])
+    size_mb = path.stat().st_size / 1e6
+    assert [megabytes_read_by(past) > 0.8 * size_mb for _ in range(2)] == [True, True]
+    assert [megabytes_read_by(cached) > 0.5 * size_mb for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("refused_at", ["open", "read"])
+def test_a_file_system_that_refuses_direct_io_is_read_plainly(path, refused_at, monkeypatch):
+    need_disk()
+    real_open = os.open
+
+    def refusing_open(name, flags):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(name, flags)
+
+    loader = DirectLoader(path, direct_io=True)
+    if refused_at == "open":
+        monkeypatch.setattr(os, "open", refusing_open)
+    else:  # The kernel itself refuses a read that is not aligned as its device needs.
+        monkeypatch.setattr(disk, "_aligned_memory", lambda n_bytes: np.empty(n_bytes + 1, np.uint8)[1:])
+    assert np.array_equal(in_order(loader), X)
+    assert not loader.direct_io
+
+
+def test_short_reads_are_completed(path, monkeypatch):
+    real_preadv = os.preadv
+    monkeypatch.setattr(disk, "_read_until_short", lambda *_: 0)
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, at: real_preadv(file, [buffers[0][:8192]], at))
+    assert np.array_equal(in_order(DirectLoader(path, direct_io=True)), X)
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "v3 plain", "v3 zstd"])
+def test_chunks_that_are_larger_than_a_step_are_read_whole(kind):
+    path = write_as(".", "a", kind, sp.csr_matrix(X), chunk=(disk.Disk.step_bytes,))
+    assert np.array_equal(in_order(DirectLoader(path, shuffle=False, direct_io=True)), X)
+
+
+@pytest.mark.parametrize("direct_io", [False, True])
+@pytest.mark.parametrize("kind", ["chunked", "gzip", "sharded blosc"])
+def test_a_file_that_is_cut_short_in_mid_epoch_gives_right_rows_and_then_its_name(kind, direct_io):
+    path = write_as(".", "cut", kind, sp.csr_matrix(X), chunk=(50_000,))
+    batches = iter(DirectLoader(path, 100, buffer_size=100, block_size=1, direct_io=direct_io))
+    delivered = [next(batches)]
+    file = path / "X/data/c/0" if path.is_dir() else path
+    os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(InputError, match=path.name):
+        delivered.extend(batches)
+    assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in delivered)
+
+
+@pytest.mark.slow
+def test_a_bus_error_that_is_not_the_loaders_still_reaches_the_earlier_handler(path):
+    script = """
+import mmap, os
+from bench.direct import DirectLoader
+DirectLoader("a.h5ad")
+with open("a.h5ad", "rb") as file:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+os.truncate("a.h5ad", 0)
+mapping[-1]
+"""
+    done = subprocess.run([sys.executable, "-X", "faulthandler", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Fatal Python error: Bus error" in done.stderr) == (-signal.SIGBUS, True)
+
+
+@pytest.mark.parametrize("fault", ["dropped", "short"])
+def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeypatch):
+    MemoryFileSystem().put(str(path), url := f"memory://{fault}/a.h5ad")
+    loader = DirectLoader(url)
+    real_cat_file, faults_left = MemoryFileSystem.cat_file, {}
+
+    def unreliable(self, name, start, end):
+        faults_left[start] = faults_left.get(start, n_faults) - 1
+        if faults_left[start] >= 0 and fault == "dropped":
+            raise ConnectionResetError
+        return real_cat_file(self, name, start, end - (faults_left[start] >= 0))
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", unreliable)
+    monkeypatch.setattr(bucket, "_RETRY_PAUSES_SECONDS", (0, 0))
+    n_faults = 2
+    assert np.array_equal(in_order(loader), X)
+    n_faults = 3
+    faults_left.clear()
+    with pytest.raises(InputError, match=f"Cannot reach {url}"):
+        list(loader)
