@@ -45,15 +45,17 @@ def start(paths):
     """Seconds to the first batch, and the most memory in MB, above what the imports took, over 2,000 batches."""
     from bench.direct import DirectLoader
 
-    process = psutil.Process()
-    before, started = process.memory_info().rss, time.perf_counter()
+    before, started = own_memory_mb(), time.perf_counter()
     batches = iter(DirectLoader(paths, label="cell_line"))
     next(batches)
     seconds = time.perf_counter() - started
-    for _ in islice(batches, 2000):
-        pass
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return seconds, (1024 * int(peak.split()[1]) - before) / 1e6
+    return seconds, max(own_memory_mb() for _batch in islice(batches, 2000)) - before
+
+
+def own_memory_mb():
+    """Without the pages of files, such as libraries."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6
 
 
 def main():
@@ -61,7 +63,7 @@ def main():
         paths = [Path(folder, f"plate{index}.h5ad") for index in range(N_FILES)]
         for path in paths:
             write_hollow(path, np.random.default_rng(0))
-        for _ in range(4):  # The first may have to compile.
+        for _ in range(3):  # The first may have to compile.
             page_cache.evict(paths)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 seconds, peak_mb = fresh.submit(start, paths).result()

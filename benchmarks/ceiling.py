@@ -4,7 +4,7 @@ import statistics
 import sys
 from collections import defaultdict
 
-from harness import measure
+from harness import measure, ratio
 
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
 
@@ -33,7 +33,7 @@ def main():
         return max(zip(*(rates[name] for rates in rounds), strict=True), key=statistics.median)
 
     for ours, theirs, target in [
-        ("direct h5ad warm", "cellstream cellstream warm", 2),
+        ("direct h5ad warm", "cellstream cellstream warm", 2.5),
         ("direct h5ad warm", "annbatch zarr_shuffled warm", 5),
         ("direct h5ad_compact warm", "cellstream cellstream warm", 3),
         ("direct h5ad_compact warm", "memory-copy limit", 0.7),
@@ -41,10 +41,9 @@ def main():
         ("direct zarr_shuffled cold", "annbatch zarr_shuffled cold", 1.2),
         ("direct gzip warm", "scdataset gzip warm", 2.5),
     ]:
-        ratios = [a / b for a, b in zip(best(ours), best(theirs), strict=True)]
         print(
             f"{ours:<27}{statistics.median(best(ours)):>11,.0f}  {theirs:<29}{statistics.median(best(theirs)):>11,.0f}"
-            f"{statistics.median(ratios):>7.2f} ({min(ratios):.2f} to {max(ratios):.2f})  target {target}"
+            f"  {ratio(best(ours), best(theirs))}  target {target}"
         )
 
 

@@ -3,22 +3,24 @@
 import statistics
 import sys
 
-from harness import measure
+from harness import measure, rate_of, ratio
 
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
 DATA = ["dataset=tahoe_like", "dataset.n_obs=200000,2000000", "dataset.nnz_per_row=300"]
-WINDOW = ["workload.warmup_seconds=60", "max_seconds=4"]  # A warm-up ends with the first epoch at the latest.
+WINDOW = ["workload.warmup_seconds=60", "max_seconds=3"]  # A warm-up ends with the first epoch at the latest.
 
 
 def main():
-    rounds = [measure("loader=direct", *DATA, *WINDOW, "batch_size=4096", "repeats=1", "-m") for _ in range(ROUNDS)]
-    small, large = ([results[size]["metrics"]["samples_per_sec"] for results in rounds] for size in (0, 1))
-    ratios = [b / a for a, b in zip(small, large, strict=True)]
-    print(
-        f"{statistics.median(small):,.0f} and {statistics.median(large):,.0f} samples/s, "
-        f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
-        f"at most {max(results[1]['metrics']['peak_memory_mb'] for results in rounds):,.0f} MB"
-    )
+    command = ["loader=direct", "loader.block_size=null,1", *DATA, *WINDOW, "batch_size=4096", "repeats=1", "-m"]
+    cases = list(zip(*(measure(*command) for _ in range(ROUNDS)), strict=True))
+    for small, large in cases[:2], cases[2:]:
+        rates = [list(map(rate_of, results)) for results in (small, large)]
+        blocks = [results[0]["conditions"]["loader_settings"]["block_size"] for results in (small, large)]
+        print(
+            f"Blocks of {blocks[0]} and {blocks[1]}: {statistics.median(rates[0]):,.0f} and "
+            f"{statistics.median(rates[1]):,.0f} samples/s, ratio {ratio(rates[1], rates[0])}, "
+            f"at most {max(result['metrics']['peak_memory_mb'] for result in large):,.0f} MB"
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ LOADERS = {
     "direct": (["loader.direct_io=true"], 1_000_000),
     "annbatch": ([], 131_072),
     "scdataset": (["loader.num_workers=0"], 49_152),
-    "cellstream": (["batch_size=64"], 1280),
+    "cellstream": (["batch_size=64"], 1024),
 }
 
 

@@ -127,7 +127,6 @@ def test_a_sample_that_must_be_copied_keeps_the_format_and_compression_of_its_fi
     with h5py.File(from_h5ad.case.data.prepare().stored.paths[0]) as copy, h5py.File("atlas/0.h5ad") as original:
         assert copy["X/data"].compression == "gzip"
         assert copy["X/data"].chunks[0] == pytest.approx(original["X/data"].chunks[0], rel=0.05)
-    copy, original = (
-        zarr.open_group(path)["X/data"] for path in (*from_zarr.case.data.prepare().stored.paths, "b.zarr")
-    )
+    [path] = from_zarr.case.data.prepare().stored.paths
+    copy, original = zarr.open_group(path)["X/data"], zarr.open_group("b.zarr")["X/data"]
     assert type(copy.compressors[0]).__name__.startswith(type(original.compressors[0]).__name__)

@@ -9,8 +9,8 @@ grids:
     store: zarr_shuffled,zarr_compact,h5ad
   - loader: annbatch
     store: zarr_shuffled,zarr_compact
-    loader.chunk_size: 512,2048
+    loader.chunk_size: 2048
   - loader: annbatch
     store: zarr_shuffled,zarr_compact
-    loader.chunk_size: 512,2048
+    loader.chunk_size: 2048
     +hydra.job.env_set.ZARR_ASYNC__CONCURRENCY: 64

@@ -11,7 +11,7 @@ grids:
     store: zarr_shuffled,zarr_compact
     loader.chunk_size: 1024,2048
   - loader: cellstream
-    loader.prefetch: 32,64
+    loader.prefetch: 32
   - loader: scdataset
     max_seconds: 8
     loader.block_size: 24
@@ -19,5 +19,5 @@ grids:
   - loader: scdataset
     store: zarr_shuffled
     loader.block_size: 1024
-    loader.fetch_factor: 4,8
+    loader.fetch_factor: 4
     loader.num_workers: 0

@@ -113,15 +113,10 @@ class Collection:
             return rows * self.source.shape[1], (rows + 1) * self.source.shape[1]
         return self._row_index.extents(rows)
 
-    def share_chunks(self, rows: Rows, spans: Spans) -> NDArray[np.bool_]:
-        """For each of these ascending rows but the first, whether one read serves both it and the row before."""
+    def first_chunks(self, rows: Rows, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For rows with these `starts` among all the values, where the chunk that holds each start begins."""
         files = np.searchsorted(self._first_rows[1:], rows, side="right")
-        origins, chunk_values = self._origins[files], self._chunk_values[files]
-        first_chunks = (spans.starts - origins) // chunk_values
-        # Uncompressed rows have no chunks to share, but are read together if one starts where the other stops.
-        last_chunks = (spans.stops - origins - (chunk_values > 1)) // chunk_values
-        shared: NDArray[np.bool_] = (files[1:] == files[:-1]) & (first_chunks[1:] <= last_chunks[:-1])
-        return shared
+        return starts - (starts - self._origins[files]) % self._chunk_values[files]
 
     def steps(self, rows: Rows, spans: Spans, buffer: Buffer, waiters: Executor) -> Iterator[tuple[Path, Step]]:
         """The steps that copy ascending rows into the buffer, each with its file. `spans` are the rows' extents."""

@@ -24,8 +24,6 @@ from bench.direct.storage import Step
 from bench.io.anndata.matrix import Rows
 
 _LEAST_VALUES_IN_TASK = 2**17  # Each thread gets one task, but a small buffer is shared between fewer.
-_MOST_GROWTH = 1.5  # Rather than end inside a chunk, a task grows to so many times its size,
-_LEAST_CHUNKS_IN_TASK = 8  # or to so many chunks.
 _MOST_HELD_BYTES = 2**27  # In all the reads that are under way. Only very large chunks come to that.
 
 
@@ -58,7 +56,7 @@ class _Threads:
         order = np.argsort(fill.rows)
         rows, spans = fill.rows[order], Spans(starts[order], stops[order], places[order])
         tasks = []
-        for first, stop in pairwise(_task_edges(self._collection, rows, spans, self._count)):
+        for first, stop in pairwise(_task_edges(self._collection, rows, spans, int(places[-1]), self._count)):
             share = Spans(*(column[first:stop] for column in spans))
             tasks.append(self._copiers.submit(self._copy, rows[first:stop], share, buffer))
         return _Filling(fill, buffer, places, tasks)
@@ -102,19 +100,19 @@ def read_batches(collection: Collection, fills: Iterable[Fill], buffers: Buffers
         yield from ready
 
 
-def _task_edges(collection: Collection, rows: Rows, spans: Spans, threads: int) -> list[int]:
-    """Cut ascending rows into tasks, where possible between rows that share no chunk and no read."""
-    values_before = np.concatenate([[0], np.cumsum(spans.stops - spans.starts)])
-    total = int(values_before[-1])
-    task_values = max(_LEAST_VALUES_IN_TASK, -(-total // threads))
-    most_values = max(_MOST_GROWTH * task_values, _LEAST_CHUNKS_IN_TASK * collection.most_chunk_values)
-    clean_cuts = np.append(np.flatnonzero(~collection.share_chunks(rows, spans)) + 1, len(rows))
-    chosen = clean_cuts[np.searchsorted(values_before[clean_cuts], np.arange(task_values, total, task_values))]
-    edges = [0]
-    for first, stop in pairwise(np.unique([0, *chosen, len(rows)]).tolist()):
-        n_tasks = min(stop - first, max(1, math.ceil((values_before[stop] - values_before[first]) / most_values)))
-        edges += [first + (stop - first) * task // n_tasks for task in range(1, n_tasks + 1)]
-    return edges
+def _task_edges(collection: Collection, rows: Rows, spans: Spans, n_values: int, threads: int) -> list[int]:
+    """Cut ascending rows into a task for each thread. Rows that start in the same chunk stay together."""
+    n_tasks = min(threads, len(rows), 1 + n_values // _LEAST_VALUES_IN_TASK)
+    edges = {0, len(rows)}
+    reach = collection.most_chunk_values * len(rows) // max(1, n_values)  # The rows in a chunk.
+    for task in range(1, n_tasks):
+        cut = task * len(rows) // n_tasks
+        near = slice(cut - 1, cut + reach)
+        if reach:
+            chunks = collection.first_chunks(rows[near], spans.starts[near])
+            cut += int(np.count_nonzero(chunks[1:] == chunks[0]))
+        edges.add(cut)
+    return sorted(edges)
 
 
 def _batches(collection: Collection, filling: _Filling, unfinished: list[Batch], copy_last: bool) -> Iterator[Batch]:

@@ -119,6 +119,8 @@ class _Order:
 
     def rows(self, start: int, stop: int) -> Numbers:
         """The rows at these places."""
+        if self._block_size == 1:
+            return self._blocks[start:stop].astype(np.int64)
         places = np.arange(start, stop)
         places += self._gaps_so_far[np.searchsorted(self._gap_places, places, side="right")]
         positions, within = np.divmod(places, self._block_size)

@@ -36,7 +36,8 @@ def read_index(frame: Node) -> list[str]:
         values = frame[...][frame.dtype.names[0]]
     else:
         values = _values(frame[text_attr(frame, "_index") or "_index"])
-    return [str(label_text(value)) for value in values]
+    # Bytes are the usual case, and a file has tens of thousands of genes.
+    return [value.decode() if type(value) is bytes else str(label_text(value)) for value in values]
 
 
 def count_categories(obs: Node, name: str) -> int | None:
