@@ -12,16 +12,17 @@ ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
 LARGE = "dataset.n_obs=2300000"
 # For each loader, its settings, and as many rows as it delivers from the large store before a tenth of that is cached.
 LOADERS = {
-    "direct": (["loader.direct_io=true"], 1_000_000),
-    "annbatch": ([], 131_072),
-    "scdataset": (["loader.num_workers=0"], 49_152),
-    "cellstream": (["batch_size=64"], 1024),
+    "direct": (["loader=direct", "loader.direct_io=true"], 1_000_000),
+    "annbatch": (["loader=annbatch"], 131_072),
+    "scdataset": (["loader=scdataset", "loader.num_workers=0"], 49_152),
+    "cellstream": (["loader=cellstream", "batch_size=64"], 1024),
+    "cellstream_1024": (["loader=cellstream", "loader.prefetch=0"], 1024),
 }
 
 
 def one_pair(loader):
     settings, n_samples = LOADERS[loader]
-    common = ["dataset=tahoe_like", f"loader={loader}", "repeats=1", *settings]
+    common = ["dataset=tahoe_like", "repeats=1", *settings]
     [sample] = measure(*common, "page_cache=out_of_core", "max_seconds=6", "-m")
     [large] = measure(*common, LARGE, "page_cache=cold", f"n_samples={n_samples}", "workload.warmup_seconds=0", "-m")
     assert sample["conditions"]["page_cache"] == "out_of_core"
@@ -34,7 +35,7 @@ def main():
     for loader in sys.argv[2:] or LOADERS:
         sample, large, cached = zip(*(one_pair(loader) for _ in range(ROUNDS)), strict=True)
         print(
-            f"{loader:<12}{statistics.median(sample):>9,.0f}{statistics.median(large):>9,.0f}  {ratio(sample, large)}  "
+            f"{loader:<16}{statistics.median(sample):>9,.0f}{statistics.median(large):>9,.0f}  {ratio(sample, large)}  "
             f"at most {max(cached):.1%} of the large store was cached",
             flush=True,
         )

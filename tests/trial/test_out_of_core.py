@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -14,6 +15,7 @@ import scipy.sparse as sp
 import zarr
 
 from bench import Unsupported, host
+from bench.metrics import warnings
 from bench.trial import evictor, unmapping
 from support import QUICK, counts, need_disk, own_warnings, write
 from support.planning import planned
@@ -130,3 +132,11 @@ def test_a_sample_that_must_be_copied_keeps_the_format_and_compression_of_its_fi
     [path] = from_zarr.case.data.prepare().stored.paths
     copy, original = zarr.open_group(path)["X/data"], zarr.open_group("b.zarr")["X/data"]
     assert type(copy.compressors[0]).__name__.startswith(type(original.compressors[0]).__name__)
+
+
+def test_a_store_of_which_one_batch_reads_much_is_too_small():
+    trial = SimpleNamespace(samples=10_000, metrics={"disk_read_mb": 1700})
+    result = SimpleNamespace(trials=[trial], config={"batch_size": 1000}, dataset=SimpleNamespace(n_obs=200_000))
+    assert "Use dataset.n_obs=1700000 or more" in warnings.of_sample_size(result, row_mb=0.002, rows_held=2000)[0]
+    result.config["batch_size"] = 100
+    assert warnings.of_sample_size(result, row_mb=0.002, rows_held=2000) == []

@@ -1,6 +1,7 @@
 """The warnings that go with a result, each with its cure."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 from bench.datasets.source import Source
@@ -12,6 +13,7 @@ _MOST_SPREAD = 0.10
 _MOST_OTHER_CPUS = 0.25
 _MOST_OTHER_SHARE = 0.10
 _LEAST_OUT_OF_CORE_MB = 250  # The share of a smaller store that may be cached is less than the kernel reads ahead.
+_LEAST_BATCH_READS = 20  # If one batch reads more of the store, reading ahead for one of its rows brings in others.
 
 
 def of_timing(timing: Timing) -> list[str]:
@@ -49,8 +51,11 @@ def of_streaming(result: Result, row_mb: float) -> list[str]:
 
 
 def of_sample_size(result: Result, row_mb: float, rows_held: int) -> list[str]:
-    """For a store that is to stand for one far larger than memory. It must also be larger than the loader's buffers."""
-    least_rows = max(rows_held, math.ceil(_LEAST_OUT_OF_CORE_MB / row_mb))
+    """For a store that is to stand for one far larger than memory. `rows_held` are in the loader's buffers."""
+    read_mb_per_row = statistics.median(trial.metrics.get("disk_read_mb", 0) / trial.samples for trial in result.trials)
+    batch_read_mb = read_mb_per_row * min(result.config["batch_size"], result.dataset.n_obs)
+    least_mb = max(_LEAST_OUT_OF_CORE_MB, _LEAST_BATCH_READS * batch_read_mb)
+    least_rows = max(rows_held, math.ceil(least_mb / row_mb))
     if result.dataset.n_obs >= least_rows:
         return []
     step = 10 ** max(0, len(str(least_rows)) - 2)

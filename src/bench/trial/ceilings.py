@@ -1,7 +1,6 @@
 """What no loader can beat on this host: the speed of copying memory, and of reading the disk."""
 
 import functools
-import mmap
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from bench.io.disk import files_under
 LEAST_STORE_BYTES = 2**26  # A smaller store may sit in the CPU's caches, where neither limit holds.
 _COPY_BYTES, _COPY_ROUNDS = 2**28, 5
 _READ_BYTES = 2**21
-_MOST_READS = 256
+_MOST_READS = 1024
 _READS_AT_ONCE = 16
 _MOST_READ_SECONDS = 1.0
 _speed_by_device: dict[int, float | None] = {}
@@ -50,15 +49,18 @@ def disk_bytes_per_sec(paths: Sequence[Path]) -> float | None:
 
 def _time_direct_reads(paths: Sequence[Path]) -> float | None:
     reads = list(islice(_all_reads(paths), _MOST_READS))
+    # O_DIRECT needs aligned memory. NumPy's is in huge pages, and it is touched before the clock starts.
+    memory = np.ones((_READS_AT_ONCE + 1) * _READ_BYTES, np.uint8)
+    aligned = memory[-memory.ctypes.data % _READ_BYTES :][: _READS_AT_ONCE * _READ_BYTES]
+    buffers = aligned.reshape(_READS_AT_ONCE, _READ_BYTES)
     started = time.perf_counter()
 
     def read_share(thread: int) -> int:
-        buffer = mmap.mmap(-1, _READ_BYTES)  # O_DIRECT needs memory that is aligned, as a map is.
         n_bytes = 0
         for file, offset in reads[thread::_READS_AT_ONCE]:
             descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
             try:
-                n_bytes += os.preadv(descriptor, [buffer], offset)
+                n_bytes += os.preadv(descriptor, [buffers[thread]], offset)
             finally:
                 os.close(descriptor)
             if time.perf_counter() - started > _MOST_READ_SECONDS:
