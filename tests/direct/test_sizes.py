@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import warnings
 from itertools import islice
 from types import SimpleNamespace
@@ -60,6 +61,7 @@ def test_blocks_grow_with_the_dataset_and_with_what_a_read_costs():
 def test_only_files_that_are_known_to_be_shuffled_get_long_blocks(bench):
     bench("prepare", "dataset=tiny", "store=zarr_compact", "store.path=a.zarr")
     assert DirectLoader("a.zarr", 64).block_size == 6000 // 8
+    assert DirectLoader(["a.zarr", shutil.copytree("a.zarr", "c.zarr")], 64).block_size < 6000 // 8
     anndata.read_zarr("a.zarr").write_h5ad("b.h5ad", compression="gzip")  # Its rows may have been sorted meanwhile.
     assert DirectLoader("b.h5ad", 64).block_size == 6000 // 512
 

@@ -81,6 +81,26 @@ def test_chunks_that_are_larger_than_a_step_are_read_whole(kind):
     assert np.array_equal(in_order(DirectLoader(path, shuffle=False, direct_io=True)), X)
 
 
+def test_chunks_that_cannot_be_listed_are_not_taken_for_unwritten(monkeypatch):
+    path, real_scandir = write_as(".", "a", "v3 zstd", sp.csr_matrix(X), chunk=(500_000,)), os.scandir
+
+    def scandir(folder):
+        if str(folder).endswith("data/c"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert np.array_equal(in_order(DirectLoader(path)), X)
+
+
+def test_many_shards_keep_few_files_open():
+    path = write_as(".", "a", "sharded plain", sp.csr_matrix(X[:100]), chunk=(200,))
+    before = psutil.Process().num_fds()
+    loader = DirectLoader(path, threads=1)
+    assert np.array_equal(in_order(loader), X[:100])
+    assert psutil.Process().num_fds() - before <= disk._MOST_OPEN_FILES
+
+
 @pytest.mark.parametrize("direct_io", [False, True])
 @pytest.mark.parametrize("kind", ["chunked", "gzip", "sharded blosc"])
 def test_a_file_that_is_cut_short_in_mid_epoch_gives_right_rows_and_then_its_name(kind, direct_io):

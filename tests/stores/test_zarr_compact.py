@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import zarr
+from filelock import FileLock
 
 from bench.contracts import InputError
 from bench.datasets.files import Files
@@ -20,7 +21,7 @@ from bench.stores.prepare import Data
 from bench.stores.zarr_compact import ZarrCompact
 from support import QUICK, counts, dense, write
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::anndata.OldFormatWarning")]
 
 
 def cells(n_obs, seed):
@@ -41,7 +42,7 @@ def cells(n_obs, seed):
     return anndata.AnnData(
         x,
         obs=pd.DataFrame(obs, index=names),
-        var=pd.DataFrame({"length": np.arange(30)}, index=[f"g{gene}" for gene in range(30)]),
+        var=pd.DataFrame({"length": np.arange(30)}, index=pd.Index([f"g{gene}" for gene in range(30)], name="id")),
         layers={"spliced": 300 * x, "scaled": x.toarray() / 3, "unasked": x},
         obsm={"X_pca": rng.random((n_obs, 5)), "table": pd.DataFrame({"a": numbers}, index=names)},
     )
@@ -153,6 +154,8 @@ def test_a_named_store_that_was_removed_is_written_again_and_a_failure_leaves_no
     command = ["prepare", "dataset=tiny", "store=zarr_compact", "store.path=out/a.zarr", "data_dir=data"]
     assert bench(*command, "store.layers=[absent]").refused("has no absent in layers")
     assert not list(Path("out").iterdir())
+    with FileLock("out/.a.zarr.lock"):
+        assert bench(*command).refused("Another command is writing")
     bench(*command)
     shutil.rmtree("out/a.zarr")
     assert "Writing" in bench(*command).err

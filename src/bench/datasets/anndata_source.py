@@ -69,14 +69,14 @@ class AnnDataSource(Source):
     def rows_before_shuffling(self) -> Rows | None:  # type: ignore[override]
         if not all(part.shuffled for part in self.parts):
             return None
-        pieces = []
+        pieces, first_row = [], 0
         for part, length in zip(self.parts, self.lengths, strict=True):
             with reading(part.path):
-                pieces.append(open_group(part.path)["obs"][ROW_COLUMN][:length])
-        numbers = np.concatenate(pieces)
-        ranks = np.empty(len(numbers), np.int64)  # These files may be only a part of what was shuffled.
-        ranks[np.argsort(numbers)] = np.arange(len(numbers))
-        return ranks
+                numbers = open_group(part.path)["obs"][ROW_COLUMN][:length]
+            # Their ranks, since a sample has only some of the numbers. Each file was shuffled by itself.
+            pieces.append(first_row + np.argsort(np.argsort(numbers)))
+            first_row += length
+        return np.concatenate(pieces)
 
     def take(self, rows: Rows) -> Block:
         return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])

@@ -21,6 +21,8 @@ from bench.schema import suggest
 class Table(Protocol):
     """Columns by name, with the index under None."""
 
+    index_name: str
+
     @property
     def kinds(self) -> Mapping[str | None, Kind]: ...
 
@@ -88,6 +90,8 @@ def _part_for(part: Part, key: str) -> Part | None:
 
 class _Labels:
     """A table of categoricals in memory. Without `names`, its rows are named by their numbers."""
+
+    index_name = "_index"
 
     def __init__(self, columns: Mapping[str, pd.Categorical], names: NDArray[Any] | None = None) -> None:
         self._columns, self._names = columns, names

@@ -29,7 +29,7 @@ class Part:
     `key` is where the chosen matrix lies in it, such as "X" or "layers/counts", and `var_key` where its genes do.
     `format` is the store format that it has as it lies, or None if loaders need it converted.
     `categoricals` are the columns of `obs` that are cheap enough for every store to carry.
-    `shuffled` says that this project shuffled its rows when it wrote it.
+    `shuffled` says that it is a `zarr_compact`, whose rows were shuffled when it was written.
     """
 
     path: Path

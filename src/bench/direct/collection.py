@@ -98,7 +98,7 @@ class Collection:
             chunk_rows=coarsest.chunk_values / max(1, source.values_per_row) if coarsest.chunk_values > 1 else 0,
             whole_chunks=isinstance(coarsest, Dense) and coarsest.codec is not None,
             remote=any(map(is_remote, source.paths)),
-            shuffled=all(part.shuffled or is_collection(part.path.parent) for part in source.parts),
+            shuffled=_shuffled_together(source.parts),
         )
 
     def check_unchanged(self, *, remote_too: bool) -> None:
@@ -116,7 +116,8 @@ class Collection:
     def first_chunks(self, rows: Rows, starts: NDArray[np.int64]) -> NDArray[np.int64]:
         """For rows with these `starts` among all the values, where the chunk that holds each start begins."""
         files = np.searchsorted(self._first_rows[1:], rows, side="right")
-        return starts - (starts - self._origins[files]) % self._chunk_values[files]
+        within_chunks: NDArray[np.int64] = (starts - self._origins[files]) % self._chunk_values[files]
+        return starts - within_chunks
 
     def steps(self, rows: Rows, spans: Spans, buffer: Buffer, waiters: Executor) -> Iterator[tuple[Path, Step]]:
         """The steps that copy ascending rows into the buffer, each with its file. `spans` are the rows' extents."""
@@ -148,6 +149,14 @@ def _inspect_files(patterns: Sequence[str], layer: str | None, label: str | None
     if not parts:
         raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
     return parts
+
+
+def _shuffled_together(parts: Sequence[Part]) -> bool:
+    """Whether the files are one shuffled store. Files that were each shuffled alone still differ from each other."""
+    if len(parts) == 1 and parts[0].shuffled:
+        return True
+    folders = {part.path.parent for part in parts}
+    return len(folders) == 1 and is_collection(folders.pop())
 
 
 def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:

@@ -24,7 +24,7 @@ type Segments = NDArray[np.void]
 
 UNWRITTEN = -1  # The offset of a chunk that was never written.
 _PAGE, _PREFETCH_PAGES = 4096, 3
-_SEGMENTS_AHEAD = 3  # The ends of a segment are prefetched this many segments before it is copied.
+_SEGMENTS_AHEAD = 8  # The ends of a segment are prefetched this many segments before it is copied.
 _RADIX_BITS = 8
 _RADIX = 1 << _RADIX_BITS
 

@@ -227,9 +227,13 @@ class DirectLoader:
         raise TypeError("A DirectLoader cannot be pickled, as it maps its files. Make it in the process that uses it.")
 
 
-def size_for_atlas(loader: DirectLoader, n_obs: float) -> None:
-    """Give a loader over a sample the default sizes that it would have over `n_obs` such rows."""
-    loader._choose_sizes(replace(loader._collection.layout(), n_obs=n_obs))
+def size_for_atlas(loader: DirectLoader, n_obs: float, *, shuffled: bool) -> None:
+    """Give a loader over a sample the default sizes that it would have over `n_obs` such rows.
+
+    `shuffled` says that its files are one shuffled store, which copies of a collection's parts no longer show.
+    """
+    layout = loader._collection.layout()
+    loader._choose_sizes(replace(layout, n_obs=n_obs, shuffled=shuffled or layout.shuffled))
 
 
 def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Callable[[int], Iterator[Batch]]:

@@ -1,5 +1,6 @@
 """Where a zarr array's chunks lie: each in a file of its own, or in shards, whose indexes are read once."""
 
+import functools
 import math
 import operator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from numcodecs import CRC32C
 from bench.direct.arrays import Array, Bands, fill_of
 from bench.direct.bucket import plain_storage
 from bench.direct.gather import UNWRITTEN
-from bench.direct.storage import Extents, Numbers
+from bench.direct.storage import Extents, Numbers, Staged
 from bench.io.disk import file_sizes
 
 _COMPRESSORS = {"blosc", "zstd", "gzip", "zlib"}
@@ -41,12 +42,18 @@ def bands(array: Any, path: Path) -> Bands | None:
     decodable = len(codecs) <= 1 and set(codecs) <= _COMPRESSORS
     if fill is None or zipped or not (plain and decodable):
         return None
-    files = _Files(array, path / array.path, index_first=bool(sharding and sharding["index_location"] == "start"))
+    # A chunk that is not listed is taken to be unwritten. So the list must be whole, which a web server's need not be.
+    sizes = file_sizes(path / array.path)
+    if sizes is None or not sizes.keys() & {"zarr.json", ".zarray"}:
+        return None
+    files = _Files(
+        array, path / array.path, sizes, index_first=bool(sharding and sharding["index_location"] == "start")
+    )
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
     codec = codecs[0].replace("zlib", "gzip") if codecs else None
     located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
     arrays = [Array(chunks, math.prod(array.chunks), fill, codec, only_blosc=codec == "blosc") for chunks in located]
-    return Bands(arrays, sum(files.sizes.values()))
+    return Bands(arrays, sum(sizes.values()))
 
 
 def _codec_names(steps: Any) -> list[str]:
@@ -57,45 +64,41 @@ def _codec_names(steps: Any) -> list[str]:
 class _Files:
     """The files of one array. `index_first` says that a shard has its index at its start, not its end.
 
-    Attributes
-    ----------
-    sizes
-        The size of each file, by its key. A file that was never written has none.
-    chunks_in_file
-        How many rows and columns of chunks a file holds.
+    `sizes` has each file that was written, by its key. `chunks_in_file` is the rows and columns of chunks in one.
     """
 
-    def __init__(self, array: Any, folder: Path, index_first: bool) -> None:
-        self._folder = str(folder)
-        self._storage = plain_storage(folder)
+    def __init__(self, array: Any, folder: Path, sizes: dict[str, int], index_first: bool) -> None:
+        self._folder = folder
         self._key_of = array.metadata.encode_chunk_key
         self._ndim = array.ndim
         self._sharded = bool(array.shards)
         self._index_first = index_first
         self._indexes: dict[str, Numbers] = {}
-        self.sizes = file_sizes(folder)
+        self._sizes = sizes
         self.chunks_in_file = (*map(operator.floordiv, array.shards or array.chunks, array.chunks), 1)[:2]
 
     def read_indexes(self, places: list[tuple[int, int]]) -> None:
         """Read together those indexes that are not known yet, of the shards at these places in the grid of files."""
         keys = [self._key_of(place[: self._ndim]) for place in places] if self._sharded else []
-        if missing := [key for key in keys if key in self.sizes and key not in self._indexes]:
-            with ThreadPoolExecutor(self._storage.in_flight) as pool:
-                self._indexes |= dict(zip(missing, pool.map(self._read_index, missing), strict=True))
+        if missing := [key for key in keys if key in self._sizes and key not in self._indexes]:
+            storage = plain_storage(self._folder)  # Not kept, since it holds its files open.
+            with ThreadPoolExecutor(storage.in_flight) as pool:
+                indexes = pool.map(functools.partial(self._read_index, storage), missing)
+                self._indexes |= dict(zip(missing, indexes, strict=True))
 
     def index(self, row: int, column: int) -> tuple[str, Numbers]:
         """The file at this place in the grid of files, and an offset and a size for each row and column of chunks."""
         key = self._key_of((row, column)[: self._ndim])
         file = f"{self._folder}/{key}"
-        if key not in self.sizes:
+        if key not in self._sizes:
             return file, np.full((*self.chunks_in_file, 2), UNWRITTEN)
-        return file, self._indexes[key] if self._sharded else np.array([[[0, self.sizes[key]]]])
+        return file, self._indexes[key] if self._sharded else np.array([[[0, self._sizes[key]]]])
 
-    def _read_index(self, key: str) -> Numbers:
-        file, size = f"{self._folder}/{key}", self.sizes[key]
+    def _read_index(self, storage: Staged, key: str) -> Numbers:
+        file, size = f"{self._folder}/{key}", self._sizes[key]
         index_bytes = _INDEX_ENTRY_BYTES * math.prod(self.chunks_in_file) + _CHECKSUM_BYTES
         start = 0 if self._index_first else max(0, size - index_bytes)
-        checked = CRC32C(location="end").decode(self._storage.read(file, [start], index_bytes))
+        checked = CRC32C(location="end").decode(storage.read(file, [start], index_bytes))
         # An absent chunk has all bits set, which as a signed number is `UNWRITTEN`.
         index = np.frombuffer(checked, "<i8").reshape(*self.chunks_in_file, 2)
         offsets, sizes = index[index[..., 0] != UNWRITTEN].T

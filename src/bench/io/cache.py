@@ -84,7 +84,7 @@ class Cache:
         """The recipe's entry, which is built first if it is not there."""
         if entry := self.find(recipe.name):
             return entry
-        with self._locked(recipe.name):
+        with self._locked(recipe.name), _claimed(recipe.destination):
             return self.find(recipe.name) or self._build(recipe)
 
     def remove(self, entry: Entry) -> None:
@@ -195,6 +195,27 @@ class Cache:
         entry = self._read(recipe.name)
         assert entry is not None
         return entry
+
+
+@contextmanager
+def _claimed(destination: Path | None) -> Iterator[None]:
+    """Be the only writer of a destination. Other recipes, and other data folders, may name the same one."""
+    if destination is None:
+        yield
+        return
+    lock_file = destination.with_name(f".{destination.name}.lock")
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another command is writing {destination}. Wait, or choose another store.path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {destination.parent}: {error.strerror}. Change store.path.") from None
+    try:
+        yield
+    finally:
+        lock_file.unlink(missing_ok=True)
+        lock.release()
 
 
 def _free_bytes(path: Path) -> int:

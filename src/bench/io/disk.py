@@ -31,9 +31,19 @@ def size_on_disk(paths: Iterable[Path]) -> int:
     return sum(size for path in paths for _, size, _ in _inventory(path))
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """The size of each file below a folder, which may be remote, by its path within the folder."""
-    return {name.removeprefix(f"{folder}/"): size for name, size, _ in _inventory(folder)}
+def file_sizes(folder: Path) -> dict[str, int] | None:
+    """The size of every file below a local or remote folder, by its path within it. None if some cannot be listed."""
+    if is_remote(folder):
+        sizes = {name: facts.get("size") for name, facts in listing(folder).items()}
+    else:
+        errors: list[OSError] = []
+        walk = os.walk(folder, onerror=errors.append, followlinks=True)
+        files = [Path(parent, name) for parent, _, names in walk for name in names]
+        if errors:
+            return None
+        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
+    known = {name: size for name, size in sizes.items() if size is not None}
+    return known if len(known) == len(sizes) else None
 
 
 def stamp(paths: Sequence[Path]) -> str:

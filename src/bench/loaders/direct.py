@@ -15,6 +15,8 @@ from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.schema import Positive
 
+_SHUFFLED = ("zarr_shuffled", "zarr_compact")
+
 
 @dataclass(frozen=True)
 class Direct(Loader):
@@ -53,7 +55,7 @@ class Direct(Loader):
         loader = DirectLoader(
             stored.paths, **self._arguments(request), rank=request.rank, world_size=request.world_size
         )
-        size_for_atlas(loader, _atlas_rows(stored, request))
+        size_for_atlas(loader, _atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED)
         on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned=request.pin_memory)
         rows_and_labels = numbering(stored)
         yield lambda epoch: (Batch(batch.x, *rows_and_labels(batch.rows)) for batch in on_host(epoch))

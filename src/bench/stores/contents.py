@@ -102,4 +102,4 @@ def _contents(
         if keep_rows:
             columns[ROW_COLUMN] = rows
         values_per_row = source.values_per_row if source.sparse else None
-        yield Content(blocks(buffers), rows, columns, source.genes, source.dtype, values_per_row, shuffled=keep_rows)
+        yield Content(blocks(buffers), rows, columns, source.genes, source.dtype, values_per_row)

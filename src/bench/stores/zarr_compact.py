@@ -56,7 +56,7 @@ class ZarrCompact(Store):
         mark(root, "anndata")
         for name in ("layers", "obsm"):
             mark(root.create_group(name), "dict")
-        var = FrameWriter(root, "var", annotations.var.kinds)
+        var = FrameWriter(root, "var", annotations.var.kinds, annotations.var.index_name)
         var.append(annotations.var.take(np.arange(source.shape[1])))
         var.close()
         _write_rows(root, {"X": source, **annotations.matrices}, annotations.tables, advance)
@@ -74,7 +74,7 @@ def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table
     table_writers = {}
     for key, table in tables.items():
         added: dict[str | None, Kind] = {ROW_COLUMN: Kind(np.dtype(np.int64))} if key == "obs" else {}
-        table_writers[key] = FrameWriter(root, key, {**table.kinds, **added})
+        table_writers[key] = FrameWriter(root, key, {**table.kinds, **added}, table.index_name)
 
     for rows in shuffled_buffers(n_obs, max(matrix.row_bytes for matrix in matrices.values())):
         for key, matrix in matrices.items():

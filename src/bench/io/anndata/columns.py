@@ -56,6 +56,7 @@ class Frame:
         names = dict.fromkeys(name for kinds in self._own_kinds for name in kinds)
         self.kinds = {name: _common([kinds.get(name) for kinds in self._own_kinds]) for name in names}
         self.kinds[None] = Kind(TEXT)
+        self.index_name = text_attr(open_group(paths[0])[key], "_index") or "_index"
 
     def take(self, rows: Rows) -> dict[str | None, Values]:
         """The given rows of every column. They are sorted and distinct."""
@@ -79,8 +80,9 @@ class Frame:
             for name in column_names(frame):
                 yield name, _Stored(table[name], categories=root.get(f"uns/{name}_categories"))
             return
-        for key in (None, *column_names(frame)):
-            node = frame[text_attr(frame, "_index") or "_index" if key is None else key]
+        index_name = text_attr(frame, "_index") or "_index"
+        for key in (None, *(name for name in column_names(frame) if name != index_name)):
+            node = frame[index_name if key is None else key]
             if not is_array(node) and "codes" in node:
                 yield key, _Stored(node["codes"], None, node["categories"], bool(node.attrs.get("ordered")))
             elif not is_array(node):

@@ -18,9 +18,9 @@ _REMOTE_BLOCK_BYTES = 2**20
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 # The attributes that mark a zarr group as an annbatch collection.
 COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version": "0.1.0"}
-# The attribute that marks a file whose rows this project has shuffled. anndata drops it when it writes the file anew.
+# The attribute that marks a `zarr_compact`, whose rows are shuffled. anndata drops it when it writes the file anew.
 SHUFFLED_ATTR = "loaderbench-shuffled"
-ROW_COLUMN = "source_row"  # The column of obs in which such a file keeps each row's number in its source.
+ROW_COLUMN = "source_row"  # The column of obs in which a shuffled store keeps each row's number in its source.
 
 # The Rust pipeline is several times faster on local disks, and hands back to Python what it cannot read.
 zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})

@@ -13,7 +13,7 @@ import zarr
 from numpy.typing import NDArray
 
 from bench.io.anndata.filters import H5adCompressor, compression_options
-from bench.io.anndata.groups import SHUFFLED_ATTR, Node
+from bench.io.anndata.groups import Node
 from bench.io.anndata.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
@@ -32,7 +32,6 @@ class Content:
     genes: Sequence[str]
     dtype: np.dtype[Any]
     values_per_row: float | None
-    shuffled: bool = False
 
 
 def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
@@ -97,8 +96,6 @@ def mark(node: Node, encoding: str) -> None:
 
 def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[Any]) -> None:
     mark(root, "anndata")
-    if content.shuffled:
-        root.attrs[SHUFFLED_ATTR] = True
     if content.values_per_row is None:
         x = Appender(create("X", (len(content.genes),), content.dtype, 1))
         for block in content.blocks:

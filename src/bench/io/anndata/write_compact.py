@@ -29,7 +29,6 @@ class MatrixWriter:
         self._sparse = sparse
         if not sparse:
             self._arrays = {"data": _appender(root, key, dtype, _SHARD_VALUES, row_shape=shape[1:])}
-            mark(root[key], "array")
             return
         group = root.create_group(key, attributes={"shape": list(shape)})
         mark(group, "csr_matrix")
@@ -58,14 +57,16 @@ class MatrixWriter:
 class FrameWriter:
     """Appends rows to a new data frame at `key`. `kinds` has the type of each column, and under None of the index."""
 
-    def __init__(self, root: Node, key: str, kinds: Mapping[str | None, Kind]) -> None:
+    def __init__(self, root: Node, key: str, kinds: Mapping[str | None, Kind], index_name: str) -> None:
         names = [name for name in kinds if name is not None]
-        frame = root.create_group(key, attributes={"_index": "_index", "column-order": names})
+        while index_name in names:
+            index_name += "_"
+        frame = root.create_group(key, attributes={"_index": index_name, "column-order": names})
         mark(frame, "dataframe")
         self._values: dict[str | None, Appender] = {}
         self._masks: dict[str | None, Appender] = {}
         for name, kind in kinds.items():
-            path = "_index" if name is None else name
+            path = index_name if name is None else name
             if kind.categories is not None:
                 group = frame.create_group(path, attributes={"ordered": kind.ordered})
                 mark(group, "categorical")
@@ -73,9 +74,9 @@ class FrameWriter:
                 path += "/codes"
             elif kind.nullable:
                 mark(frame.create_group(path), _NULLABLE[kind.dtype.kind])
-                self._masks[name] = _column_appender(frame, f"{path}/mask", np.dtype(bool))
+                self._masks[name] = _appender(frame, f"{path}/mask", np.dtype(bool), _SHARD_ROWS)
                 path += "/values"
-            self._values[name] = _column_appender(frame, path, kind.dtype)
+            self._values[name] = _appender(frame, path, kind.dtype, _SHARD_ROWS)
 
     def append(self, columns: Mapping[str | None, Values]) -> None:
         for name, (values, missing) in columns.items():
@@ -86,12 +87,6 @@ class FrameWriter:
     def close(self) -> None:
         for array in (*self._values.values(), *self._masks.values()):
             array.flush()
-
-
-def _column_appender(frame: Node, path: str, dtype: np.dtype[Any]) -> Appender:
-    appender = _appender(frame, path, dtype, _SHARD_ROWS)
-    mark(frame[path], "string-array" if dtype == TEXT else "array")
-    return appender
 
 
 def _appender(
@@ -110,4 +105,5 @@ def _appender(
             shards=(shard, *row_shape),
             compressors=_CODEC,
         )
+    mark(array, "string-array" if dtype == TEXT else "array")
     return Appender(array)
