@@ -89,7 +89,7 @@ def upload(s3, path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:These files are compressed in chunks")
+@pytest.mark.filterwarnings("ignore:These files are read in chunks")
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_route_of_direct_equals_anndata_in_a_bucket(s3, proxy, kind):
     paths, expected, arguments = random_case(".", kind, seed=0)

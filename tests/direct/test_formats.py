@@ -19,7 +19,7 @@ from bench.direct.hdf5_index import list_chunks
 from support import counts, write
 from support.formats import KINDS, anndata_reads, in_order, random_case, write_as
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are compressed in chunks")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are read in chunks")]
 
 
 @pytest.mark.parametrize("kind", KINDS)

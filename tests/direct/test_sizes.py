@@ -84,7 +84,7 @@ def test_each_tall_dense_chunk_is_decoded_once(kind, buffer_size, threads, monke
         DirectLoader(paths, 50, buffer_size=2550)
 
 
-@pytest.mark.filterwarnings("ignore:These files are compressed in chunks")
+@pytest.mark.filterwarnings("ignore:These files are read in chunks")
 def test_the_default_buffer_holds_a_tall_chunk_and_its_batches_resume():
     path = write_as(".", "a", "gzip", 1 + counts(50_000, 2), chunk=(17_000, 1))
     assert default_sizes(Layout(10**6, 80_000, 7813, whole_chunks=True), 1024, 1, None).buffer == 8192

@@ -154,7 +154,7 @@ class DirectLoader:
         self._use(replace(self._plan, block_size=sizes.block, buffer_size=sizes.buffer, file_rows=file_rows))
         if self._plan.shuffle and sizes.mixing_buffer > sizes.buffer:
             warnings.warn(
-                f"These files are compressed in chunks of {layout.chunk_rows:,.0f} rows, so batches will mix poorly. "
+                f"These files are read in chunks of {layout.chunk_rows:,.0f} rows, so batches will mix poorly. "
                 f"Pass buffer_size={min(sizes.mixing_buffer, self.shape[0] + batch_size)} if memory allows, "
                 "or convert them once with `bench prepare store=zarr_compact`.",
                 stacklevel=3,
