@@ -172,7 +172,9 @@ def test_several_sweeps_make_one_campaign():
 
 
 def test_the_shootout_has_every_loader_and_ones_own():
-    assert names("sweep=shootout", config_dir=CONF) == sorted([*EVERY_LOADER, "absent", "faulty", "on_the_double"])
+    assert names("sweep=shootout", config_dir=CONF) == sorted(
+        [*EVERY_LOADER, "absent", "faulty", "mapping", "on_the_double"]
+    )
 
 
 def test_hydras_own_sweeper_params_are_never_ignored(bench):

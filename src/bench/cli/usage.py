@@ -25,7 +25,7 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
 
   batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
   max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
-  page_cache=auto|warm|cold|out_of_core|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
+  page_cache=warm|cold|out_of_core|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
   resume=true hydra.sweep.dir=DIR  dry_run=true  detach=true
 
 `--cfg job` lists all settings, `--hydra-help` more flags. Exit status: 0 ok, 1 a case failed, 2 bad input."""
