@@ -16,7 +16,6 @@ LOADERS = {
     "annbatch": (["loader=annbatch"], 131_072),
     "scdataset": (["loader=scdataset", "loader.num_workers=0"], 49_152),
     "cellstream": (["loader=cellstream", "batch_size=64"], 1024),
-    "cellstream_1024": (["loader=cellstream", "loader.prefetch=0"], 1024),
 }
 
 
@@ -35,7 +34,7 @@ def main():
     for loader in sys.argv[2:] or LOADERS:
         sample, large, cached = zip(*(one_pair(loader) for _ in range(ROUNDS)), strict=True)
         print(
-            f"{loader:<16}{statistics.median(sample):>9,.0f}{statistics.median(large):>9,.0f}  {ratio(sample, large)}  "
+            f"{loader:<12}{statistics.median(sample):>9,.0f}{statistics.median(large):>9,.0f}  {ratio(sample, large)}  "
             f"at most {max(cached):.1%} of the large store was cached",
             flush=True,
         )
