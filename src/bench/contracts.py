@@ -18,7 +18,7 @@ class Invalid(Exception):
     """What was delivered is not the source's rows."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, since Lightning sets the fields of a batch that it moves.
 class Batch:
     """One batch, as the library gave it.
 
@@ -31,7 +31,7 @@ class Batch:
     labels
         The int64 position of each row's label in `Stored.categories`, or -1 where it is missing.
     extras
-        Further arrays, delivered to the device like `x`.
+        Further arrays, delivered to the device like `x`. Those whose names start with "obs/" keep their dtypes.
     """
 
     x: Any
@@ -67,6 +67,10 @@ class Stored:
         If these rows are a sample, the number in the whole dataset. Choose automatic settings as for that many.
     details
         Facts that only this format has.
+    in_place
+        Whether `paths` are the dataset's own files, with all their columns, layers and `obsm`.
+    join
+        For a loader that `joins`: "inner" or "outer" if the files' genes differ, and it must align them by name.
     """
 
     paths: tuple[Path, ...]
@@ -84,6 +88,41 @@ class Stored:
     remote: bool = False
     whole_rows: int | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+    in_place: bool = False
+    join: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    """What a model is to be fed, beyond all genes of all cells in a uniform shuffle. See docs/training.md.
+
+    Attributes
+    ----------
+    genes
+        Their names, in the order of the output's columns, or how many to pick at random.
+    where
+        Columns of `obs`, each with the values that a row must have one of. None stands for a missing value.
+    extras
+        Paths in the files, such as "obs/age", "obsm/X_pca" and "layers/spliced".
+    balance, group_by
+        The column of `obs` whose classes are drawn equally often, and the one of which a batch holds a single value.
+    """
+
+    genes: tuple[str, ...] | int | None = None
+    where: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    extras: tuple[str, ...] = ()
+    balance: str | None = None
+    group_by: str | None = None
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The names of the fields that are set."""
+        return tuple(name for name, value in vars(self).items() if value not in (None, (), {}))
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The extras that are layers or entries of `obsm`."""
+        return tuple(path for path in self.extras if not path.startswith("obs/"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +146,10 @@ class Request:
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
         A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
+        Under `balance` it gives `block_rows`, if the loader draws several neighbouring rows at once.
+    job, selection
+        The training job, and in `open`, what it comes to in the source: a `bench.datasets.selection.Selection`.
+        That is None if the job is empty. A loader does only the parts that it names in `job_methods`.
     """
 
     batch_size: int
@@ -121,6 +164,8 @@ class Request:
     world_size: int = 1
     out_of_core: bool = False
     artifacts: Path = Path()
+    job: TrainingJob = field(default_factory=TrainingJob)
+    selection: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)

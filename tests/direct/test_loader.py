@@ -19,7 +19,7 @@ import scipy.sparse as sp
 import torch
 
 from bench import Batch
-from bench.direct import DirectLoader, pipeline
+from bench.direct import DirectLoader, filling
 from support import QUICK, ROOT, counts, write
 
 X = counts(600, 30)
@@ -48,7 +48,7 @@ def test_batches_are_csr_with_labels_over_all_files(files):
 
 
 def test_the_seed_and_the_epoch_alone_decide_the_batches(files, monkeypatch):
-    monkeypatch.setattr(pipeline, "_LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr(filling, "_LEAST_VALUES_IN_TASK", 1)
     make = lambda **own: DirectLoader(files, 32, block_size=8, buffer_size=128, **own)  # noqa: E731
     one, many = make(threads=1), make(threads=7)
     first = list(one)
@@ -85,15 +85,12 @@ def test_each_pass_keeps_its_own_epoch_and_position(files):
     assert (direct.state_dict()["epoch"], direct.state_dict()["batches"]) == (2, 2)
 
 
-def test_ranks_follow_torch_distributed_and_a_loader_from_before_it_is_refused(files, monkeypatch):
+def test_ranks_follow_torch_distributed_even_in_a_loader_from_before_it(files, monkeypatch):
     early = DirectLoader(files, 100)
     for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
-    assert rows_of(DirectLoader(files, 100)) == rows_of(DirectLoader(files, 100, rank=1, world_size=2))
-    with pytest.raises(ValueError, match="after this loader"):
-        iter(early)
-    with pytest.raises(TypeError, match="process that uses it"):
-        pickle.dumps(early)
+    expected = rows_of(DirectLoader(files, 100, rank=1, world_size=2))
+    assert rows_of(DirectLoader(files, 100)) == rows_of(pickle.loads(pickle.dumps(early))) == rows_of(early) == expected
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.values()[3:], lambda x: x.col_indices().numpy()[::2]])

@@ -74,7 +74,7 @@ def test_each_tall_dense_chunk_is_decoded_once(kind, buffer_size, threads, monke
     decoded, codec = [], kind.split()[-1].replace("gzip", "zlib")
     decode = codecs.DECODERS[codec]
     monkeypatch.setitem(codecs.DECODERS, codec, lambda *chunk: decoded.append(1) or decode(*chunk))
-    monkeypatch.setattr("bench.direct.pipeline._LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr("bench.direct.filling._LEAST_VALUES_IN_TASK", 1)
     with pytest.warns(UserWarning, match="chunks of 333 rows, so batches will mix poorly. Pass buffer_size=2550"):
         loader = DirectLoader(paths, 50, buffer_size=buffer_size, threads=threads)
     assert np.array_equal(in_order(loader), x)

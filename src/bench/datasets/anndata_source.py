@@ -1,8 +1,8 @@
 """Several AnnData files as one source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
 from bench.contracts import InputError
-from bench.datasets.part import Part, matrix_bytes, reading
+from bench.datasets.part import Part, inspect_beside, matrix_bytes, reading
 from bench.datasets.source import Source
-from bench.io.anndata.frames import read_labels
-from bench.io.anndata.groups import ROW_COLUMN, open_group
+from bench.io.anndata.frames import read_labels, read_numbers
+from bench.io.anndata.groups import ROW_COLUMN, Node, open_group
 from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 
 type Join = Literal["inner", "outer"] | None
@@ -45,25 +45,59 @@ class AnnDataSource(Source):
 
     @property
     def format(self) -> str | None:
-        """The store format that the files have as they lie, if they are all alike."""
+        """The store format that the files have as they lie, if they are all alike in it. Their genes may differ."""
         alike = len({(part.format, part.sparse, part.dtype) for part in self.parts}) == 1
-        same_genes = all(part.genes == self.genes for part in self.parts)
-        return self.parts[0].format if alike and same_genes else None
+        return self.parts[0].format if alike else None
+
+    @property
+    def genes_differ(self) -> bool:
+        return any(part.genes != self.genes for part in self.parts)
 
     @property
     def ends_inside_file(self) -> bool:
         return self.lengths[-1] < self.parts[-1].n_obs
 
+    @property
+    def obs_columns(self) -> Sequence[str]:
+        """Those that any of the files has."""
+        return list(dict.fromkeys(name for part in self.parts for name in part.obs_columns))
+
     def column(self, name: str) -> pd.Categorical:
         """A column of `obs` over all the files. Its categories are in the order in which the files first list them."""
+        return union_categoricals(self._pieces_of(name, read_labels))
+
+    def numbers(self, name: str) -> NDArray[Any] | None:
+        pieces = self._pieces_of(name, read_numbers)
+        return None if any(piece is None for piece in pieces) else np.concatenate(pieces)
+
+    def _pieces_of(self, name: str, read: Callable[[Node, str], Any]) -> list[Any]:
+        """What `read` makes of each file's column."""
         pieces = []
         for part, length in zip(self.parts, self.lengths, strict=True):
+            if name not in part.obs_columns:
+                raise InputError(f"{part.path} has no column {name} in obs. Add it there, or leave that file out.")
             with reading(part.path):
-                piece = read_labels(open_group(part.path), name)
-                if len(piece) != part.n_obs:
+                piece = read(open_group(part.path), name)
+                if piece is not None and len(piece) != part.n_obs:
                     raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
-            pieces.append(piece[:length])
-        return union_categoricals(pieces)
+            pieces.append(None if piece is None else piece[:length])
+        return pieces
+
+    def matrix(self, key: str) -> "AnnDataSource":
+        matrix = self.matrix_or_frame(key, "extras")
+        if matrix is None:
+            raise InputError(f"{key} is a data frame, and extras are arrays. Store it as one, or its columns in obs.")
+        return matrix
+
+    def matrix_or_frame(self, key: str, setting: str) -> "AnnDataSource | None":
+        """A layer or an entry of `obsm`, or None if it is a data frame. `setting` is the one that asked for it."""
+        parts = [inspect_beside(part, key, setting) for part in self.parts]
+        found = [part for part in parts if part is not None]
+        if not found:
+            return None
+        if len(found) < len(parts) or (key.startswith("obsm/") and len({part.genes for part in found}) > 1):
+            raise InputError(f"The files differ in the columns of {key}. Leave it out of {setting}.")
+        return AnnDataSource(found, None, self.join, self.shape[0])
 
     @cached_property
     def rows_before_shuffling(self) -> Rows | None:  # type: ignore[override]
@@ -81,13 +115,19 @@ class AnnDataSource(Source):
     def take(self, rows: Rows) -> Block:
         return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])
 
+    def columns_of(self, part: Part) -> NDArray[np.intp]:
+        """The position among `genes` of each of a file's own, or -1."""
+        if part.genes == self.genes:  # Their names may then repeat.
+            return np.arange(len(self.genes))
+        return np.asarray(pd.Index(self.genes).get_indexer(part.genes))
+
     def _take(self, part: Part, rows: Rows) -> Block:
         with reading(part.path):
             block = Matrix(open_group(part.path)[part.key]).take(rows)
             if part.sparse:
                 block.check_format(full_check=True)
         if part.genes != self.genes:
-            block = _move_columns(block, pd.Index(self.genes).get_indexer(part.genes), len(self.genes))
+            block = move_columns(block, self.columns_of(part), len(self.genes))
         if self.sparse:
             block = sp.csr_matrix(block)
         return block.astype(self.dtype, copy=False)
@@ -116,7 +156,7 @@ def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
     return tuple(gene for gene in first.genes if gene in shared)
 
 
-def _move_columns(block: Block, targets: NDArray[np.intp], width: int) -> Block:
+def move_columns(block: Block, targets: NDArray[np.intp], width: int) -> Block:
     """Put column `i` at `targets[i]`, or drop it where that is -1."""
     kept = np.flatnonzero(targets >= 0)
     if sp.issparse(block):

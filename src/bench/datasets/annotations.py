@@ -1,7 +1,7 @@
 """What a source holds besides its matrix: `obs`, `var`, layers and `obsm`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.part import Part, reading
+from bench.datasets.cut import CutSource
 from bench.datasets.source import Source
 from bench.io.anndata.columns import TEXT, Frame, Kind, Values
-from bench.io.anndata.groups import open_group, text_attr
-from bench.io.anndata.matrix import Matrix, Rows
-from bench.schema import suggest
+from bench.io.anndata.matrix import Rows
 
 
 class Table(Protocol):
@@ -41,6 +39,8 @@ class Annotations:
 
 def annotations_of(source: Source, columns: Sequence[str], layers: Iterable[str], obsm: Iterable[str]) -> Annotations:
     """All of `obs` and `var`, and these layers and entries of `obsm`. A source that is no AnnData has `columns`."""
+    if isinstance(source, CutSource):
+        return _cut(annotations_of(source.uncut, columns, layers, obsm), source)
     keys = [*(f"layers/{name}" for name in layers), *(f"obsm/{name}" for name in obsm)]
     var: Table = _Labels({}, np.array(source.genes, TEXT))
     if not isinstance(source, AnnDataSource):
@@ -54,38 +54,38 @@ def annotations_of(source: Source, columns: Sequence[str], layers: Iterable[str]
     tables: dict[str, Table] = {"obs": Frame(source.paths, source.lengths, "obs")}
     matrices: dict[str, Source] = {}
     for key in keys:
-        parts = [_part_for(part, key) for part in source.parts]
-        found = [part for part in parts if part is not None]
-        if not found:
+        matrix = source.matrix_or_frame(key, setting=f"store.{key.partition('/')[0]}")
+        if matrix is None:
             tables[key] = Frame(source.paths, source.lengths, key)
-        elif len(found) < len(parts) or (key.startswith("obsm/") and len({part.genes for part in found}) > 1):
-            raise InputError(f"The files differ in the columns of {key}. Leave it out of store.obsm.")
         else:
-            matrices[key] = AnnDataSource(found, None, source.join, source.shape[0])
+            matrices[key] = matrix
     return Annotations(var, tables, matrices)
 
 
-def _part_for(part: Part, key: str) -> Part | None:
-    """The same file with the matrix at `key` in place of its own, or None if that is a data frame."""
-    group, _, name = key.partition("/")
-    with reading(part.path):
-        root = open_group(part.path)
-        names = list(root[group].keys()) if group in root and hasattr(root[group], "keys") else []
-        if name not in names:
-            hint = suggest(name, names) if names else f"It has no {group} at all."
-            raise InputError(f"{part.path} has no {name} in {group}, which store.{group} asks for. {hint}")
-        if text_attr(root[key], "encoding-type") == "dataframe":
-            return None
-        try:
-            matrix = Matrix(root[key])
-        except ValueError as error:
-            raise InputError(f"Cannot keep {key} of {part.path}: {error}. Leave it out of store.{group}.") from None
-        matrix.check()
-    if group == "layers" and matrix.shape[1] != len(part.genes):
-        raise InputError(f"{key} of {part.path} has other genes than {part.key}. Leave it out of store.layers.")
-    genes = part.genes if group == "layers" else tuple(map(str, range(matrix.shape[1])))
-    sparse = matrix.layout != "dense"
-    return replace(part, key=key, genes=genes, sparse=sparse, dtype=matrix.dtype, n_values=matrix.n_values)
+def _cut(whole: Annotations, source: CutSource) -> Annotations:
+    return Annotations(
+        var=whole.var if source.columns is None else _SomeRows(whole.var, source.columns),
+        tables={key: _SomeRows(table, source.rows) for key, table in whole.tables.items()},
+        matrices={key: source.matrix(key) for key in whole.matrices},
+    )
+
+
+def take_in_order(table: Table, rows: Rows) -> dict[str | None, Values]:
+    """These distinct rows of each column, in the order given."""
+    ascending = np.sort(rows)
+    order = np.searchsorted(ascending, rows)
+    return {name: Values(values[order], missing[order]) for name, (values, missing) in table.take(ascending).items()}
+
+
+class _SomeRows:
+    """The rows `kept` of another table, in that order."""
+
+    def __init__(self, table: Table, kept: NDArray[np.integer]) -> None:
+        self._table, self._kept = table, kept
+        self.index_name, self.kinds = table.index_name, table.kinds
+
+    def take(self, rows: Rows) -> dict[str | None, Values]:
+        return take_in_order(self._table, self._kept[rows].astype(np.int64))
 
 
 class _Labels:

@@ -38,6 +38,7 @@ class Files(Dataset):
         formats: tuple[str, ...] = (source.format,) if source.format else ()
         if formats == ("zarr",) and all(is_collection(path.parent) for path in used):
             formats = ("zarr_shuffled", "zarr")
+        formats_in_place = () if source.ends_inside_file else formats
         columns = frozenset.intersection(*(part.categoricals for part in source.parts))
         if self.label:
             columns |= {self.label}
@@ -51,11 +52,13 @@ class Files(Dataset):
             n_files=len(used),
             sparse=source.sparse,
             row_bytes=source.row_bytes,
-            formats=() if source.ends_inside_file else formats,
+            formats=() if source.genes_differ else formats_in_place,
             label=self.label,
             columns=tuple(sorted(columns)),
             remote=self.stream and any(map(is_remote, used)),
             whole=whole_of(source, all_paths, formats) if self.n_obs or self.n_files else None,
+            join=self.join if source.genes_differ else None,
+            joined_formats=formats_in_place if source.genes_differ else (),
         )
 
     def recipe(self) -> Recipe | None:

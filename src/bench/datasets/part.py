@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from bench.console import one_line
 from bench.contracts import InputError
 from bench.io.anndata import frames
 from bench.io.anndata.filters import check_filters
-from bench.io.anndata.groups import SHUFFLED_ATTR, Node, is_array, open_group
+from bench.io.anndata.groups import SHUFFLED_ATTR, Node, is_array, open_group, text_attr
 from bench.io.anndata.matrix import Matrix
 from bench.io.disk import size_on_disk
 from bench.schema import suggest
@@ -28,7 +28,7 @@ class Part:
 
     `key` is where the chosen matrix lies in it, such as "X" or "layers/counts", and `var_key` where its genes do.
     `format` is the store format that it has as it lies, or None if loaders need it converted.
-    `categoricals` are the columns of `obs` that are cheap enough for every store to carry.
+    `categoricals` are those among the `obs_columns` that are cheap enough for every store to carry.
     `shuffled` says that it is a `zarr_compact`, whose rows were shuffled when it was written.
     """
 
@@ -41,6 +41,7 @@ class Part:
     dtype: np.dtype[Any]
     n_values: int
     format: str | None
+    obs_columns: tuple[str, ...]
     categoricals: frozenset[str]
     shuffled: bool
 
@@ -108,6 +109,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             dtype=matrix.dtype,
             n_values=matrix.n_values,
             format=file_format if readable_as_is else None,
+            obs_columns=tuple(columns),
             categoricals=frozenset(name for name in columns if _is_small_categorical(obs, name)),
             shuffled=bool(root.attrs.get(SHUFFLED_ATTR, False)),
         )
@@ -136,6 +138,34 @@ def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tup
     if matrices:
         raise InputError(f"{missing}. Set {section}layer to one of: {', '.join(sorted(matrices))}.")
     raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
+
+
+def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
+    """The same file with the matrix at `key` in place of its own, or None if that is a data frame.
+
+    `setting` is the one that asked for it, for error messages.
+    """
+    group, _, name = key.partition("/")
+    with reading(part.path):
+        root = open_group(part.path)
+        names = list(root[group].keys()) if group in root and hasattr(root[group], "keys") else []
+        if name not in names:
+            hint = suggest(name, names) if names else f"It has no {group} at all."
+            raise InputError(f"{part.path} has no {name} in {group}, which {setting} asks for. {hint}")
+        if text_attr(root[key], "encoding-type") == "dataframe":
+            return None
+        try:
+            matrix = Matrix(root[key])
+        except ValueError as error:
+            raise InputError(f"Cannot read {key} of {part.path}: {error}. Leave it out of {setting}.") from None
+        matrix.check()
+        if matrix.shape[0] != part.n_obs:
+            raise ValueError(f"{key} has {matrix.shape[0]} rows and {part.key} has {part.n_obs}")
+    if group == "layers" and matrix.shape[1] != len(part.genes):
+        raise InputError(f"{key} of {part.path} has other genes than {part.key}. Leave it out of {setting}.")
+    genes = part.genes if group == "layers" else tuple(map(str, range(matrix.shape[1])))
+    sparse = matrix.layout != "dense"
+    return replace(part, key=key, genes=genes, sparse=sparse, dtype=matrix.dtype, n_values=matrix.n_values)
 
 
 def matrix_bytes(part: Part) -> int:

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from bench.contracts import InputError
 from bench.io.anndata.matrix import Block, Rows
 
 INDEX_BYTES = 4  # The column index that goes with each value of a sparse row.
@@ -37,6 +39,8 @@ class Outline:
 
     `formats` are those in which it can be read where it lies. `columns` are those of `obs` that its stores carry:
     the label, and all cheap categoricals, so that a change of label seldom means another conversion.
+    If its files' genes differ, a loader that can `join` them reads it where it lies in `joined_formats`.
+    `cut` names the genes and cells that are left, if it was cut down before it was stored.
     """
 
     description: str
@@ -54,6 +58,9 @@ class Outline:
     remote: bool = False
     details: Mapping[str, Any] = field(default_factory=dict)
     whole: Whole | None = None
+    join: str | None = None
+    joined_formats: tuple[str, ...] = ()
+    cut: str | None = None
 
 
 class Source(ABC):
@@ -85,6 +92,19 @@ class Source(ABC):
     @abstractmethod
     def column(self, name: str) -> pd.Categorical:
         """A column of `obs` for all rows, as a categorical of text."""
+
+    @property
+    def obs_columns(self) -> Sequence[str]:
+        """The names that `column` takes. By default there is only the label."""
+        return () if self.label is None else (self.label,)
+
+    def numbers(self, name: str) -> NDArray[Any] | None:
+        """A column of `obs` for all rows, or None if it holds categories or text, as by default it does."""
+        return None
+
+    def matrix(self, key: str) -> "Source":
+        """A layer or an entry of `obsm` with the same rows, such as "obsm/X_pca". By default there is none."""
+        raise InputError(f"Only AnnData files have layers and obsm. Leave {key} out of extras.")
 
     @cached_property
     def labels(self) -> pd.Categorical | None:

@@ -28,6 +28,8 @@ def whole_of(sample: AnnDataSource, paths: Sequence[Path], formats: tuple[str, .
         n_obs += round(n_obs * size_on_disk(unread) / size_on_disk(sample.paths))
     if n_obs == sample.shape[0]:
         return None
+    if sample.genes_differ:
+        formats = ()
     return Whole(n_obs, formats, _store_settings(sample.parts[0]) if formats else {})
 
 

@@ -66,7 +66,7 @@ class Delivery:
         # Looked up once, since the loop below is timed.
         clock = time.perf_counter
         mark = self.device.mark
-        finish = self.finish.apply
+        finish, finish_extra = self.finish.apply, self.finish.apply_to_extra
         queues_work = self.device.queues_work
 
         asked = clock()
@@ -84,7 +84,7 @@ class Delivery:
             copied_x = given if self.passed_through else self._copy(given)
             copy_ended = mark()
             x = finish(copied_x)
-            extras = {name: finish(array) for name, array in copied_extras.items()} if copied_extras else {}
+            extras = {name: finish_extra(name, array) for name, array in copied_extras.items()} if copied_extras else {}
             finish_ended = mark()
             if queues_work:
                 self._in_flight.append((finish_ended, []))

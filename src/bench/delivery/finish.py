@@ -33,6 +33,10 @@ class Finish:
             return tensor.to_sparse_csr() if tensor.ndim == 2 else tensor.to_sparse()
         return tensor
 
+    def apply_to_extra(self, name: str, array: Array) -> Tensor:
+        """A column of `obs` stays as it is, and any other extra is treated as `x` is."""
+        return as_tensor(array) if name.startswith("obs/") else self.apply(array)
+
     def _densify(self, x: Array) -> Tensor:
         # Only CSR needs the kernel: torch's way from COO to dense uses the whole GPU already.
         if self._kernel and len(x.shape) == 2 and (isinstance(x, Csr) or x.layout == torch.sparse_csr):

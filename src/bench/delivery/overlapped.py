@@ -137,7 +137,7 @@ class OverlappedDelivery(Delivery):
             part.record_stream(stream)  # Or the side stream could reuse its memory while this one still reads it.
         finish_began = self.device.mark()
         x = self.finish.apply(sent.x)
-        extras = {name: self.finish.apply(array) for name, array in sent.extras.items()}
+        extras = {name: self.finish.apply_to_extra(name, array) for name, array in sent.extras.items()}
         finish_ended = self.device.mark()
         self._in_flight.append((finish_ended, sent.on_host))
         labels = None if sent.labels is None else as_tensor(sent.labels)

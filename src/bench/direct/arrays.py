@@ -11,19 +11,11 @@ from numpy.typing import NDArray
 
 from bench.direct import blosc
 from bench.direct.codecs import DECODERS, Bytes
-from bench.direct.gather import UNWRITTEN, Segments, Spans, cut_at_chunks, gather
+from bench.direct.destinations import Destination, send
+from bench.direct.gather import UNWRITTEN, Segments, Spans, cut_at_chunks
 from bench.direct.storage import Extents, Numbers, Raw, Step, Use
 
 type Fetch = Callable[[Extents, Use], Iterator[Step]]  # As `Storage.steps`.
-
-
-class Destination:
-    """The array that values are copied to. `gather` explains `limit`, and `unsorted` collects its results."""
-
-    def __init__(self, out: NDArray[Any], limit: int = 0) -> None:
-        self.out = out
-        self.limit = limit
-        self.unsorted = False
 
 
 class Chunks(Protocol):
@@ -70,7 +62,7 @@ class Array:
         file, offsets, sizes = self.chunks.locate(segments["chunk"])
 
         def use(which: slice, raw: Raw, positions: Numbers) -> None:
-            to.unsorted |= gather(raw, positions, segments[which], self.fill, to.out, to.limit)
+            send(raw, positions, segments[which], self.fill, to)
 
         return Extents(file, *_needed_bytes(segments, offsets, sizes, self._chunk_bytes, self.fill.itemsize)), use
 
@@ -84,7 +76,7 @@ class Array:
         def use_compiled(which: slice, raw: Raw, positions: Numbers) -> None:
             stored = raw, positions, extents.sizes[which], self._chunk_bytes
             wanted = edges[which.start :], in_chunk, segments
-            to.unsorted |= blosc.decode_and_gather(*stored, *wanted, self.fill, to.out, to.limit)
+            blosc.decode_and_send(*stored, *wanted, self.fill, to)
 
         def use(which: slice, raw: Raw, positions: Numbers) -> None:
             for index, position in enumerate(positions.tolist(), which.start):
@@ -92,7 +84,7 @@ class Array:
                 if position != UNWRITTEN:
                     content = self._decode(raw.data[position : position + extents.sizes[index]], chunks[index])
                 own = slice(edges[index], edges[index + 1])
-                to.unsorted |= gather(content, in_chunk[own], segments[own], self.fill, to.out, to.limit)
+                send(content, in_chunk[own], segments[own], self.fill, to)
 
         return extents, use_compiled if self.only_blosc and blosc.AVAILABLE else use
 

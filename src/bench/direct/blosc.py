@@ -14,7 +14,8 @@ import numcodecs.blosc
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.gather import UNWRITTEN, Segments, gather
+from bench.direct.destinations import Destination, send
+from bench.direct.gather import UNWRITTEN, Segments
 from bench.direct.storage import Numbers
 
 _HEADER_BYTES = 16
@@ -31,7 +32,7 @@ _decompress = numba.types.ExternalFunction(
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
-def decode_and_gather(
+def decode_and_send(
     raw: NDArray[np.uint8],
     positions: Numbers,
     sizes: Numbers,
@@ -40,15 +41,13 @@ def decode_and_gather(
     in_chunk: Numbers,
     segments: Segments,
     fill: NDArray[Any],
-    out: NDArray[Any],
-    limit: int,
-) -> bool:
-    """Decode the chunks at `positions` in `raw`, and `gather` from each.
+    to: Destination,
+) -> None:
+    """Decode the chunks at `positions` in `raw`, and `send` from each.
 
     Chunk `i` has the segments from `edges[i]` to `edges[i + 1]`, whose values begin at the bytes `in_chunk`.
     """
     decoded = np.empty(chunk_bytes, np.uint8)
-    unsorted = False
     for index, position in enumerate(positions):
         if position != UNWRITTEN:
             chunk = raw[position : position + sizes[index]]
@@ -58,5 +57,4 @@ def decode_and_gather(
             if _decompress(chunk.ctypes.data, decoded.ctypes.data, chunk_bytes, 1) != chunk_bytes:
                 raise ValueError("a blosc chunk is damaged")
         own = slice(edges[index], edges[index + 1])
-        unsorted |= gather(decoded, in_chunk[own], segments[own], fill, out, limit)
-    return unsorted
+        send(decoded, in_chunk[own], segments[own], fill, to)

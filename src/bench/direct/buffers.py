@@ -16,25 +16,47 @@ class Buffer(NamedTuple):
     indices: NDArray[Any]
 
 
+class Room:
+    """Where one thread puts its rows, and what the compiled loops note meanwhile. `find_genes` explains `origins`."""
+
+    def __init__(self, values: NDArray[Any], indices: NDArray[Any], origins: NDArray[Any] | None = None) -> None:
+        self.values, self.indices, self.origins = values, indices, origins
+        self.unsorted = np.zeros(1, bool)
+        self.counts = np.zeros(2, np.int64)
+
+
 class Buffers:
-    """Hands out buffers for a source's rows, from a pool.
+    """Hands out buffers for a source's rows, cut to `width` columns, from a pool.
 
     They hold float32 values and int32 indices. With `narrow`, both stay as narrow as they can, for a GPU to widen them.
     """
 
-    def __init__(self, source: Source, *, narrow: bool, pinned: bool) -> None:
+    def __init__(self, source: Source, width: int, *, narrow: bool, pinned: bool) -> None:
         self._value_dtype: np.dtype[Any] = np.dtype(np.float32)
         if narrow and source.dtype.itemsize < self._value_dtype.itemsize:
             self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
-        self._index_dtype = np.dtype(np.uint16 if narrow and source.shape[1] <= 2**16 else np.int32)
+        self._index_dtype = np.dtype(np.uint16 if narrow and width <= 2**16 else np.int32)
         self._sparse = source.sparse
         self.pinned = pinned
-        self._pool = Pool(pinned)
+        self._pool, self._scratch_pool = Pool(pinned), Pool(pinned=False)
 
     def take(self, count: int) -> Buffer:
         """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""
-        value_bytes = aligned(count * self._value_dtype.itemsize)
-        index_bytes = count * self._index_dtype.itemsize if self._sparse else 0
-        memory = self._pool.take(value_bytes + index_bytes)
-        values = memory[:value_bytes].view(self._value_dtype)[:count]
-        return Buffer(values, memory[value_bytes:].view(self._index_dtype))
+        sizes = (self._value_dtype, count), (self._index_dtype, count if self._sparse else 0)
+        return Buffer(*_arrays(self._pool, *sizes))
+
+    def take_scratch(self, count: int) -> list[NDArray[Any]]:
+        """Values, indices and origins for cutting `count` values. Only the pages that are written to take memory."""
+        origin_dtype = np.dtype(np.uint32 if count < 2**32 else np.int64)
+        sizes = (self._value_dtype, count), (self._index_dtype, count), (origin_dtype, count)
+        return _arrays(self._scratch_pool, *sizes)
+
+
+def _arrays(pool: Pool, *sizes: tuple[np.dtype[Any], int]) -> list[NDArray[Any]]:
+    """An array of each dtype and length, in one block of the pool."""
+    memory = pool.take(sum(aligned(count * dtype.itemsize) for dtype, count in sizes))
+    arrays, start = [], 0
+    for dtype, count in sizes:
+        arrays.append(memory[start : start + count * dtype.itemsize].view(dtype))
+        start += aligned(count * dtype.itemsize)
+    return arrays

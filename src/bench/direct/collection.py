@@ -4,9 +4,8 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +13,15 @@ from numpy.typing import NDArray
 from bench import host
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.file_search import find, is_collection
-from bench.datasets.part import Part, inspect, reading
+from bench.datasets.file_search import is_collection
+from bench.datasets.part import Part, reading
 from bench.direct.bucket import Bucket
-from bench.direct.buffers import Buffer
+from bench.direct.buffers import Room
 from bench.direct.cached import Cached
+from bench.direct.cutting import LEFT_OUT
 from bench.direct.disk import Disk
 from bench.direct.gather import Spans
-from bench.direct.readers import Dense, General, Reader, open_reader
+from bench.direct.readers import Columns, Dense, General, Reader, open_reader
 from bench.direct.row_index import RowIndex
 from bench.direct.sizes import Layout
 from bench.direct.storage import Step, Storage
@@ -35,10 +35,15 @@ _CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read pas
 
 
 class Collection:
-    """The files that `patterns` match, with a reader for each. Rows are numbered through the files, in order.
+    """One matrix of a source's files, with a reader for each. Rows are numbered through the files, in order.
+
+    `columns` are the source's columns to deliver, or None for all. `share` is this matrix's share of all that the
+    loader reads, and so of the page cache.
 
     Attributes
     ----------
+    width, cuts
+        The number of columns that are delivered, and whether they differ from those of any file.
     routes
         How each file is read.
     in_flight
@@ -47,15 +52,28 @@ class Collection:
         The most values that must be decoded to get at one.
     """
 
-    def __init__(self, patterns: Sequence[str], layer: str | None, label: str | None, direct_io: bool | None) -> None:
-        parts = _inspect_files(patterns, layer, label)
-        self._stamps = {part.path: _stamp(part.path) for part in parts}
-        self.source = AnnDataSource(parts, label)
+    def __init__(
+        self,
+        source: AnnDataSource,
+        columns: NDArray[np.intp] | None,
+        direct_io: bool | None,
+        share: float,
+        stamps: dict[Path, object] | None = None,
+    ) -> None:
+        parts = source.parts
+        _check_alike(parts)
+        self._stamps = stamps or {part.path: _stamp(part.path) for part in parts}
+        self._arguments = source, columns, direct_io, share, self._stamps
+        if stamps:
+            self.check_unchanged(remote_too=True)
+        self.source = source
+        columns_of_files = _columns_of_files(source, columns)
+        self.width, self.cuts = columns_of_files[0].width, columns_of_files[0].targets is not None
         self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
         self._readers: list[Reader] = []
-        for part in parts:
+        for part, own_columns in zip(parts, columns_of_files, strict=True):
             with reading(part.path):
-                self._readers.append(open_reader(open_group(part.path)[part.key], part.path))
+                self._readers.append(open_reader(open_group(part.path)[part.key], part.path, own_columns))
         self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
         # Values are counted through all the files. A file's origin is where its own start in that count.
         self._origins, _ = self.extents(self._first_rows[:-1])
@@ -64,13 +82,17 @@ class Collection:
 
         if direct_io is None:
             stored_bytes = sum(reader.stored_bytes for reader in self._readers)
-            direct_io = stored_bytes > _CACHED_SHARE * host.limits().memory_bytes
+            direct_io = stored_bytes > _CACHED_SHARE * share * host.limits().memory_bytes
         self._disk = Disk(direct_io) if direct_io else None
         self._cached = Cached()
         local: Storage = self._disk or self._cached
         self._storages = [Bucket(path) if is_remote(path) else local for path in self.source.paths]
         self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
         self.in_flight = max(storage.in_flight for storage in self._storages)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Maps and descriptors do not pickle, so another process opens the files again."""
+        return Collection, self._arguments
 
     def _choose_route(self, path: Path, reader: Reader, storage: Storage) -> str:
         """The route's name. An uncompressed .h5ad in the page cache is mapped here."""
@@ -91,11 +113,12 @@ class Collection:
     def layout(self) -> Layout:
         source = self.source
         value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
+        values_per_row = source.values_per_row if source.sparse else self.width
         coarsest = max(self._readers, key=lambda reader: reader.chunk_values)
         return Layout(
             n_obs=source.shape[0],
-            row_bytes=max(1, math.ceil(source.values_per_row * value_bytes)),
-            chunk_rows=coarsest.chunk_values / max(1, source.values_per_row) if coarsest.chunk_values > 1 else 0,
+            row_bytes=max(1, math.ceil(values_per_row * value_bytes)),
+            chunk_rows=coarsest.chunk_values / max(1, values_per_row) if coarsest.chunk_values > 1 else 0,
             whole_chunks=isinstance(coarsest, Dense) and coarsest.codec is not None,
             remote=any(map(is_remote, source.paths)),
             shuffled=_shuffled_together(source.parts),
@@ -110,7 +133,7 @@ class Collection:
     def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where these rows start and stop among all the stored values."""
         if self._row_index is None:
-            return rows * self.source.shape[1], (rows + 1) * self.source.shape[1]
+            return rows * self.width, (rows + 1) * self.width
         return self._row_index.extents(rows)
 
     def first_chunks(self, rows: Rows, starts: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -119,36 +142,38 @@ class Collection:
         within_chunks: NDArray[np.int64] = (starts - self._origins[files]) % self._chunk_values[files]
         return starts - within_chunks
 
-    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, waiters: Executor) -> Iterator[tuple[Path, Step]]:
-        """The steps that copy ascending rows into the buffer, each with its file. `spans` are the rows' extents."""
+    def steps(self, rows: Rows, spans: Spans, room: Room, waiters: Executor) -> Iterator[tuple[Path, Step]]:
+        """The steps that copy ascending rows into the room, each with its file. `spans` are the rows' extents."""
         cuts = np.asarray(np.searchsorted(rows, self._first_rows))
         for file in np.flatnonzero(np.diff(cuts)).tolist():
             in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
             own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
             fetch = functools.partial(self._storages[file].steps, waiters=waiters)
             with reading(path):
-                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, buffer, fetch):
+                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, room, fetch):
                     yield path, step
 
 
-def _inspect_files(patterns: Sequence[str], layer: str | None, label: str | None) -> list[Part]:
-    """The matching files that are not empty. Raises unless they have the same genes and are all sparse or all dense."""
-    parts: list[Part] = []
-    for path in chain.from_iterable(find(pattern, key="paths") for pattern in patterns):
-        part = inspect(path, layer, label, section="")
-        if not part.n_obs or not part.genes:
-            continue
-        first = parts[0] if parts else part
-        if (part.genes, part.sparse) != (first.genes, first.sparse):
-            what = "one is sparse and one dense" if part.genes == first.genes else "their genes differ"
-            raise InputError(
-                f"{first.path} and {path} cannot be read as one: {what}. "
-                "Convert them first: bench prepare store=h5ad dataset=files dataset.path=... dataset.join=inner"
-            )
-        parts.append(replace(part, genes=first.genes))  # One copy of the names, which take megabytes for each file.
-    if not parts:
-        raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
-    return parts
+def _columns_of_files(source: AnnDataSource, columns: NDArray[np.intp] | None) -> list[Columns]:
+    """For each file, where its genes go. Files with the same genes share one answer."""
+    width = source.shape[1] if columns is None else len(columns)
+    if columns is None and not source.genes_differ:
+        return [Columns(width, None)] * len(source.parts)
+    new_columns = np.full(source.shape[1] + 1, LEFT_OUT)  # A gene that the join drops picks the last item.
+    new_columns[np.arange(width) if columns is None else columns] = np.arange(width)
+    by_genes: dict[tuple[str, ...], Columns] = {}
+    for part in source.parts:
+        if part.genes not in by_genes:
+            by_genes[part.genes] = Columns(width, new_columns[source.columns_of(part)])
+    return [by_genes[part.genes] for part in source.parts]
+
+
+def _check_alike(parts: Sequence[Part]) -> None:
+    if other := next((part for part in parts if part.sparse != parts[0].sparse), None):
+        raise InputError(
+            f"{parts[0].path} and {other.path} cannot be read as one: in {other.key}, one is sparse and one dense. "
+            "Convert them first: bench prepare store=zarr_compact dataset=files dataset.path=..."
+        )
 
 
 def _shuffled_together(parts: Sequence[Part]) -> bool:

@@ -25,8 +25,6 @@ type Segments = NDArray[np.void]
 UNWRITTEN = -1  # The offset of a chunk that was never written.
 _PAGE, _PREFETCH_PAGES = 4096, 3
 _SEGMENTS_AHEAD = 8  # The ends of a segment are prefetched this many segments before it is copied.
-_RADIX_BITS = 8
-_RADIX = 1 << _RADIX_BITS
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
@@ -79,11 +77,11 @@ def _copy(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _check_columns(columns: NDArray[Any], limit: int) -> bool:
-    """Raise unless all are from 0 to below `limit`. Returns whether they are out of order."""
+    """Raise unless all are from 0 to below `limit`. Returns whether they are out of order or repeated."""
     later = columns[1:]
     unsorted = False
     for index in range(len(later)):
-        unsorted |= later[index] < columns[index]
+        unsorted |= later[index] <= columns[index]
     low, high = columns[0], columns[-1]
     if unsorted:
         for index in range(len(columns)):
@@ -102,20 +100,20 @@ def gather(
     fill: NDArray[Any],
     out: NDArray[Any],
     limit: int,
-) -> bool:
+    unsorted: NDArray[np.bool_],
+) -> None:
     """Copy the segments' values to their targets in `out`, converting them to its dtype.
 
     Each segment's values begin at its byte in `positions` within `raw`, unless that is `UNWRITTEN`.
     `fill` holds the value of unwritten chunks, in the stored dtype.
 
-    If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and the result says
-    whether some span may not be in ascending order.
+    If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and `unsorted[0]`
+    is set if some span may not be strictly ascending.
 
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
     raw_address, out_address = np.intp(raw.ctypes.data), np.intp(out.ctypes.data)
     last = len(segments) - 1
-    unsorted = False
     for index in range(len(segments)):
         ahead = min(index + _SEGMENTS_AHEAD, last)
         source_ahead = raw_address + positions[ahead]
@@ -128,7 +126,7 @@ def gather(
             target[:] = fill[0]
             if limit:
                 _check_columns(fill, limit)
-                unsorted = True
+                unsorted[0] = True
             continue
         stored = raw[positions[index] : positions[index] + count * fill.itemsize]
         if len(stored) != count * fill.itemsize or len(target) != count:
@@ -136,35 +134,7 @@ def gather(
         source = stored.view(fill.dtype)
         _copy(source, target, raw_address + positions[min(index + 1, last)])
         if limit:
-            unsorted |= _check_columns(source, limit)
+            unsorted[0] |= _check_columns(source, limit)
             if segments[index]["continues"]:
-                unsorted |= source[0] < out[place - 1]
+                unsorted[0] |= source[0] <= out[place - 1]
     finish_streaming()
-    return unsorted
-
-
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
-def sort_columns(
-    values: NDArray[Any], indices: NDArray[Any], targets: NDArray[np.int64], lengths: NDArray[np.int64], limit: int
-) -> None:
-    """Sort each row by column in place, with a radix sort. All columns are below `limit`.
-
-    torch computes wrongly on CSR whose columns are out of order, and SciPy writes such matrices.
-    """
-    for row in range(len(targets)):
-        columns = indices[targets[row] :][: lengths[row]]
-        row_values = values[targets[row] :][: lengths[row]]
-        shift = 0
-        while (limit - 1) >> shift:
-            old_columns, old_values = columns.copy(), row_values.copy()
-            places = np.zeros(_RADIX + 1, np.int64)  # Where the next column with each digit goes.
-            for column in old_columns:
-                digit = (column >> shift) & (_RADIX - 1)
-                places[digit + 1] += 1
-            places = np.cumsum(places)
-            for index, column in enumerate(old_columns):
-                digit = (column >> shift) & (_RADIX - 1)
-                columns[places[digit]] = column
-                row_values[places[digit]] = old_values[index]
-                places[digit] += 1
-            shift += _RADIX_BITS

@@ -59,14 +59,14 @@ class Plan:
         if skip >= len(self):
             return
         rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
-        order = _Order(self.file_rows or (self.n_obs,), self.block_size, rng)
-        batch_edges = self._batch_edges(rank)
+        order = Order(self.file_rows or (self.n_obs,), self.block_size, rng)
+        batch_edges = self.batch_edges(rank)
         for start, stop in pairwise(self._buffer_edges(batch_edges, order).tolist()):
             first_kept = max(start, int(batch_edges[skip]))
             if first_kept >= stop:
                 continue
             # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
-            rows = order.rows(start, stop)
+            rows = order.rows_at(np.arange(start, stop))
             if self.shuffle and self.block_size > 1:
                 first_batch = int(np.searchsorted(batch_edges, start))
                 np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
@@ -74,7 +74,7 @@ class Plan:
             edges = [0, *(batch_edges[after_first:at_stop] - first_kept).tolist(), stop - first_kept]
             yield Fill(rows[first_kept - start :], edges, ends_batch=bool(batch_edges[at_stop] == stop))
 
-    def _batch_edges(self, rank: int) -> Numbers:
+    def batch_edges(self, rank: int) -> Numbers:
         """Where this rank's batches start and end in the epoch's order."""
         start = rank * self.n_obs // self.world_size
         stop = (rank + 1) * self.n_obs // self.world_size
@@ -84,7 +84,7 @@ class Plan:
             edges[-2] -= 1
         return edges
 
-    def _buffer_edges(self, batch_edges: Numbers, order: "_Order") -> Numbers:
+    def _buffer_edges(self, batch_edges: Numbers, order: "Order") -> Numbers:
         """Where this rank's buffers start and end in the epoch's order."""
         if self.file_rows:
             starts = order.block_starts(step=max(1, self.buffer_size // self.block_size))
@@ -94,7 +94,7 @@ class Plan:
         return np.concatenate([[first], starts[(first < starts) & (starts < last)], [last]])
 
 
-class _Order:
+class Order:
     """An epoch's blocks, one after the other. A row's place is its position in that order.
 
     Each part is cut into blocks, and its last block is short by a gap. Rows and places are computed as if the gaps
@@ -117,12 +117,11 @@ class _Order:
         self._gaps_so_far = np.concatenate([[0], np.cumsum(gaps_in_order)])
         self._gap_places = (self._short_at + 1) * block_size - self._gaps_so_far[1:]
 
-    def rows(self, start: int, stop: int) -> Numbers:
+    def rows_at(self, places: Numbers) -> Numbers:
         """The rows at these places."""
         if self._block_size == 1:
-            return self._blocks[start:stop].astype(np.int64)
-        places = np.arange(start, stop)
-        places += self._gaps_so_far[np.searchsorted(self._gap_places, places, side="right")]
+            return self._blocks[places].astype(np.int64)
+        places = places + self._gaps_so_far[np.searchsorted(self._gap_places, places, side="right")]
         positions, within = np.divmod(places, self._block_size)
         blocks = self._blocks[positions].astype(np.int64)
         gaps_before = self._gaps_before_part[np.searchsorted(self._last_blocks, blocks)]

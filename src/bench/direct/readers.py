@@ -10,15 +10,39 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.datasets.anndata_source import move_columns
 from bench.direct import hdf5, zarr
-from bench.direct.arrays import Bands, Destination, Fetch
-from bench.direct.buffers import Buffer
-from bench.direct.gather import Spans, cut_at_chunks, gather, sort_columns
+from bench.direct.arrays import Bands, Fetch
+from bench.direct.buffers import Room
+from bench.direct.cutting import LEFT_OUT, OUT_OF_RANGE
+from bench.direct.destinations import Copy, Destination, FindGenes, PickColumns, PickValues, send_from
+from bench.direct.gather import Spans
 from bench.direct.storage import Step
 from bench.io.anndata.groups import Node
 from bench.io.anndata.matrix import Matrix, Rows
 
 _GENERAL_CHUNK_ROWS = 16  # A slice through h5py or zarr costs about as much as decoding so many rows.
+
+
+class Columns:
+    """Where a file's genes go among the `width` columns of a batch.
+
+    `targets` has the new column of each, or `LEFT_OUT`. Without it, they all stay where they are.
+    """
+
+    def __init__(self, width: int, targets: NDArray[np.intp] | None) -> None:
+        self.width, self.targets = width, targets
+        self._table = np.append([] if targets is None else targets, OUT_OF_RANGE).astype(np.int32)
+        self._is_wanted = (self._table != LEFT_OUT).astype(np.uint8)
+
+    def destinations(self, room: Room) -> tuple[Destination, Destination]:
+        """Those of a sparse matrix's indices and of its values, which must be sent in that order."""
+        if room.origins is None:
+            return Copy(room.indices, self.width, room.unsorted), Copy(room.values)
+        return (
+            FindGenes(self._is_wanted, self._table, room.origins, room.indices, room.counts),
+            PickValues(room.origins, room.values, room.counts),
+        )
 
 
 class Reader(ABC):
@@ -29,7 +53,7 @@ class Reader(ABC):
     codec
         The matrix's compressor, if it has one.
     chunk_values
-        How many of the matrix's values must be read to get at one. In a dense matrix, they are whole rows.
+        How many of the matrix's values must be read to get at one. In a dense matrix, they are whole rows of a batch.
     stored_bytes
         The size of the matrix as stored, or 0 if it is not read through a `Storage`.
     """
@@ -39,82 +63,76 @@ class Reader(ABC):
     stored_bytes: int = 0
 
     @abstractmethod
-    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
-        """The steps that copy ascending rows of the file into the buffer. `spans` are those of their values."""
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[Step]:
+        """The steps that copy distinct, ascending rows of the file into the room. `spans` are those of their values."""
 
 
 class Sparse(Reader):
-    """Reads a CSR matrix, and sorts the columns of rows that were stored out of order."""
+    """Reads a CSR matrix."""
 
-    def __init__(self, data: Bands, indices: Bands, n_vars: int) -> None:
+    def __init__(self, data: Bands, indices: Bands, columns: Columns) -> None:
         [self._data], [self._indices] = data.arrays, indices.arrays
-        self._n_vars = n_vars
+        self._columns = columns
         self.codec = self._data.codec or self._indices.codec
         self.chunk_values = max(array.chunk_length if array.codec else 1 for array in (self._data, self._indices))
         self.stored_bytes = data.stored_bytes + indices.stored_bytes
 
-    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
-        columns = Destination(buffer.indices, limit=self._n_vars)
-
-        def sort_if_needed() -> None:
-            if columns.unsorted:
-                sort_columns(buffer.values, buffer.indices, spans.targets, spans.stops - spans.starts, self._n_vars)
-
-        yield from self._data.steps(spans, Destination(buffer.values), fetch)
-        yield from self._indices.steps(spans, columns, fetch)
-        yield Step(sort_if_needed)
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[Step]:
+        for_indices, for_values = self._columns.destinations(room)
+        yield from self._indices.steps(spans, for_indices, fetch)
+        yield from self._data.steps(spans, for_values, fetch)
 
 
 class Dense(Reader):
     """Reads a dense matrix band by band. A band is a column of chunks, and the last one is padded."""
 
-    def __init__(self, bands: Bands, chunk_shape: tuple[int, int], n_vars: int) -> None:
+    def __init__(self, bands: Bands, chunk_shape: tuple[int, int], n_vars: int, columns: Columns) -> None:
         self._bands = bands.arrays
-        height, self._width = chunk_shape
-        self._n_vars = n_vars
+        height, self._band_width = chunk_shape
+        self._n_vars, self._columns = n_vars, columns
         self.codec = self._bands[0].codec
-        self.chunk_values = height * n_vars if self.codec else 1
+        self.chunk_values = height * columns.width if self.codec else 1
         self.stored_bytes = bands.stored_bytes
 
-    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
-        starts = rows * self._width
-        for band, column in zip(self._bands, range(0, self._n_vars, self._width), strict=True):
-            band_spans = Spans(starts, starts + min(self._width, self._n_vars - column), spans.targets + column)
-            yield from band.steps(band_spans, Destination(buffer.values), fetch)
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[Step]:
+        width, targets = self._columns.width, self._columns.targets
+        if targets is not None and np.count_nonzero(targets != LEFT_OUT) < width:  # The file lacks some of the genes.
+            room.values.reshape(-1, width)[spans.targets // width] = 0
+        starts = rows * self._band_width
+        for band, first in zip(self._bands, range(0, self._n_vars, self._band_width), strict=True):
+            stops = starts + min(self._band_width, self._n_vars - first)
+            if targets is None:
+                yield from band.steps(Spans(starts, stops, spans.targets + first), Copy(room.values), fetch)
+            elif len(wanted := np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)):
+                to = PickColumns(wanted, targets[first + wanted], room.values)
+                yield from band.steps(Spans(starts, stops, spans.targets), to, fetch)
 
 
 class General(Reader):
     """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
 
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix = matrix
-        self.chunk_values = max(1, _GENERAL_CHUNK_ROWS * matrix.n_values // matrix.shape[0])
+    def __init__(self, matrix: Matrix, columns: Columns) -> None:
+        self._matrix, self._columns = matrix, columns
+        row_values = columns.width if matrix.layout == "dense" else matrix.n_values / matrix.shape[0]
+        self.chunk_values = max(1, int(_GENERAL_CHUNK_ROWS * row_values))
 
-    def steps(self, rows: Rows, spans: Spans, buffer: Buffer, fetch: Fetch) -> Iterator[Step]:
-        yield Step(functools.partial(self._read, rows, spans, buffer))
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[Step]:
+        yield Step(functools.partial(self._read, rows, spans, room))
 
-    def _read(self, rows: Rows, spans: Spans, buffer: Buffer) -> None:
-        block = self._matrix.take(rows)
+    def _read(self, rows: Rows, spans: Spans, room: Room) -> None:
+        block, width, targets = self._matrix.take(rows), self._columns.width, self._columns.targets
         if isinstance(block, np.ndarray):
-            buffer.values.reshape(-1, block.shape[1])[spans.targets // block.shape[1]] = block
+            moved = block if targets is None else move_columns(block, targets, width)
+            room.values.reshape(-1, width)[spans.targets // width] = moved
             return
         edges = block.indptr.astype(np.int64)
-        if not np.array_equal(np.diff(edges), spans.stops - spans.starts):
-            raise ValueError("it holds a value twice, which sum_duplicates() mends")
-        block.check_format(full_check=True)
-        block.sort_indices()
-        _scatter(block.data.astype(buffer.values.dtype), edges, spans.targets, buffer.values)
-        _scatter(block.indices, edges, spans.targets, buffer.indices)
+        in_block = Spans(edges[:-1], edges[1:], spans.targets)
+        for_indices, for_values = self._columns.destinations(room)
+        send_from(block.indices, in_block, for_indices)
+        send_from(block.data.astype(room.values.dtype), in_block, for_values)
 
 
-def _scatter(values: NDArray[Any], edges: NDArray[np.int64], targets: NDArray[np.int64], out: NDArray[Any]) -> None:
-    """Copy each `values[edges[i] : edges[i + 1]]` to `targets[i]` in `out`. `gather` sees the values as one chunk."""
-    segments = cut_at_chunks(edges[:-1], edges[1:], targets, max(1, len(values)))
-    raw = np.frombuffer(values.tobytes(), np.uint8)
-    gather(raw, segments["start"] * values.itemsize, segments, np.zeros(1, values.dtype), out, 0)
-
-
-def open_reader(node: Node, path: Path) -> Reader:
+def open_reader(node: Node, path: Path, columns: Columns) -> Reader:
     """The fastest reader for a matrix of the file at `path`."""
     matrix = Matrix(node)
 
@@ -122,7 +140,7 @@ def open_reader(node: Node, path: Path) -> Reader:
         return hdf5.bands(array, path) if isinstance(array, h5py.Dataset) else zarr.bands(array, path)
 
     if matrix.layout == "dense" and (bands := bands_of(node)):
-        return Dense(bands, node.chunks or node.shape, matrix.shape[1])
+        return Dense(bands, node.chunks or node.shape, matrix.shape[1], columns)
     if matrix.layout == "csr" and (data := bands_of(node["data"])) and (indices := bands_of(node["indices"])):
-        return Sparse(data, indices, matrix.shape[1])
-    return General(matrix)
+        return Sparse(data, indices, columns)
+    return General(matrix, columns)

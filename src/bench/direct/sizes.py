@@ -18,6 +18,7 @@ _MOST_BLOCKS_IN_CHUNK = 3  # With smaller blocks, each value would be decoded ov
 _LEAST_BLOCKS, _BLOCKS_FOR_A_BATCH_ROW = 512, 0.625
 # A block of a file that was shuffled when it was written counts as many. Enough of them keep epochs from repeating.
 _SOURCES_IN_SHUFFLED_BLOCK, _LEAST_SHUFFLED_BLOCKS = 64, 8
+_MOST_NEIGHBOURS = 3  # With groups no buffer scatters a block, so a row may bring only so many others into its batch.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Layout:
         Whether chunks end where rows do, so that a block can be whole chunks.
     shuffled
         Whether the rows were shuffled when the files were written.
+    share_beside_own_group
+        If each batch holds one group, the share of rows that follow a row of their own. Such rows share a batch.
     """
 
     n_obs: float
@@ -42,6 +45,7 @@ class Layout:
     whole_chunks: bool = False
     remote: bool = False
     shuffled: bool = False
+    share_beside_own_group: float = 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ def default_sizes(layout: Layout, batch_size: int, world_size: int, buffer_rows:
 
     rows_of_rank = layout.n_obs / world_size
     block = max(1, int(min(quick_rows, min(buffer, rows_of_rank) / least_blocks)))
+    if layout.share_beside_own_group and not layout.shuffled:
+        block = min(block, 1 + int(_MOST_NEIGHBOURS / layout.share_beside_own_group))
     if layout.n_obs <= buffer:  # Each rank then decodes each chunk once at most, whatever the block.
         return Sizes(block, buffer, mixing_buffer=buffer, follow_chunks=False)
     if layout.whole_chunks:

@@ -52,6 +52,10 @@ class Store(ABC):
         """A path of the user's choice, to which the one path that `write` returns is moved. By default none."""
         return None
 
+    def matrices(self) -> tuple[str, ...]:
+        """The layers and entries of `obsm` that it keeps, such as "obsm/X_pca". By default none."""
+        return ()
+
     def row_bytes(self, outline: Outline) -> int:
         """Estimate a row's size on disk, to check that there is room. By default it is the row's size in memory."""
         return outline.row_bytes

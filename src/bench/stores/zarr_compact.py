@@ -12,11 +12,11 @@ import zarr
 
 from bench.console import Advance
 from bench.contracts import InputError, Stored
-from bench.datasets.annotations import Table, annotations_of
+from bench.datasets.annotations import Table, annotations_of, take_in_order
 from bench.datasets.source import Outline, Source
 from bench.io.anndata.columns import Kind, Values
 from bench.io.anndata.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
-from bench.io.anndata.matrix import Block, Rows
+from bench.io.anndata.matrix import Block
 from bench.io.anndata.write import mark
 from bench.io.anndata.write_compact import FrameWriter, MatrixWriter
 from bench.io.remote import is_remote
@@ -42,6 +42,9 @@ class ZarrCompact(Store):
 
     def destination(self) -> str | None:
         return self.path
+
+    def matrices(self) -> tuple[str, ...]:
+        return (*(f"layers/{name}" for name in self.layers), *(f"obsm/{name}" for name in self.obsm))
 
     def row_bytes(self, outline: Outline) -> int:
         return (1 + len(self.layers)) * outline.row_bytes // 2  # Counts take half of that, and other values more.
@@ -82,7 +85,7 @@ def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table
                 matrix_writers[key].append(_summed(block))
                 report(matrix.row_bytes, block.shape[0])
         for key, table in tables.items():
-            columns = _take(table, rows)
+            columns = take_in_order(table, rows)
             if key == "obs":
                 columns[ROW_COLUMN] = Values(rows, np.zeros(len(rows), bool))
             table_writers[key].append(columns)
@@ -103,13 +106,6 @@ def _summed(block: Block) -> Block:
     if not isinstance(block, np.ndarray):
         block.sum_duplicates()
     return block
-
-
-def _take(table: Table, rows: Rows) -> dict[str | None, Values]:
-    """These rows of each column, in the order given."""
-    ascending = np.sort(rows)
-    order = np.searchsorted(ascending, rows)
-    return {name: Values(values[order], missing[order]) for name, (values, missing) in table.take(ascending).items()}
 
 
 def _in_shares(advance: Advance, whole: int) -> Callable[[int, int], None]:

@@ -70,6 +70,12 @@ class Frame:
             done = span.stop
         return taken
 
+    def to_pandas(self) -> pd.DataFrame:
+        """All of it, in memory."""
+        taken = self.take(np.arange(sum(self._lengths)))
+        columns = {name: _as_array(self.kinds[name], values) for name, values in taken.items() if name is not None}
+        return pd.DataFrame(columns, index=taken[None].values)
+
     def _open(self, path: Path) -> Iterator[tuple[str | None, _Stored]]:
         """Each column of one file, in any encoding that anndata has used, with the index first."""
         root = open_group(path)
@@ -92,6 +98,16 @@ class Frame:
                 yield key, _Stored(node, None, categories, bool(categories.attrs.get("ordered")))
             else:
                 yield key, _Stored(node)
+
+
+def _as_array(kind: Kind, column: Values) -> Any:
+    if kind.categories is not None:
+        return pd.Categorical.from_codes(column.values, kind.categories, kind.ordered)
+    if not kind.nullable:
+        return column.values
+    array = pd.array(column.values)
+    array[column.missing] = None
+    return array
 
 
 def _kind_of(column: _Stored) -> Kind:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import anndata
 import numpy as np
@@ -75,6 +76,23 @@ def read_labels(root: Node, name: str) -> pd.Categorical:
     else:
         codes, categories = pd.factorize(values, sort=True)
     return as_labels(codes, categories)
+
+
+def read_numbers(root: Node, name: str) -> NDArray[Any] | None:
+    """A column of `obs` as it is stored, or None if it holds categories or text. Missing numbers make it float."""
+    obs = root["obs"]
+    if f"uns/{name}_categories" in root if is_array(obs) else f"obs/__categories/{name}" in root:
+        return None
+    if is_array(obs):
+        values = obs[...][name]
+    elif is_array(obs[name]):
+        values = obs[name][...] if obs[name].dtype.kind in "biuf" else None
+    elif text_attr(obs[name], "encoding-type") in ("nullable-integer", "nullable-boolean"):
+        values, missing = obs[name]["values"][...], obs[name]["mask"][...]
+        values = np.where(missing, np.nan, values) if missing.any() else values
+    else:
+        values = None
+    return values if values is not None and values.dtype.kind in "biuf" else None
 
 
 def as_labels(codes: NDArray[np.integer], categories: Sequence[object]) -> pd.Categorical:

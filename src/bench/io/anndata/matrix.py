@@ -117,8 +117,12 @@ class Matrix:
             data.append(self._data[span][kept].astype(self.dtype))
             new_rows.append(positions[kept])
             columns.append(np.asarray(np.searchsorted(indptr, start + kept, side="right") - 1, np.int32))
-        coordinates = (np.concatenate(new_rows), np.concatenate(columns))
-        return sp.csr_matrix((np.concatenate(data), coordinates), shape=(len(rows), self.shape[1]))
+        # SciPy's way from coordinates would add up a value that is stored twice, and `row_lengths` counts both.
+        row_of_value = np.concatenate(new_rows)
+        order = np.argsort(row_of_value, kind="stable")
+        edges = np.r_[0, np.cumsum(np.bincount(row_of_value, minlength=len(rows)))]
+        arrays = np.concatenate(data)[order], np.concatenate(columns)[order], edges
+        return sp.csr_matrix(arrays, shape=(len(rows), self.shape[1]))
 
 
 def by_part(rows: Rows, lengths: Sequence[int]) -> Iterator[tuple[int, Rows]]:
