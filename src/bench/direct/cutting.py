@@ -11,11 +11,12 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from bench.direct.gather import UNWRITTEN, Segments
-from bench.direct.intrinsics import LINE, prefetch
+from bench.direct.gather import SEGMENTS_AHEAD, UNWRITTEN, Segments, prefetch_pages
+from bench.direct.intrinsics import prefetch
 
-LEFT_OUT, OUT_OF_RANGE = -1, -2  # In a table of new columns, whose last entry stands for all that are out of range.
+LEFT_OUT = -1  # In a table of new columns.
 _WORD_BITS = 64
+_AT_ONCE, _HITS_AT_ONCE = 32, 2  # Column indices that are looked up together, and wanted ones that are noted together.
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
@@ -27,9 +28,38 @@ def _stored_values(raw: NDArray[np.uint8], position: int, count: int, fill: NDAr
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _entry(column: int, table: NDArray[Any]) -> np.uint64:
-    """A negative column becomes a huge one, so one comparison keeps any column inside the table."""
-    return min(np.uint64(np.int64(column)), np.uint64(len(table) - 1))
+def _wanted_places(source: NDArray[Any], is_wanted: NDArray[np.uint8], found: NDArray[Any], next_source: int) -> int:
+    """Write into `found` where the wanted columns are, and count them. Meanwhile `next_source` is prefetched.
+
+    A branch for each wanted gene would be mispredicted. So places are always written, and kept by counting them.
+    """
+    n_found, whole = 0, len(source) - len(source) % _AT_ONCE
+    for start in range(0, whole, _AT_ONCE):
+        prefetch(next_source + start * source.itemsize)
+        prefetch(next_source + (start + _AT_ONCE // 2) * source.itemsize)
+        hits = np.uint64(0)  # A bit for each of these columns.
+        for back in range(_AT_ONCE):
+            hits += hits + is_wanted[np.uint32(source[np.uint64(start + _AT_ONCE - 1 - back)])]
+        while True:
+            for _ in range(_HITS_AT_ONCE):
+                found[np.uint64(n_found)] = start + np.int64(trailing_zeros(hits))
+                n_found += hits != 0
+                hits &= hits - np.uint64(1)
+            if not hits:
+                break
+    for place in range(whole, len(source)):
+        found[np.uint64(n_found)] = place
+        n_found += np.int64(is_wanted[np.uint32(source[place])])
+    return n_found
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _check_range(columns: NDArray[Any], limit: int) -> None:
+    low = high = columns[0]
+    for index in range(len(columns)):
+        low, high = min(low, columns[index]), max(high, columns[index])
+    if low < 0 or high >= limit:
+        raise ValueError("a column index is out of range")
 
 
 @numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
@@ -49,41 +79,27 @@ def find_genes(
     `origins` gets the place of each among the segments' targets, and `columns` its new column.
     Both have room for every index of the segments.
     """
-    raw_address = np.intp(raw.ctypes.data)
+    raw_address, last = np.intp(raw.ctypes.data), len(segments) - 1
     for index in range(len(segments)):
         length, target = segments[index]["count"], segments[index]["target"]
         found, found_columns = origins[count[0] :][:length], columns[count[0] :][:length]
         if len(found) != length or len(found_columns) != length:
             raise ValueError("there is no room for a row")
-        n_found = np.uint64(0)
         if positions[index] == UNWRITTEN:
-            source, stride = _stored_values(raw, 0, 0, fill), 0
-            if is_wanted[_entry(fill[0], is_wanted)]:
-                for unwritten in range(length):
-                    found[unwritten] = unwritten
-                n_found = np.uint64(length)
+            _check_range(fill, len(is_wanted))
+            n_found = length if is_wanted[fill[0]] else 0
+            for item in range(n_found):
+                found[item], found_columns[item] = target + item, new_columns[fill[0]]
         else:
-            source, stride = _stored_values(raw, positions[index], length, fill), 1
-            next_source = raw_address + positions[min(index + 1, len(segments) - 1)]
-            in_line = LINE // fill.itemsize
-            whole_lines = length - length % in_line
-            # Each place is written, and kept by counting it. A branch would be mispredicted for every wanted gene.
-            for line in range(0, whole_lines, in_line):
-                prefetch(next_source + line * fill.itemsize)
-                for within in range(in_line):
-                    place = np.uint64(line + within)
-                    found[n_found] = place
-                    n_found += is_wanted[_entry(source[place], is_wanted)]
-            for rest in range(whole_lines, length):
-                found[n_found] = rest
-                n_found += is_wanted[_entry(source[rest], is_wanted)]
-        for item in range(n_found):
-            column = new_columns[_entry(source[found[item]] if stride else fill[0], new_columns)]
-            if column == OUT_OF_RANGE:
-                raise ValueError("a column index is out of range")
-            found_columns[item] = column
-            found[item] += target
-        count[0] += np.int64(n_found)
+            ahead = min(index + SEGMENTS_AHEAD, last)
+            prefetch_pages(raw_address + positions[ahead], segments[ahead]["count"] * fill.itemsize)
+            source = _stored_values(raw, positions[index], length, fill)
+            _check_range(source, len(is_wanted))
+            n_found = _wanted_places(source, is_wanted, found, raw_address + positions[min(index + 1, last)])
+            for item in range(n_found):
+                found_columns[item] = new_columns[np.uint32(source[np.uint64(found[item])])]
+                found[item] += target
+        count[0] += n_found
 
 
 @numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
@@ -97,8 +113,17 @@ def pick_values(
     counts: NDArray[np.int64],
 ) -> None:
     """Add the values that lie at `origins`. Of the `counts[0]` that were found, `counts[1]` have been picked."""
+    raw_address = np.intp(raw.ctypes.data)
     item, n_found = counts[1], counts[0]
+    ahead = item  # The values of each segment are prefetched while those of the one before are picked.
     for index in range(len(segments)):
+        far = min(index + SEGMENTS_AHEAD, len(segments) - 1)
+        prefetch_pages(raw_address + positions[far], segments[far]["count"] * fill.itemsize)
+        following = min(index + 1, len(segments) - 1)
+        length, target = segments[following]["count"], segments[following]["target"]
+        while ahead < n_found and origins[ahead] < target + length:
+            prefetch(raw_address + positions[following] + (origins[ahead] - target) * fill.itemsize)
+            ahead += 1
         length, target = segments[index]["count"], segments[index]["target"]
         if positions[index] == UNWRITTEN:
             while item < n_found and origins[item] < target + length:

@@ -24,7 +24,7 @@ type Segments = NDArray[np.void]
 
 UNWRITTEN = -1  # The offset of a chunk that was never written.
 _PAGE, _PREFETCH_PAGES = 4096, 3
-_SEGMENTS_AHEAD = 8  # The ends of a segment are prefetched this many segments before it is copied.
+SEGMENTS_AHEAD = 8  # The ends of a segment are prefetched this many segments before it is copied.
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
@@ -49,12 +49,10 @@ def cut_at_chunks(
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _prefetch_ends(source: int, source_bytes: int, target: int, target_bytes: int) -> None:
-    """Ask for a line of each of a source's first pages, and for the two lines that its target fills only in part."""
-    for offset in range(0, min(source_bytes, _PREFETCH_PAGES * _PAGE), _PAGE):
-        prefetch(source + offset)
-    prefetch(target)
-    prefetch(target + target_bytes - 1)
+def prefetch_pages(address: int, n_bytes: int) -> None:
+    """Ask for a line of each of the first pages, so that the CPU has looked them up by the time they are read."""
+    for offset in range(0, min(n_bytes, _PREFETCH_PAGES * _PAGE), _PAGE):
+        prefetch(address + offset)
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
@@ -115,11 +113,13 @@ def gather(
     raw_address, out_address = np.intp(raw.ctypes.data), np.intp(out.ctypes.data)
     last = len(segments) - 1
     for index in range(len(segments)):
-        ahead = min(index + _SEGMENTS_AHEAD, last)
+        ahead = min(index + SEGMENTS_AHEAD, last)
         source_ahead = raw_address + positions[ahead]
         target_ahead = out_address + segments[ahead]["target"] * out.itemsize
         count = segments[ahead]["count"]
-        _prefetch_ends(source_ahead, count * fill.itemsize, target_ahead, count * out.itemsize)
+        prefetch_pages(source_ahead, count * fill.itemsize)
+        prefetch(target_ahead)  # The two lines that the target fills only in part.
+        prefetch(target_ahead + count * out.itemsize - 1)
         count, place = segments[index]["count"], segments[index]["target"]
         target = out[place : place + count]
         if positions[index] == UNWRITTEN:

@@ -14,7 +14,7 @@ from bench.datasets.anndata_source import move_columns
 from bench.direct import hdf5, zarr
 from bench.direct.arrays import Bands, Fetch
 from bench.direct.buffers import Room
-from bench.direct.cutting import LEFT_OUT, OUT_OF_RANGE
+from bench.direct.cutting import LEFT_OUT
 from bench.direct.destinations import Copy, Destination, FindGenes, PickColumns, PickValues, send_from
 from bench.direct.gather import Spans
 from bench.direct.storage import Step
@@ -32,7 +32,7 @@ class Columns:
 
     def __init__(self, width: int, targets: NDArray[np.intp] | None) -> None:
         self.width, self.targets = width, targets
-        self._table = np.append([] if targets is None else targets, OUT_OF_RANGE).astype(np.int32)
+        self._table = np.array([] if targets is None else targets, np.int32)
         self._is_wanted = (self._table != LEFT_OUT).astype(np.uint8)
 
     def destinations(self, room: Room) -> tuple[Destination, Destination]:
