@@ -18,6 +18,14 @@ shuffle: true
 drop_last: false
 seed: 0  # Each trial derives its own from it.
 
+# The training job, which is also the same for every loader. See docs/training.md.
+genes: null  # A count, a list of names, or a file of them. null is all.
+where: {}  # The cells to keep, by columns of obs: where.donor=[a,b].
+extras: []  # What else a batch carries: [obs/age,obsm/X_pca,layers/spliced].
+balance: null  # A column of obs whose classes are drawn equally often, with replacement.
+group_by: null  # A column of obs. Each batch holds one of its values.
+cut_store: false  # Write a store that has only these genes and cells, and time that.
+
 # The timed window ends at whichever of these is set and comes first. With neither: dataset.default_seconds.
 n_samples: null  # -1 is one whole epoch.
 max_seconds: null

@@ -4,18 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from bench.config import WHOLE_EPOCH, Hardware, Settings
-from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, TrainingJob, Unsupported
+from bench.datasets.cut import count_genes
 from bench.defaults import with_defaults
 from bench.delivery.buffers import BATCHES_HELD, pinned_size
 from bench.host import Limits, version_of
 from bench.io.disk import human_size
 from bench.loaders.base import Loader
+from bench.loaders.job import WithJob, harness_methods
 from bench.stores.prepare import Data
 from bench.workloads.base import StoreWorkload, Workload
 from bench.workloads.window import Window
@@ -29,7 +31,10 @@ _ATLAS_ROWS = 10**8
 
 @dataclass(frozen=True)
 class Case:
-    """`loader` is None if the workload times the store itself. `on` fits `request` and `loader` to a machine."""
+    """`loader` is None if the workload times the store itself. `on` fits `request` and `loader` to a machine.
+
+    `job` is all that was asked for. `request.job` is what is left for a trial to do, which is less for a cut store.
+    """
 
     data: Data
     loader: Loader | None
@@ -37,6 +42,7 @@ class Case:
     hardware: Hardware
     settings: Settings
     request: Request
+    job: TrainingJob = field(default_factory=TrainingJob)
 
     def on(self, node: Limits, *, gpu: bool) -> "Case":
         """This case with its share of a node, and with the loader's automatic settings filled in.
@@ -64,6 +70,7 @@ class Case:
         if self.loader is not None:
             resolved = with_defaults(self.loader.resolve(stored, request), Loader)  # type: ignore[type-abstract]
             case = replace(case, loader=resolved)
+        _ = case.job_methods
         _check_room("memory", case.memory_bytes, node.memory_bytes)
         _check_room("/dev/shm", ranks * case.footprint.shared_bytes, node.shared_bytes)
         return case
@@ -93,7 +100,33 @@ class Case:
         if isinstance(self.workload, StoreWorkload):
             return functools.partial(self.workload.open, self.data)
         assert self.loader is not None
-        return self.loader.open
+        left = self.parts_for_harness
+        return WithJob(self.loader.open, left) if left else self.loader.open
+
+    @property
+    def parts_for_harness(self) -> tuple[str, ...]:
+        """The parts of the job that the loader leaves undone."""
+        own = self._own_methods()
+        return tuple(part for part in self.request.job.parts if part not in own)
+
+    @property
+    def job_methods(self) -> dict[str, str]:
+        """How each part of the job is done. Raises `Unsupported` if one cannot be."""
+        in_trial = self.request.job
+        if in_trial.parts and self.loader is None:
+            raise Unsupported(f"This workload times the store alone. Leave out {in_trial.parts[0]}.")
+        if self.data.outline.cut and not self.workload.reads_store:
+            raise Unsupported("This workload writes the whole dataset. Leave out cut_store.")
+        own = self._own_methods()
+        methods = own | harness_methods(own, self.request)
+        if not self.data.in_place:
+            _check_kept(in_trial.matrices, self.data.store.matrices())
+        return {part: methods[part] if part in in_trial.parts else IN_THE_STORE for part in self.job.parts}
+
+    def _own_methods(self) -> dict[str, str]:
+        if self.loader is None or not self.request.job.parts:
+            return {}
+        return dict(self.loader.job_methods(self._sketch(), self.request))
 
     @property
     def footprint(self) -> Footprint:
@@ -132,7 +165,7 @@ class Case:
         stored, footprint = self._sketch(), self.footprint
         rows = min(self.settings.batch_size, stored.shape[0])
         dense_on_host = not self.on_gpu and (self.output == "dense" or self.workload.model is not None)
-        batch_bytes = rows * (4 * stored.shape[1] if dense_on_host else stored.row_bytes)
+        batch_bytes = rows * (4 * count_genes(self.request.job, stored.shape[1]) if dense_on_host else stored.row_bytes)
         rank_bytes = _PROCESS_BYTES + 2 * batch_bytes + footprint.memory_bytes
         if self.request.pin_memory:
             pinned_row_bytes = stored.row_bytes if footprint.row_bytes is None else footprint.row_bytes
@@ -213,6 +246,13 @@ def absent_libraries(requires: Iterable[str], extra: str | None) -> str | None:
     elif extra:
         command += f" (the extra `{extra}`)"
     return f"Not installed: {', '.join(absent)}. Run: {command}"
+
+
+def _check_kept(wanted: Iterable[str], kept: tuple[str, ...]) -> None:
+    for path in wanted:
+        if path not in kept:
+            group, _, name = path.partition("/")
+            raise Unsupported(f"This store does not keep {path}. Use store=zarr_compact store.{group}=[{name}].")
 
 
 def _check_room(what: str, needed: int, available: int | None) -> None:

@@ -1,12 +1,20 @@
 """The schemas of the settings that have no `_target_`. The files in conf/ hold their defaults and explain them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from bench.contracts import InputError
 from bench.schema import Amount, Count, Duration, Integer, Positive
 
 WHOLE_EPOCH = -1
+
+
+def _count_names_or_file(genes: object) -> object:
+    if isinstance(genes, list | tuple | str | None) or (type(genes) is int and genes > 0):
+        return genes
+    raise ValueError("should be a count above 0, a list of names, or a file")
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,17 @@ class Settings:
     resume: bool
     dry_run: bool
     detach: bool
+    # The training job. These have defaults here too, for the configs that release 0.1.0 saved.
+    genes: Annotated[int | tuple[str, ...] | str | None, BeforeValidator(_count_names_or_file)] = None
+    where: dict[str, Any] = field(default_factory=dict)
+    extras: tuple[str, ...] | str = ()
+    balance: str | None = None
+    group_by: str | None = None
+    cut_store: bool = False
 
     def __post_init__(self) -> None:
+        if self.balance is not None and not self.shuffle:
+            raise InputError(f"balance={self.balance} draws rows at random, so it needs shuffle=true.")
         if self.n_samples is not None and self.n_samples < 1 and self.n_samples != WHOLE_EPOCH:
             raise InputError(f"n_samples={self.n_samples}: should be greater than 0, or -1 for one whole epoch.")
 

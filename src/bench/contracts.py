@@ -92,6 +92,10 @@ class Stored:
     join: str | None = None
 
 
+# Two of the ways in which a job's genes and cells are cut. Any other is a library's own.
+AFTER_READING, IN_THE_STORE = "after reading", "in the store"
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
     """What a model is to be fed, beyond all genes of all cells in a uniform shuffle. See docs/training.md.
@@ -118,6 +122,16 @@ class TrainingJob:
     def parts(self) -> tuple[str, ...]:
         """The names of the fields that are set."""
         return tuple(name for name, value in vars(self).items() if value not in (None, (), {}))
+
+    @property
+    def chooses_rows(self) -> bool:
+        """Whether an epoch is anything but all rows in any order."""
+        return bool(self.where) or self.balance is not None or self.group_by is not None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns of `obs` that decide which rows go into a batch."""
+        return tuple(name for name in (*self.where, self.balance, self.group_by) if name is not None)
 
     @property
     def matrices(self) -> tuple[str, ...]:

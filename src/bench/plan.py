@@ -99,7 +99,9 @@ class Plan:
         first_to_ask: dict[str, PlannedCase] = {}
         for planned in self.to_run():
             config = planned.config
-            asked = digest(config["dataset"], config["store"], config["data_dir"], planned.case.data.converts)
+            data = planned.case.data
+            stored_as = data.converts, data.joins, data.columns, data.outline.cut
+            asked = digest(config["dataset"], config["store"], config["data_dir"], stored_as)
             first_to_ask.setdefault(asked, planned)
         # Different settings may still come to the same store, as two labels of one dataset do.
         first_to_need: dict[tuple[Path, str], PlannedCase] = {}

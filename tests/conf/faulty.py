@@ -95,5 +95,49 @@ def spoil(fault, x, rows, labels, n_obs):
 
 
 @dataclass(frozen=True)
+class FaultyJob:
+    """Claims every part of a training job, and does one of them wrongly."""
+
+    fault: str | None = None
+
+    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
+
+    def job_methods(self, stored, request):
+        return dict.fromkeys(request.job.parts, "its own")
+
+    @contextmanager
+    def open(self, stored, request):
+        selection, fault = request.selection, self.fault
+        x = sp.vstack([read_elem(h5py.File(path)["X"]) for path in stored.paths]).toarray()
+        genes = selection.columns.copy()
+        if fault == "wrong_genes":
+            genes[0] += 1
+        x = x[:, genes]
+        rng = np.random.default_rng(request.seed)
+        rows = np.flatnonzero(selection.mask)
+        if request.job.balance:
+            classes = selection.classes[rows]
+            weights = np.ones(len(rows)) if fault == "unbalanced" else 1 / np.bincount(classes)[classes]
+            rows = rng.choice(rows, len(rows), p=weights / weights.sum())
+        if fault == "leak":
+            rows[0] = selection.mask.argmin()
+        groups = selection.groups[rows] if request.job.group_by else 0 * rows
+        batches = []
+        for group in np.unique(groups):
+            own = rng.permutation(rows[groups == group])
+            batches += np.split(own, range(request.batch_size, len(own), request.batch_size))
+        if fault == "mixed":
+            batches[0][-1], batches[-1][-1] = batches[-1][-1], batches[0][-1]
+        if fault == "short":
+            batches.pop()
+
+        def batch_of(rows):
+            extras = selection.obs_at(np.roll(rows, 1) if fault == "shifted" else rows)
+            return Batch(x[rows], rows, selection.source.labels.codes[rows], None if fault == "no_extras" else extras)
+
+        yield lambda epoch: map(batch_of, batches)
+
+
+@dataclass(frozen=True)
 class Absent(Faulty):
     requires: ClassVar[tuple[str, ...]] = ("loaderbench-absent-library",)

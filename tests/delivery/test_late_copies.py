@@ -13,8 +13,9 @@ import scipy.sparse as sp
 import torch
 
 from bench import Batch, delivery
-from bench.contracts import Invalid
+from bench.contracts import Invalid, TrainingJob
 from bench.datasets.files import Files
+from bench.datasets.selection import Selection
 from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT
 from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
@@ -198,7 +199,7 @@ def test_an_error_in_the_thread_reaches_the_consumer_after_the_batches_before_it
 
 
 def audited(record, cache):
-    return audit([record], Files(str(write("a.h5ad", X))).source(cache), may_drop=0)
+    return audit([record], Selection(Files(str(write("a.h5ad", X))).source(cache), TrainingJob()), may_drop=0)
 
 
 @pytest.mark.parametrize("output", ["dense", "native"])

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 from bench.direct import DirectLoader, codecs
 from bench.direct.plan import Plan
 from bench.direct.sizes import Layout, default_sizes
+from bench.metrics.ideal import Permutation
 from bench.metrics.shuffle import shuffle_metrics
 from support import counts, write
 from support.formats import in_order, write_as
@@ -27,7 +28,7 @@ def mixing_of(plan):
     rows = np.concatenate([fill.rows[: fill.edges[1]] for fill in fills])
     sizes = np.array([fill.edges[1] for fill in fills])
     record = SimpleNamespace(rows=rows, sizes=sizes, finished_epochs=[])
-    return shuffle_metrics([record], plan.n_obs, None)["mixing"]
+    return shuffle_metrics([record], Permutation(plan.n_obs), None)["mixing"]
 
 
 @pytest.mark.parametrize("batch_size", [32, 500, 1024, 4096])

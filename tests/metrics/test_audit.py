@@ -23,6 +23,34 @@ def test_a_loader_that_delivers_wrong_rows_is_invalid(mine, fault, reason):
     assert not outcome.results[0]["metrics"]
 
 
+JOB = ["loader=faulty_job", "genes=300", "where.plate=[plate01,plate03]", "extras=[obs/cell_line]", *QUICK]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "faults"),
+    [
+        (
+            "group_by=plate",
+            {
+                "wrong_genes": "Wrong values",
+                "leak": "Leaked rows: 1 are outside `where`, such as row 2000, with plate 'plate02'.",
+                "shifted": "Wrong extras: row",
+                "no_extras": "Missing extras: a batch came without obs/cell_line.",
+                "mixed": "Mixed groups: a batch holds both 'plate01' and 'plate03' of plate.",
+                "short": "Dropped rows",
+            },
+        ),
+        ("balance=cell_line", {"unbalanced": "No balance: 'line", "short": "Wrong length"}),
+    ],
+)
+def test_a_loader_that_does_another_job_than_was_asked_is_invalid(mine, sampling, faults):
+    right, *wrong = mine(*JOB, sampling, "-m", f"loader.fault=null,{','.join(faults)}").results
+    assert (right["status"], right["dataset"]["n_selected"]) == ("ok", 4000)
+    assert right["metrics"]["mixing"] > 0.97
+    for result, reason in zip(wrong, faults.values(), strict=True):
+        assert (result["status"], result["reason"][: len(reason)]) == ("invalid", reason)
+
+
 def test_the_result_says_what_was_checked(mine):
     [whole] = mine("loader=faulty", *QUICK).all_ok(1)
     assert whole["audit"]["epochs_checked_for_gaps"] == 1

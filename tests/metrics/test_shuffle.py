@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from bench.metrics.ideal import Permutation
 from bench.metrics.shuffle import shuffle_metrics
 from support.records import in_batches, record
 
@@ -12,7 +13,7 @@ def blocks(n_obs, size, seed=0):
 
 def metrics(*orders, batch_size=1024, labels=None):
     epochs = [in_batches(order, batch_size) for order in orders]
-    return shuffle_metrics([record(epochs, finished=range(len(orders)))], len(orders[0]), labels)
+    return shuffle_metrics([record(epochs, finished=range(len(orders)))], Permutation(len(orders[0])), labels)
 
 
 @pytest.mark.parametrize(

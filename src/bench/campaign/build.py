@@ -11,11 +11,13 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from bench.campaign.training_job import job_of
 from bench.case import Case
 from bench.config import Hardware, LaminTracking, Settings, Tracking
 from bench.console import one_line
-from bench.contracts import InputError, Request, Unsupported
+from bench.contracts import InputError, Request, TrainingJob, Unsupported
 from bench.datasets.base import Dataset
+from bench.datasets.cut import Cut
 from bench.datasets.source import Outline
 from bench.defaults import missing_members, with_defaults
 from bench.io.cache import Cache
@@ -120,27 +122,43 @@ def build(section: str, node: Config) -> Any:
 
 
 def build_case(config: Config, outline: Outline | None = None) -> Case:
-    settings = Settings(**checked(Settings, {name: config[name] for name in _SETTINGS}))
+    settings = Settings(**checked(Settings, {name: config[name] for name in _SETTINGS if name in config}))
     hardware = Hardware(**checked(Hardware, config["hardware"], "hardware"))
     workload = build("workload", config["workload"])
+    loader = build("loader", config["loader"]) if config["loader"] else None
+    dataset = build("dataset", config["dataset"])
+    job = job_of(settings)
+    job_in_trial = job
+    if is_cut(config):
+        dataset = Cut(dataset, TrainingJob(genes=job.genes, where=job.where))
+        outline = outline and dataset.outline_from(outline)
+        job_in_trial = dataclasses.replace(job, genes=None, where={})
     data = Data(
-        dataset=build("dataset", config["dataset"]),
+        dataset=dataset,
         store=build("store", config["store"]),
         cache=Cache.at(settings.data_dir),
         converts=workload.reads_store,
         known_outline=outline,
+        joins=loader is not None and loader.joins,
+        job_columns=job_in_trial.columns,
     )
     request = Request(
         batch_size=settings.batch_size,
         shuffle=settings.shuffle,
         drop_last=settings.drop_last,
         world_size=hardware.ranks,
+        job=job_in_trial,
     )
     if hasattr(workload, "as_loader"):
         workload = AsLoaderWorkload(workload, data)
     if isinstance(workload, StoreWorkload):
-        return Case(data, None, workload, dataclasses.replace(hardware, device="cpu"), settings, request)
-    return Case(data, build("loader", config["loader"]), workload, hardware, settings, request)
+        return Case(data, None, workload, dataclasses.replace(hardware, device="cpu"), settings, request, job)
+    return Case(data, loader, workload, hardware, settings, request, job)
+
+
+def is_cut(config: Config) -> bool:
+    """Whether the store is written with only the job's genes and cells."""
+    return bool(config.get("cut_store") and (config.get("genes") is not None or config.get("where")))
 
 
 def _interpolated(composed: DictConfig) -> Config:

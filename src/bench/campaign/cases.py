@@ -15,6 +15,7 @@ from bench.campaign.build import (
     build,
     build_case,
     checked_section,
+    is_cut,
     notes_in,
     refuse_hidden_credentials,
     resolve,
@@ -23,12 +24,13 @@ from bench.campaign.build import (
 from bench.campaign.composer import Composer
 from bench.campaign.expand import overrides_of
 from bench.campaign.overrides import as_the_user_would_type, key_of
+from bench.campaign.training_job import check_job
 from bench.contracts import InputError
 from bench.datasets.source import Outline
 from bench.io.cache import Cache
 from bench.io.disk import digest
 from bench.plan import PlannedCase
-from bench.results.schema import Conditions, DatasetFacts, Result, flatten
+from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
 from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
 from bench.schema import suggest
 from bench.tracking.tracker import tracking_uri
@@ -43,6 +45,7 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
     cases: dict[str, PlannedCase] = {}
     asked: dict[str, Settings] = {}
     for_any_store: set[str] = set()
+    checked_jobs: set[tuple[str, str | None]] = set()
     for composed in configs:
         config = resolve(composed)
         config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
@@ -64,11 +67,17 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
         if identity not in cases:  # Two sweeps may share a case.
             asked[identity] = settings
             arguments = _arguments(composer, composed)
+            case = build_case(config, outlines[dataset])
+            result = _queued(campaign, names, arguments, config | environment, outlines[dataset])
+            result.conditions.job = describe_job(case.job)
+            if (dataset, result.conditions.job) not in checked_jobs:
+                check_job(case, outlines[dataset])
+                checked_jobs.add((dataset, result.conditions.job))
             cases[identity] = PlannedCase(
-                case=build_case(config, outlines[dataset]),
+                case=case,
                 config=config,
                 hydra=jobs.hydra_settings(composed),
-                result=_queued(campaign, names, arguments, config | environment, outlines[dataset]),
+                result=result,
                 runner="slurm" if jobs.uses_slurm(composed.hydra) else "local",
                 launcher_settings=jobs.slurm_launcher_settings(composed),
             )
@@ -106,7 +115,12 @@ def _environment(composed: DictConfig) -> Config:
 def _choose_store(composer: Composer, config: Config, outline: Outline) -> tuple[str, Config]:
     """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
     own = outline.whole.formats if outline.whole else outline.formats  # A sample gets what the whole would.
-    formats = build("loader", config["loader"]).formats if config["loader"] else (*own, "h5ad")
+    loader = build("loader", config["loader"]) if config["loader"] else None
+    if loader and loader.joins:
+        own += outline.joined_formats
+    if is_cut(config):
+        own = ()
+    formats = loader.formats if loader else (*own, "h5ad")
     name = next((name for name in formats if name in own), formats[0])
     if name not in composer.options("store"):
         raise InputError(
@@ -182,6 +196,10 @@ def _set_keys(cases: Sequence[PlannedCase]) -> None:
         settings = {key: value for key, value in measured(planned.result).items() if key not in notes}
         settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
         settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
+        # A case with no job keeps the key that release 0.1.0 gave it. A file of genes counts by the names in it.
+        settings = {key: value for key, value in settings.items() if (key, value) not in NO_JOB.items()}
+        if planned.result.conditions.job:
+            settings["genes"] = planned.result.conditions.job
         key = digest(settings)
         seen[key] += 1
         planned.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"

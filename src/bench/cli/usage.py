@@ -24,6 +24,7 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
 {groups}
 
   batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
+  genes=2000|FILE  'where.donor=[a,b]'  'extras=[obs/age]'  balance=COLUMN  group_by=COLUMN  cut_store=true
   max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
   page_cache=warm|cold|out_of_core|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI
   resume=true hydra.sweep.dir=DIR  dry_run=true  detach=true

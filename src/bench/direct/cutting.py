@@ -49,7 +49,7 @@ def _wanted_places(source: NDArray[Any], is_wanted: NDArray[np.uint8], found: ND
                 break
     for place in range(whole, len(source)):
         found[np.uint64(n_found)] = place
-        n_found += np.int64(is_wanted[np.uint32(source[place])])
+        n_found += is_wanted[np.uint32(source[place])] != 0
     return n_found
 
 

@@ -33,6 +33,7 @@ from bench.host import allowed_cpus
 from bench.io.anndata.columns import Frame
 
 type AnyPath = str | os.PathLike[str]
+type Transform = Callable[[Batch], Any]
 
 
 class DirectLoader:
@@ -119,7 +120,7 @@ class DirectLoader:
         balance: str | None = None,
         weights: ArrayLike | None = None,
         group_by: str | None = None,
-        transform: Callable[[Batch], Any] | None = None,
+        transform: Transform | None = None,
     ) -> None:
         self._given_rank, self._follows_torch = rank, world_size is None
         self._rank, world_size = rank_and_world_size(rank, world_size)

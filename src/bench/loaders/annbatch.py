@@ -2,20 +2,22 @@
 
 import importlib.util
 import inspect
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.buffers import pinned_size
 from bench.io.anndata.groups import open_group
 from bench.loaders import snippets
 from bench.loaders.base import Loader
-from bench.loaders.rows import rank_range, read_obs
+from bench.loaders.rows import in_store_order, rank_range, read_obs
 from bench.loaders.workers import QUEUED_BATCHES, default_workers
 from bench.schema import Count, Positive
 
@@ -42,8 +44,12 @@ def build_loader(
     to: str | None,
     use_torch_loader: bool,
     num_workers: int,
+    sampler: Any = None,
 ) -> Any:
-    """An annbatch loader over the rows in `mask` of these zarr groups. `obs` has a data frame for each group."""
+    """An annbatch loader over these zarr groups, with a data frame in `obs` for each.
+
+    Without a `sampler` it gives each row in `mask` once.
+    """
     import annbatch
     import anndata
     import numpy as np
@@ -51,9 +57,9 @@ def build_loader(
     from annbatch.samplers import RandomSampler, SequentialSampler
 
     sizes = (chunk_size, preload_nchunks, batch_size)
-    if shuffle:
+    if sampler is None and shuffle:
         sampler = RandomSampler(*sizes, drop_last=drop_last, mask=mask, rng=np.random.default_rng(seed))
-    else:
+    elif sampler is None:
         sampler = SequentialSampler(*sizes, drop_last=drop_last, mask=mask)
     nodes = [group["X"] for group in groups]
     matrices = [node if isinstance(node, zarr.Array) else anndata.io.sparse_dataset(node) for node in nodes]
@@ -110,11 +116,25 @@ class Annbatch(Loader):
             row_bytes=0 if self.preload_to_gpu else None,
         )
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        job = request.job
+        if job.group_by not in (None, job.balance):
+            raise Unsupported(
+                f"annbatch groups batches only while it balances the same column. Add balance={job.group_by}."
+            )
+        if job.balance is None:
+            return {}
+        if (self.num_workers or 0) > 1:
+            raise Unsupported("annbatch's class samplers take one worker at most. Use loader.num_workers=1.")
+        sampler = "WeightedClassSampler" if job.group_by is None else "ClassSampler"
+        return dict.fromkeys(("where", "balance", "group_by"), sampler)
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         groups = [open_group(path) for path in stored.paths]
         obs = [read_obs(group, stored) for group in groups] if stored.label or stored.row_column else None
-        loader = build_loader(groups, obs, **self._arguments(stored, request))
+        sampler = None if request.job.balance is None else self._class_sampler(stored, request)
+        loader = build_loader(groups, obs, sampler=sampler, **self._arguments(stored, request))
 
         def batches(epoch: int) -> Iterator[Batch]:
             for batch in loader:
@@ -171,6 +191,34 @@ if __name__ == "__main__":
             "num_workers": workers,
         }
 
+    def _class_sampler(self, stored: Stored, request: Request) -> Any:
+        """It draws whole chunks of one class. The rows outside `where` are a class that has no weight."""
+        from annbatch.samplers import ClassSampler, WeightedClassSampler
+
+        selection, is_grouped = request.selection, request.job.group_by is not None
+        codes = selection.classes.astype(np.int32) + 1
+        codes = in_store_order(stored, codes if selection.mask is None else codes * selection.mask)
+        run_starts = np.flatnonzero(np.diff(codes, prepend=-1))
+        shortest = np.diff(run_starts, append=len(codes))[codes[run_starts] > 0].min()
+        if shortest < self.chunk_size:
+            raise Unsupported(
+                f"annbatch draws whole chunks of one class, and this store has a run of only {shortest} of "
+                f"{request.job.balance}. Use loader.chunk_size={shortest}, or files sorted by it with store=zarr."
+            )
+        block_rows = math.lcm(self.chunk_size, request.batch_size) if is_grouped else self.chunk_size
+        (request.artifacts / "conditions.json").write_text(json.dumps({"block_rows": block_rows}))
+        share, known = rank_range(selection.n_rows, request), np.arange(codes.max() + 1)
+        return (ClassSampler if is_grouped else WeightedClassSampler)(
+            self.chunk_size,
+            self.preload_nchunks,
+            request.batch_size,
+            classes=pd.Categorical.from_codes(codes, known),
+            class_weights=np.sign(known),
+            num_samples=share.stop - share.start,
+            drop_last=request.drop_last,
+            rng=np.random.default_rng([request.seed, request.rank]),
+        )
+
     def _choose_buffer_chunks(self, stored: Stored, request: Request) -> int:
         """The value of `preload_nchunks`. annbatch needs the buffer to hold a whole number of batches."""
         step = math.lcm(self.chunk_size, request.batch_size) // self.chunk_size
@@ -191,7 +239,7 @@ if __name__ == "__main__":
         can_use_several = request.shuffle and request.drop_last
         if self.use_torch_loader and self.num_workers is None:
             workers = default_workers(request, _BUFFERS_FOR_A_WORKER * buffer_bytes)
-            if not can_use_several:
+            if not can_use_several or request.job.balance is not None:
                 workers = min(workers, 1)
         if workers > 1 and not can_use_several:
             raise Unsupported("annbatch needs shuffle=true and drop_last=true to use several workers.")

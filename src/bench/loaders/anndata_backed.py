@@ -1,6 +1,6 @@
 """The baseline that people start from: random rows of `anndata.read_h5ad(path, backed="r")`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,15 +9,19 @@ import anndata
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Request, Stored
-from bench.io.anndata.matrix import by_part, stack
+from bench.io.anndata.matrix import Block, Rows, by_part, stack
 from bench.loaders.base import Loader
-from bench.loaders.rows import numbering, random_batches
+from bench.loaders.rows import numbering
+from bench.loaders.sampling import BY_SAMPLER, JobBatches, read_with_repeats
 
 
 @dataclass(frozen=True)
 class AnndataBacked(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact")
     requires: ClassVar[tuple[str, ...]] = ("anndata", "h5py")
+
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return BY_SAMPLER
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -29,11 +33,14 @@ class AnndataBacked(Loader):
                 files.enter_context(closing(adata.file))
                 matrices.append(adata.X)
             lengths = [matrix.shape[0] for matrix in matrices]
+            sampler = JobBatches(stored.shape[0], request)
+
+            def read(rows: Rows) -> Block:
+                return stack([matrices[part][part_rows] for part, part_rows in by_part(rows, lengths)])
 
             def batches(epoch: int) -> Iterator[Batch]:
-                for drawn in random_batches(stored.shape[0], request, epoch):
+                for drawn in sampler.of(epoch):
                     rows = np.sort(drawn)  # h5py reads dense rows only in ascending order.
-                    x = stack([matrices[part][part_rows] for part, part_rows in by_part(rows, lengths)])
-                    yield Batch(x, *rows_and_labels(rows))
+                    yield Batch(read_with_repeats(read, rows), *rows_and_labels(rows))
 
             yield batches

@@ -1,6 +1,7 @@
 """The base class of every loader."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import ClassVar, Self
 
@@ -26,6 +27,8 @@ class Loader(ABC):
         Modules to import once for the whole campaign. Any other import counts towards `open_seconds` in every trial.
     streams
         Whether it can read `paths` that are URLs.
+    joins
+        Whether it can align files whose genes differ, as `Stored.join` then asks. Otherwise they are converted first.
     """
 
     formats: ClassVar[tuple[str, ...]]
@@ -33,6 +36,7 @@ class Loader(ABC):
     extra: ClassVar[str | None] = None
     preload: ClassVar[tuple[str, ...]] = ()
     streams: ClassVar[bool] = False
+    joins: ClassVar[bool] = False
 
     @abstractmethod
     def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
@@ -49,6 +53,13 @@ class Loader(ABC):
         """Estimate what one rank holds at once, so that settings that cannot fit are skipped. By default, nothing."""
         return Footprint()
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        """The parts of a training job that `open` does, each with a few words on how. By default there are none.
+
+        Of the others, the harness does `genes`, `where` and extras from `obs` after reading. The rest skip the case.
+        """
+        return {}
+
     def holds_dataset(self) -> bool:
         """Whether it reads the whole dataset into memory, and so has no rate out of core. By default it does not."""
         return False
@@ -60,3 +71,7 @@ class Loader(ABC):
         code that `open` runs, so that the script cannot drift from what was measured.
         """
         return adapter_script(self, stored, request)
+
+    def job_snippet(self, stored: Stored, request: Request) -> str | None:
+        """As `snippet`, for a request with a training job. With None, the script opens this adapter as a trial does."""
+        return None

@@ -1,7 +1,7 @@
 """cellstream: decodes any rows of its own archive, without the GIL. It has no sampler, so it gets a permutation."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -9,10 +9,12 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
+from bench.datasets.cut import cut_columns
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import labels_at, random_batches
+from bench.loaders.rows import chosen_genes, labels_at
+from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.schema import Count, Positive
 from bench.stores.library_formats import read_labels
 
@@ -36,20 +38,25 @@ class Cellstream(Loader):
         rows = min((self.prefetch or 0) * request.batch_size, stored.shape[0])
         return Footprint(memory_bytes=rows * stored.row_bytes)
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return BY_SAMPLER | {"genes": AFTER_READING}
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         import cellstream
 
         labels = read_labels(stored)
         prefetch = self.prefetch or 0
+        sampler, genes = JobBatches(stored.shape[0], request), chosen_genes(request)
 
         def gather(drawn: Rows) -> Batch:
             rows = np.sort(drawn)
-            return Batch(archive.gather_rows(rows, self.n_threads, np.float32), rows, labels_at(labels, rows))
+            x = archive.gather_rows(rows, self.n_threads, np.float32)
+            return Batch(cut_columns(x, genes), rows, labels_at(labels, rows))
 
         def batches(epoch: int) -> Iterator[Batch]:
             pending: deque[Future[Batch]] = deque()
-            for rows in random_batches(stored.shape[0], request, epoch):
+            for rows in sampler.of(epoch):
                 pending.append(pool.submit(gather, rows))
                 if len(pending) > prefetch:
                     yield pending.popleft().result()

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import Batch, Epochs, Footprint, Request, Stored, TrainingJob, Unsupported
 from bench.delivery.buffers import BATCHES_IN_FLIGHT, pinned_size
 from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
 from bench.loaders import snippets
@@ -28,6 +28,7 @@ class Direct(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
     streams: ClassVar[bool] = True
+    joins: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("bench.direct.loader",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
@@ -48,19 +49,33 @@ class Direct(Loader):
         buffers_in_flight = math.ceil(BATCHES_IN_FLIGHT / max(1, rows // request.batch_size))
         return Footprint(memory_bytes=(2 + buffers_in_flight) * pinned_size(rows * stored.row_bytes), row_bytes=0)
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return dict.fromkeys(request.job.parts, "DirectLoader")
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from bench.direct.loader import DirectLoader, epochs_on_host, size_for_atlas
 
-        loader = DirectLoader(
-            stored.paths, **self._arguments(request), rank=request.rank, world_size=request.world_size
-        )
+        job, selection = request.job, request.selection
+        # A converted store has only some columns of obs, so there these extras are looked up by row.
+        arguments = self._arguments(request) | _job_arguments(stored, job if stored.in_place else _without_obs(job))
+        if job.genes is not None:
+            arguments["genes"] = selection.genes
+        loader = DirectLoader(stored.paths, **arguments, rank=request.rank, world_size=request.world_size)
         size_for_atlas(loader, _atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED)
         on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned=request.pin_memory)
         rows_and_labels = numbering(stored)
-        yield lambda epoch: (Batch(batch.x, *rows_and_labels(batch.rows)) for batch in on_host(epoch))
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            for batch in on_host(epoch):
+                rows, labels = rows_and_labels(batch.rows)
+                looked_up = {} if stored.in_place or not job.extras else selection.obs_at(rows)
+                yield Batch(batch.x, rows, labels, {**(batch.extras or {}), **looked_up})
+
+        yield batches
         conditions = {
             "block_size": loader.block_size,
+            "block_rows": loader.block_size,
             "buffer_size": loader.buffer_size,
             "direct_io": loader.direct_io,
             "route": "+".join(sorted(set(loader.routes))),
@@ -69,14 +84,20 @@ class Direct(Loader):
 
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""
-        arguments = self._arguments(request) | {"label": stored.label, "device": request.device}
+        arguments = self._arguments(request) | _job_arguments(stored, request.job)
+        arguments |= {"label": stored.label, "device": request.device}
+        genes = [] if request.job.genes is None else [f"genes={snippets.genes_of(request)}"]
         return f"""\
-from bench.direct import DirectLoader
+{"from pathlib import Path\n\n" if genes else ""}from bench.direct import DirectLoader
 
 {snippets.assign_paths(stored)}
-loader = {snippets.call("DirectLoader", arguments, "paths")}
+loader = {snippets.call("DirectLoader", arguments, "paths", *genes)}
 for batch in loader:
-    x, labels = batch.x, batch.labels"""
+    x, labels, extras = batch.x, batch.labels, batch.extras"""
+
+    def job_snippet(self, stored: Stored, request: Request) -> str | None:
+        has_all_obs = stored.in_place or stored.format == "zarr_compact"
+        return self.snippet(stored, request) if has_all_obs or request.job == _without_obs(request.job) else None
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         """The arguments of `DirectLoader` that a trial and the printed script share."""
@@ -90,6 +111,16 @@ for batch in loader:
             "threads": self.threads,
             "direct_io": self.direct_io,
         }
+
+
+def _job_arguments(stored: Stored, job: TrainingJob) -> dict[str, Any]:
+    """The arguments of `DirectLoader` for a job, but for its genes."""
+    arguments = {part: getattr(job, part) for part in job.parts if part != "genes"}
+    return arguments | {"join": stored.join} if stored.join else arguments
+
+
+def _without_obs(job: TrainingJob) -> TrainingJob:
+    return replace(job, extras=job.matrices)
 
 
 def _atlas_rows(stored: Stored, request: Request) -> float:

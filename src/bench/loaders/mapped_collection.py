@@ -1,13 +1,16 @@
 """LaminDB's MappedCollection: a map-style dataset that reads one dense row at a time."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
+from bench.datasets.cut import count_genes
 from bench.loaders.base import Loader
-from bench.loaders.rows import RandomBatches, dense_row_bytes
+from bench.loaders.rows import FLOAT32_BYTES
+from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.schema import Count
 
@@ -31,24 +34,41 @@ class MappedCollection(Loader):
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         """Each worker has two dense batches queued, and the rows of a third."""
         workers = self.num_workers or 0
-        batch_bytes = min(request.batch_size, stored.shape[0]) * dense_row_bytes(stored)
+        row_bytes = FLOAT32_BYTES * count_genes(request.job, stored.shape[1])
+        batch_bytes = min(request.batch_size, stored.shape[0]) * row_bytes
         return Footprint(
             workers=workers,
             memory_bytes=max(2, (QUEUED_BATCHES + 1) * workers) * batch_bytes,
             shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
-            row_bytes=dense_row_bytes(stored),
+            row_bytes=row_bytes,
         )
+
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        own = {"genes": AFTER_READING} | BY_SAMPLER
+        if request.job.matrices:
+            own["extras"] = "layers_keys and obsm_keys"
+        return own
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from bench.loaders.numbered_collection import NumberedCollection
 
-        with NumberedCollection(stored, parallel=bool(self.num_workers)) as mapped:
-            sampler = RandomBatches(stored.shape[0], request)
+        with NumberedCollection(stored, request, parallel=bool(self.num_workers)) as mapped:
+            sampler = JobBatches(stored.shape[0], request, _label_weights(mapped, request))
             loader = data_loader(mapped, self.num_workers, sampler, worker_init_fn=mapped.torch_worker_init_fn)
 
             def batches(epoch: int) -> Iterator[Batch]:
                 sampler.epoch = epoch
-                return (Batch(*fields) for fields in loader)
+                for x, rows, labels, matrices in loader:
+                    yield Batch(x, rows, labels, matrices and matrices | request.selection.obs_at(rows))
 
             yield batches
+
+
+def _label_weights(mapped: Any, request: Request) -> Any:
+    """The library's weights for `balance`, where they apply: they count every row, and know no missing value."""
+    job = request.job
+    if job.balance is None or job.where or not request.selection.classes.all():
+        return None
+    (request.artifacts / "conditions.json").write_text(json.dumps({"balance": "get_label_weights"}))
+    return mapped.get_label_weights(job.balance)

@@ -1,6 +1,6 @@
 """Dense rows in memory, with scVI's fields for each cell, through a torch DataLoader. Only their arrangement varies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +11,13 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.datasets.cut import count_genes, cut_columns
 from bench.io.anndata.frames import read_codes
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Matrix
 from bench.loaders.base import Loader
-from bench.loaders.rows import FLOAT32_BYTES, RandomBatches, dense_row_bytes
+from bench.loaders.rows import FLOAT32_BYTES, chosen_genes
+from bench.loaders.sampling import BY_SAMPLER, JobBatches
 
 type Arrangement = Literal["arrays", "struct_scalar", "struct_shaped", "matrix_by_item", "matrix_by_batch", "tensor"]
 type GetItem = Callable[[Any], Any]
@@ -37,13 +39,18 @@ class Memory(Loader):
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         copies = 2 if self.arrangement == "arrays" else 1
-        table_bytes = FLOAT32_BYTES * stored.shape[0] * (stored.shape[1] + len(_FIELDS))
-        return Footprint(memory_bytes=copies * table_bytes, row_bytes=dense_row_bytes(stored))
+        n_vars = count_genes(request.job, stored.shape[1])
+        table_bytes = FLOAT32_BYTES * stored.shape[0] * (n_vars + len(_FIELDS))
+        return Footprint(memory_bytes=copies * table_bytes, row_bytes=FLOAT32_BYTES * n_vars)
+
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return BY_SAMPLER | {"genes": "cut when loading"}
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        sampler = RandomBatches(stored.shape[0], request)
-        loader = self._data_loader(_load(stored), stored.shape[1], sampler)
+        sampler = JobBatches(stored.shape[0], request)
+        table = _load(stored, chosen_genes(request))
+        loader = self._data_loader(table, table.shape[1] - len(_FIELDS), sampler)
 
         def batches(epoch: int) -> Iterator[Batch]:
             sampler.epoch = epoch
@@ -68,11 +75,11 @@ class Memory(Loader):
         return DataLoader(dataset, batch_sampler=sampler, collate_fn=partial(_collate_numbered, collate))
 
 
-def _load(stored: Stored) -> NDArray[np.float32]:
+def _load(stored: Stored, genes: NDArray[np.intp] | None) -> NDArray[np.float32]:
     """The whole dataset as one table: a column for each gene, and then `_FIELDS`. Each file is one scVI batch."""
-    n_obs, n_vars = stored.shape
+    n_obs, n_vars = stored.shape[0], stored.shape[1] if genes is None else len(genes)
     table = np.zeros((n_obs, n_vars + len(_FIELDS)), np.float32)
-    step = max(1, _VALUES_IN_A_READ // n_vars)
+    step = max(1, _VALUES_IN_A_READ // stored.shape[1])
     first_row = 0
     for file_number, path in enumerate(stored.paths):
         root = open_group(path)
@@ -80,7 +87,7 @@ def _load(stored: Stored) -> NDArray[np.float32]:
         part = table[first_row : first_row + matrix.shape[0]]
         first_row += len(part)
         for start in range(0, len(part), step):
-            block = matrix.take(np.arange(start, min(start + step, len(part))))
+            block = cut_columns(matrix.take(np.arange(start, min(start + step, len(part)))), genes)
             part[start : start + step, :n_vars] = block.toarray() if sp.issparse(block) else block
         log_library_size = np.log1p(np.abs(part[:, :n_vars].sum(axis=1)))
         part[:, n_vars:-1] = log_library_size.mean(), log_library_size.var(), file_number

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,6 +52,18 @@ def numbering(stored: Stored) -> Numbering:
         return rows, labels_at(labels, positions)
 
     return rows_and_labels
+
+
+def in_store_order(stored: Stored, by_row: NDArray[Any]) -> NDArray[Any]:
+    """An array with an item for each row of the source, in the order in which an AnnData store has the rows."""
+    if not stored.row_column:
+        return by_row
+    return np.concatenate([by_row[open_group(path)["obs"][stored.row_column][...]] for path in stored.paths])
+
+
+def chosen_genes(request: Request) -> NDArray[np.intp] | None:
+    """The columns of the job's genes, or None for all."""
+    return None if request.selection is None else request.selection.columns
 
 
 def labels_at(labels: NDArray[np.integer] | None, rows: Rows) -> Rows | None:

@@ -1,18 +1,22 @@
 """scDataset: fetches several batches' worth of random blocks at once, from whatever collection it is given."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self
 
 import anndata
+import numpy as np
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.datasets.cut import cut_columns
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 from bench.loaders.base import Loader
-from bench.loaders.rows import Numbering, numbering
+from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering
+from bench.loaders.sampling import read_with_repeats
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.schema import Count, Positive
 
@@ -60,13 +64,18 @@ class ScDataset(Loader):
             shared_bytes=queued_rows * stored.row_bytes,
         )
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        own = {"genes": AFTER_READING, "where": "the strategy's indices", "balance": "ClassBalancedSampling"}
+        return own | {"extras": "the collection's fields"} if request.job.matrices else own
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from scdataset import BlockShuffling, Streaming, scDataset
+        from scdataset import scDataset
 
+        reader = _RunReader if self.fetch == "runs" else _AnnCollectionReader
         dataset = scDataset(
-            _RunReader(stored) if self.fetch == "runs" else _AnnCollectionReader(stored),
-            BlockShuffling(self.block_size) if request.shuffle else Streaming(),
+            reader(stored, chosen_genes(request), request.job.matrices),
+            self._strategy(stored, request),
             batch_size=request.batch_size,
             fetch_factor=self.fetch_factor,
             drop_last=request.drop_last,
@@ -77,7 +86,24 @@ class ScDataset(Loader):
             seed=request.seed,
         )
         loader = data_loader(dataset, self.num_workers, prefetch_factor=self.prefetch_factor)
-        yield lambda epoch: (Batch(*fields) for fields in loader)
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            for rows, labels, x, *matrices in loader:
+                extras = dict(zip(request.job.matrices, matrices, strict=True))
+                yield Batch(x, rows, labels, extras and extras | request.selection.obs_at(rows))
+
+        yield batches
+
+    def _strategy(self, stored: Stored, request: Request) -> Any:
+        from scdataset import BlockShuffling, ClassBalancedSampling, Streaming
+
+        selection = request.selection
+        indices = np.flatnonzero(in_store_order(stored, selection.mask)) if request.job.where else None
+        if request.job.balance is None:
+            return BlockShuffling(self.block_size, indices) if request.shuffle else Streaming(indices)
+        (request.artifacts / "conditions.json").write_text(json.dumps({"block_rows": self.block_size}))
+        classes = in_store_order(stored, selection.classes)
+        return ClassBalancedSampling(classes if indices is None else classes[indices], self.block_size, indices)
 
 
 class _RunReader:
@@ -86,23 +112,29 @@ class _RunReader:
     Files open on first use, in the worker: they do not pickle, and zarrs must not have run before a fork.
     """
 
-    def __init__(self, stored: Stored) -> None:
-        self.stored = stored
+    def __init__(self, stored: Stored, genes: Rows | None, extras: tuple[str, ...]) -> None:
+        self.stored, self.genes, self.keys = stored, genes, ("X", *extras)
 
     def __len__(self) -> int:
         return self.stored.shape[0]
 
-    def __getitem__(self, positions: Rows) -> tuple[Block, Rows, Rows | None]:
-        """One fetch: its matrix, row numbers and labels. scDataset sorts the positions, so labels are taken here."""
-        return self._read(positions), *self._rows_and_labels(positions)
+    def __getitem__(self, positions: Rows) -> tuple[Any, ...]:
+        """One fetch: its row numbers, labels and matrices. scDataset sorts the positions, so labels are taken here."""
+        blocks = [read_with_repeats(partial(self._read_and_cut, key), positions) for key in self.keys]
+        return *self._rows_and_labels(positions), *blocks
 
-    def _read(self, positions: Rows) -> Block:
-        lengths = [matrix.shape[0] for matrix in self._matrices]
-        return stack([self._matrices[part].take(rows) for part, rows in by_part(positions, lengths)])
+    def _read_and_cut(self, key: str, positions: Rows) -> Block:
+        return cut_columns(self._read(key, positions), None if key.startswith("obsm/") else self.genes)
+
+    def _read(self, key: str, positions: Rows) -> Block:
+        matrices = self._matrices[key]
+        lengths = [matrix.shape[0] for matrix in matrices]
+        return stack([matrices[part].take(rows) for part, rows in by_part(positions, lengths)])
 
     @cached_property
-    def _matrices(self) -> list[Matrix]:
-        return [Matrix(open_group(path)["X"], cache_indptr=True) for path in self.stored.paths]
+    def _matrices(self) -> dict[str, list[Matrix]]:
+        groups = [open_group(path) for path in self.stored.paths]
+        return {key: [Matrix(group[key], cache_indptr=True) for group in groups] for key in self.keys}
 
     @cached_property
     def _rows_and_labels(self) -> Numbering:
@@ -112,8 +144,9 @@ class _RunReader:
 class _AnnCollectionReader(_RunReader):
     """The collection of scDataset's tutorials: an AnnCollection of backed files, which reads row by row."""
 
-    def _read(self, positions: Rows) -> Block:
-        return self._collection[positions].X
+    def _read(self, key: str, positions: Rows) -> Block:
+        view, (group, _, name) = self._collection[positions], key.partition("/")
+        return getattr(view, group)[name] if name else view.X
 
     @cached_property
     def _collection(self) -> Any:
@@ -127,7 +160,7 @@ def _batch_of_fetch(fetched: tuple[Any, ...], positions: Rows) -> tuple[Any, ...
 
 
 def _as_tensors(fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Make the matrix a tensor, which leaves a worker through shared memory. SciPy's is pickled through a pipe."""
+    """Make each matrix a tensor, which leaves a worker through shared memory. SciPy's is pickled through a pipe."""
     from bench.delivery.tensors import as_tensor
 
-    return as_tensor(fields[0]), *fields[1:]
+    return *fields[:2], *map(as_tensor, fields[2:])

@@ -1,15 +1,17 @@
 """BioNeMo SCDL: a map-style dataset of memory-mapped rows, with its own collate function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import RandomBatches, labels_at
+from bench.loaders.job import cut
+from bench.loaders.rows import chosen_genes, labels_at
+from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.schema import Count
 from bench.stores.library_formats import read_labels
@@ -42,11 +44,14 @@ class Scdl(Loader):
             shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
         )
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return BY_SAMPLER | {"genes": AFTER_READING}
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         labels = read_labels(stored)
-        sampler = RandomBatches(stored.shape[0], request)
-        loader = data_loader(_Collated(stored), self.num_workers, sampler)
+        sampler = JobBatches(stored.shape[0], request)
+        loader = data_loader(_Collated(stored, chosen_genes(request)), self.num_workers, sampler)
 
         def batches(epoch: int) -> Iterator[Batch]:
             sampler.epoch = epoch
@@ -60,6 +65,7 @@ class _Collated:
     """A dataset of whole batches. It opens the store in the worker, since pickling a memory map would copy it."""
 
     stored: Stored
+    genes: Rows | None
 
     @cached_property
     def _dataset(self) -> Any:
@@ -73,4 +79,5 @@ class _Collated:
         x = collate_sparse_matrix_batch([self._dataset[row] for row in rows.tolist()])
         # In bionemo-scdl 0.1.3 the batch is only as wide as its last gene that has a value.
         shape = len(rows), self.stored.shape[1]
-        return as_tensor(Csr(x.crow_indices().int(), x.col_indices(), x.values(), shape)), rows
+        whole = Csr(x.crow_indices().int(), x.col_indices(), x.values(), shape)
+        return as_tensor(cut(whole, columns=self.genes)), rows

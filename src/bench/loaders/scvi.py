@@ -1,6 +1,6 @@
 """scvi-tools' AnnDataLoader: random rows of one AnnData, in memory or backed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.datasets.cut import cut_columns
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import stack
 from bench.loaders.base import Loader
-from bench.loaders.rows import dense_row_bytes, numbering
+from bench.loaders.rows import chosen_genes, dense_row_bytes, numbering
+from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
 from bench.schema import Count
 
@@ -39,34 +41,65 @@ class Scvi(Loader):
         held = copies * stored.shape[0] * stored.row_bytes
         return Footprint(workers=self.num_workers, memory_bytes=held + queued, shared_bytes=queued, row_bytes=row_bytes)
 
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        own = {"where": "AnnDataLoader's indices"}
+        if self.backed:  # h5py cannot read a row twice at once, as `balance` needs.
+            return own | {"group_by": BY_SAMPLER["group_by"]}
+        return BY_SAMPLER | own | {"genes": "cut when loading"}
+
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from scvi.data import AnnDataManager, fields
         from scvi.dataloaders import AnnDataLoader
 
-        adata = self._read(stored)
+        adata = self._read(stored, request)
         rows_and_labels = numbering(stored)
         adata.obs = pd.DataFrame({"row": np.arange(adata.n_obs)}, index=adata.obs_names)
         manager = AnnDataManager(
             [fields.LayerField("X", None, is_count_data=False), fields.NumericalObsField("row", "row")]
         )
         manager.register_fields(adata)
+        sampler = JobBatches(stored.shape[0], request)
         loader = AnnDataLoader(
             manager,
-            indices=np.arange(request.rank, adata.n_obs, request.world_size),  # Its own sharding would repeat rows.
-            batch_size=request.batch_size,
-            shuffle=request.shuffle,
-            drop_last=request.drop_last,
+            **_sampling(sampler),
             data_and_attributes={"X": np.float32, "row": np.int64},  # By default both would be float32.
             load_sparse_tensor=self.load_sparse_tensor,
             num_workers=self.num_workers,
             persistent_workers=bool(self.num_workers),
         )
-        yield lambda epoch: (Batch(batch["X"], *rows_and_labels(batch["row"].numpy().ravel())) for batch in loader)
 
-    def _read(self, stored: Stored) -> Any:
+        def batches(epoch: int) -> Iterator[Batch]:
+            sampler.epoch = epoch
+            return (Batch(batch["X"], *rows_and_labels(batch["row"].numpy().ravel())) for batch in loader)
+
+        yield batches
+
+    def _read(self, stored: Stored, request: Request) -> Any:
         if not self.backed:
-            return anndata.AnnData(stack([anndata.io.read_elem(open_group(path)["X"]) for path in stored.paths]))
+            matrices = (anndata.io.read_elem(open_group(path)["X"]) for path in stored.paths)
+            return anndata.AnnData(stack([cut_columns(matrix, chosen_genes(request)) for matrix in matrices]))
         if len(stored.paths) > 1:
             raise Unsupported("A backed AnnData is one file. Use loader.backed=false, or dataset.n_files=1.")
         return anndata.read_h5ad(stored.paths[0], backed="r")
+
+
+def _only_item(items: list[Any]) -> Any:
+    """With a sampler of its user's, AnnDataLoader keeps torch's batch size of one. Each item is a whole batch."""
+    from torch.utils.data import default_convert
+
+    return default_convert(items[0])  # type: ignore[no-untyped-call]
+
+
+def _sampling(sampler: JobBatches) -> dict[str, Any]:
+    """The arguments of AnnDataLoader that choose its rows: its own, unless the job needs a sampler."""
+    request = sampler.request
+    if request.job.balance is not None or request.job.group_by is not None:
+        return {"sampler": sampler, "collate_fn": _only_item}
+    rows = np.flatnonzero(request.selection.mask) if request.job.where else np.arange(sampler.n_obs)
+    return {
+        "indices": rows[request.rank :: request.world_size],  # Its own sharding would repeat rows.
+        "batch_size": request.batch_size,
+        "shuffle": request.shuffle,
+        "drop_last": request.drop_last,
+    }

@@ -9,7 +9,7 @@ import pprint
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench.contracts import Request, Stored
 from bench.io.remote import is_remote
@@ -17,42 +17,63 @@ from bench.redact import HIDDEN, redact
 
 _INDENT = "    "
 _VALUE_WIDTH = 80
+_MOST_GENES_LISTED = 30
 
 
-def adapter_script(loader: object, stored: Stored, request: Request) -> str:
+class JobCode(NamedTuple):
+    """What a script needs for a training job: imports, statements that set `source` and `job`, and how to open."""
+
+    imports: str = ""
+    setup: str = ""
+    opener: str = "loader.open"
+
+
+def adapter_script(loader: object, stored: Stored, request: Request, job: JobCode | None = None) -> str:
     """A script that opens a loader and delivers its batches, as a trial does. It need not be a `Loader`."""
     loader_class = type(loader)
-    stored_fields = _changed_fields(stored, besides="paths")
-    request_fields = _changed_fields(request, besides="artifacts")
+    stored_fields = _changed_fields(stored, besides=("paths",))
+    request_fields = _changed_fields(request, besides=("artifacts", "job", "selection"))
     if any(is_remote(path) for path in stored.paths):
         path_class, upath_import = "UPath", "from upath import UPath\n\n"
     else:
         path_class, upath_import = "Path", ""
+    job_arguments = ["job=job", "selection=Selection(source, job)"] if job else []
+    job_imports, job_setup, opener = job or JobCode()
     return f"""\
 import tempfile
 from pathlib import Path
 
 {upath_import}from bench import Request, Stored
 from bench.delivery.choose import open_delivery
-{_import_of(loader_class)}
+{job_imports}{import_of(loader_class)}
 
 {assign_paths(stored)}
 stored = {call("Stored", stored_fields, f"tuple(map({path_class}, paths))")}
-loader = {call(loader_class.__name__, _settings_of(loader))}
-
+loader = {call(loader_class.__name__, settings_of(loader))}
+{job_setup}
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # For any statistics that the loader saves.
-        request = {call("Request", request_fields, "artifacts=Path(scratch)", depth=2)}
+        request = {call("Request", request_fields, "artifacts=Path(scratch)", *job_arguments, depth=2)}
         delivery = open_delivery(request.device, output="native", with_labels=True)
-        with loader.open(stored, request) as epochs:
+        with {opener}(stored, request) as epochs:
             for batch in delivery.deliver(epochs(0)):
-                x, labels = batch.x, batch.labels"""
+                x, labels, extras = batch.x, batch.labels, batch.extras"""
 
 
 def assign_paths(stored: Stored) -> str:
     """The statement that puts the store's paths or URLs, as text, in the list `paths`."""
     lines = [f"{_INDENT}{_literal(str(path))}," for path in stored.paths]
     return "\n".join(["paths = [", *lines, "]"])
+
+
+def genes_of(request: Request) -> str:
+    """The list of the job's genes, as code. A long one is read from a file, which this saves among the artifacts."""
+    genes = list(request.selection.genes)
+    if len(genes) <= _MOST_GENES_LISTED:
+        return repr(genes)
+    file = request.artifacts / "genes.txt"
+    file.write_text("".join(f"{gene}\n" for gene in genes), encoding="utf-8")
+    return f'Path({str(file)!r}).read_text(encoding="utf-8").splitlines()'
 
 
 def call(name: str, settings: Mapping[str, Any], *first: str, depth: int = 0) -> str:
@@ -82,24 +103,24 @@ def _literal(value: Any) -> str:
     return str(redact(pprint.pformat(safe, width=_VALUE_WIDTH, compact=True, sort_dicts=False)))
 
 
-def _changed_fields(instance: Stored | Request, besides: str) -> dict[str, Any]:
+def _changed_fields(instance: Stored | Request, besides: tuple[str, ...]) -> dict[str, Any]:
     """The fields that differ from their defaults, or have none."""
     changed = {}
     for field in dataclasses.fields(instance):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         value = getattr(instance, field.name)
-        if field.name != besides and value != default:
+        if field.name not in besides and value != default:
             changed[field.name] = value
     return changed
 
 
-def _settings_of(loader: object) -> dict[str, Any]:
-    """The arguments of the loader's constructor, as far as it keeps them under the same names."""
+def settings_of(loader: object) -> dict[str, Any]:
+    """The arguments of a loader's or dataset's constructor, as far as it keeps them under the same names."""
     names = inspect.signature(type(loader)).parameters
     return {name: getattr(loader, name) for name in names if hasattr(loader, name)}
 
 
-def _import_of(loader_class: type) -> str:
+def import_of(loader_class: type) -> str:
     """The import of a loader's class. A user's module may lie in a `--config-dir`, where Python would not look."""
     module = loader_class.__module__
     statement = f"from {module} import {loader_class.__name__}"

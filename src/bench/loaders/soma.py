@@ -1,7 +1,7 @@
 """TileDB-SOMA-ML: reads many random chunks of rows in one query, and shuffles them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -9,8 +9,9 @@ from typing import ClassVar, Self
 import numpy as np
 
 from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
-from bench.loaders.rows import epoch_seed
+from bench.loaders.rows import chosen_genes, epoch_seed
 from bench.schema import Positive
 from bench.stores.library_formats import code_column
 from bench.stores.soma import LAYER, MEASUREMENT
@@ -34,12 +35,15 @@ class Soma(Loader):
         if request.shuffle and self.io_batch_size % self.shuffle_chunk_size:
             nearest = math.ceil(self.io_batch_size / self.shuffle_chunk_size) * self.shuffle_chunk_size
             raise Unsupported(f"SOMA reads whole chunks of shuffle_chunk_size. Try loader.io_batch_size={nearest}.")
-        if stored.shape[0] % request.world_size and not request.drop_last:
-            raise Unsupported("SOMA leaves out rows to give these ranks equally many. Add drop_last=true.")
+        if not request.job.where:
+            _check_shares(stored.shape[0], request)
         return self
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         return Footprint(memory_bytes=_MEMORY_FACTOR * min(self.io_batch_size, stored.shape[0]) * stored.row_bytes)
+
+    def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
+        return {"genes": "var_query", "where": "obs_query"}
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -47,6 +51,15 @@ class Soma(Loader):
         from tiledbsoma_ml import ExperimentDataset
 
         label = code_column(stored.label) if stored.label else None
+        cells = genes = tiledbsoma.AxisQuery()
+        gene_order = None
+        if request.job.where:
+            _check_shares(request.selection.n_rows, request)
+            cells = tiledbsoma.AxisQuery(coords=(np.flatnonzero(request.selection.mask),))
+        if (columns := chosen_genes(request)) is not None:
+            genes = tiledbsoma.AxisQuery(coords=(np.sort(columns),))
+            if (np.diff(columns) < 0).any():  # A query gives its genes in the store's order.
+                gene_order = np.argsort(np.argsort(columns))
 
         def batches(epoch: int) -> Iterator[Batch]:
             # A new dataset for each epoch, because `set_epoch` does not change the order in tiledbsoma-ml 0.1.
@@ -67,10 +80,15 @@ class Soma(Loader):
                     continue
                 matrix = x if x.ndim == 2 else x[np.newaxis]  # A batch of one row may come as a vector.
                 labels = obs[label].to_numpy(np.int64) if label else None
-                yield Batch(matrix, obs["soma_joinid"].to_numpy(), labels)
+                yield Batch(cut_columns(matrix, gene_order), obs["soma_joinid"].to_numpy(), labels)
 
         with (
             tiledbsoma.Experiment.open(str(stored.paths[0])) as experiment,
-            experiment.axis_query(MEASUREMENT) as query,
+            experiment.axis_query(MEASUREMENT, obs_query=cells, var_query=genes) as query,
         ):
             yield batches
+
+
+def _check_shares(n_rows: int, request: Request) -> None:
+    if n_rows % request.world_size and not request.drop_last:
+        raise Unsupported("SOMA leaves out rows to give these ranks equally many. Add drop_last=true.")

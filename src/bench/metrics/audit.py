@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse as sp
+from numpy.typing import NDArray
 
 from bench.contracts import Invalid
+from bench.datasets.cut import cut_columns
+from bench.datasets.selection import Selection
 from bench.datasets.source import Source
+from bench.metrics.job_audit import check_balance, check_groups, check_selected
 from bench.metrics.record import Record, Sampled
 
 _LABELS_AT_ONCE = 2**22
@@ -17,19 +21,30 @@ _OTHER_GENES_SHARE = 0.25
 _OTHER_GENES_PER_ROW = 2
 
 
-def audit(records: Sequence[Record], source: Source, may_drop: int) -> dict[str, int]:
-    """Raise `Invalid`, or count what was checked. An epoch may miss `may_drop` rows, for the sake of `drop_last`."""
+def audit(records: Sequence[Record], selection: Selection, may_drop: int, block_rows: int = 1) -> dict[str, int]:
+    """Raise `Invalid`, or count what was checked.
+
+    An epoch may miss `may_drop` rows, for the sake of `drop_last`. Under `balance`, `block_rows` are drawn at once.
+    """
+    source = selection.source
     for record in records:
         _check_row_numbers(record, source.shape[0])
-    finished_epochs = _check_epochs(records, source.shape[0], may_drop)
-    sources = {"x": source, **source.extras}
+        check_selected(record, selection)
+        check_groups(record, selection)
+    check_epochs = _check_epochs if selection.job.balance is None else _check_draws
+    finished_epochs = check_epochs(records, selection, may_drop)
+    check_balance(records, selection, block_rows)
     sampled_rows = 0
     for record in records:
         for name, sample in record.samples.items():
-            if name in sources:
-                sampled_rows += _check_values(sample, sources[name])
+            if name == "x":
+                sampled_rows += _check_values(sample, source, selection.columns)
+            elif name in source.extras:
+                sampled_rows += _check_values(sample, source.extras[name], None)
+        sampled_rows += sum(_check_extra(record, path, selection) for path in selection.job.extras)
+    n_rows = sum(len(record.rows) for record in records)
     return {
-        "rows_checked_for_repeats": sum(len(record.rows) for record in records),
+        "rows_checked_for_repeats" if selection.job.balance is None else "rows_checked_for_balance": n_rows,
         "epochs_checked_for_gaps": finished_epochs,
         "rows_checked_for_values": sampled_rows,
         "labels_checked": sum(_check_labels(record, source) for record in records),
@@ -47,12 +62,12 @@ def _check_row_numbers(record: Record, n_obs: int) -> None:
             raise Invalid(f"Wrong row numbers: {extreme} is outside the source's {n_obs:,} rows.")
 
 
-def _check_epochs(records: Sequence[Record], n_obs: int, may_drop: int) -> int:
+def _check_epochs(records: Sequence[Record], selection: Selection, may_drop: int) -> int:
     """No epoch may repeat a row, and none that all ranks finished may miss rows. Returns how many they finished."""
     finished = 0
     for epoch in range(max(record.epochs[-1] for record in records) + 1):
         rows_by_rank = [record.rows_of(epoch) for record in records]
-        seen = np.zeros(n_obs, bool)
+        seen = np.zeros(selection.source.shape[0], bool)
         for rank, rows in enumerate(rows_by_rank):
             if rank > 0 and seen[rows].any():
                 raise Invalid(f"Repeated rows: row {rows[seen[rows]][0]} went to two ranks in epoch {epoch}.")
@@ -63,22 +78,56 @@ def _check_epochs(records: Sequence[Record], n_obs: int, may_drop: int) -> int:
             raise Invalid(f"Repeated rows: {delivered - distinct:,} of {delivered:,} came again within epoch {epoch}.")
         if all(epoch in record.finished_epochs for record in records):
             finished += 1
-            if n_obs - distinct > may_drop:
-                raise Invalid(f"Dropped rows: epoch {epoch} missed {n_obs - distinct:,}, such as row {seen.argmin()}.")
+            if (missed := selection.n_rows - distinct) > may_drop:
+                example = (seen if selection.mask is None else seen | ~selection.mask).argmin()
+                raise Invalid(f"Dropped rows: epoch {epoch} missed {missed:,}, such as row {example}.")
     return finished
 
 
-def _check_values(sample: Sampled, source: Source) -> int:
-    """The sampled rows must equal the source's. Returns how many were compared."""
-    n_vars = source.shape[1]
+def _check_draws(records: Sequence[Record], selection: Selection, may_drop: int) -> int:
+    """As `_check_epochs`, where rows may repeat. An epoch must still draw as many as are selected."""
+    finished = 0
+    for epoch in range(max(record.epochs[-1] for record in records) + 1):
+        drawn = sum(len(record.rows_of(epoch)) for record in records)
+        is_finished = all(epoch in record.finished_epochs for record in records)
+        if drawn > selection.n_rows or (is_finished and drawn < selection.n_rows - may_drop):
+            raise Invalid(f"Wrong length: epoch {epoch} drew {drawn:,} rows, and {selection.n_rows:,} are selected.")
+        finished += is_finished
+    return finished
+
+
+def _check_extra(record: Record, path: str, selection: Selection) -> int:
+    """One of the job's extras must have been delivered, with the right values. Returns how many rows were compared."""
+    sample = record.samples.get(path)
+    if sample is None or len(sample.widths) < len(record.samples["x"].widths):
+        raise Invalid(f"Missing extras: a batch came without {path}.")
+    if path in selection.matrices:
+        try:
+            return _check_values(sample, selection.matrices[path], selection.columns_of(path))
+        except Invalid as error:
+            raise Invalid(f"Wrong extras, in {path}. {error}") from None
+    if (sample.widths != 1).any():
+        raise Invalid(f"Wrong extras: {path} came with {sample.widths.max()} values for each row, and not one.")
+    got = np.zeros(len(sample.rows), np.float32)
+    got[sample.where[0]] = sample.values
+    expected = selection.obs_at(sample.rows)[path].astype(np.float32)
+    if len(wrong := np.flatnonzero(~np.isclose(got, expected, rtol=0, atol=0, equal_nan=True))):
+        row, value, right = sample.rows[wrong[0]], got[wrong[0]], expected[wrong[0]]
+        raise Invalid(f"Wrong extras: row {row} came with {value:g} as {path}, not {right:g}.")
+    return len(got)
+
+
+def _check_values(sample: Sampled, source: Source, genes: NDArray[np.intp] | None) -> int:
+    """The sampled rows must equal the source's, in these of its columns or in all. Returns how many were compared."""
+    n_vars = source.shape[1] if genes is None else len(genes)
     wrong_widths = sample.widths[sample.widths != n_vars]
     if len(wrong_widths):
-        raise Invalid(f"Wrong genes: a batch has {wrong_widths[0]} columns and the source has {n_vars}.")
+        raise Invalid(f"Wrong genes: a batch has {wrong_widths[0]} columns, and should have {n_vars}.")
     positions, columns = sample.where
     if ((columns < 0) | (columns >= n_vars)).any():
         raise Invalid(f"Wrong genes: a batch has values outside its {n_vars} columns.")
     rows, order = np.unique(sample.rows, return_inverse=True)
-    expected = _canonical(sp.csr_matrix(source.take(rows))[order])
+    expected = _canonical(sp.csr_matrix(cut_columns(source.take(rows), genes))[order])
     got = _canonical(sp.csr_matrix((sample.values, (positions, columns)), shape=expected.shape))
     wrong = np.flatnonzero(np.diff((got != expected).indptr))
     if len(wrong):

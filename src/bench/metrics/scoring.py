@@ -10,27 +10,35 @@ from typing import Any
 import numpy as np
 
 from bench.case import Case
+from bench.contracts import AFTER_READING
+from bench.datasets.selection import Selection, continuous_label_warning
 from bench.datasets.source import Source
 from bench.host import Limits
 from bench.metrics import warnings
 from bench.metrics.audit import audit
+from bench.metrics.ideal import ideal_for
 from bench.metrics.record import Record
 from bench.metrics.shuffle import shuffle_metrics
 from bench.metrics.timing import time_trial
-from bench.results.schema import Result, Trial
+from bench.results.schema import Conditions, Result, Trial, distinct_share
 from bench.results.stats import summarise
 from bench.stores.prepare import Prepared
 
 type Metrics = dict[str, float]
 
 
-def add_conditions(result: Result, case: Case, gpus: Sequence[str]) -> None:
+def add_conditions(result: Result, case: Case, selection: Selection, gpus: Sequence[str]) -> None:
     """Note what is known before the first trial."""
     conditions = result.conditions
     conditions.in_place = case.data.in_place
     conditions.staged = bool(case.hardware.stage_dir)
     conditions.streamed = case.streams
     conditions.device = "cuda" if case.on_gpu else "cpu"
+    conditions.job_methods = case.job_methods
+    if case.job.where:
+        result.dataset.n_selected = selection.n_rows
+    if warning := continuous_label_warning(selection.source):
+        result.warnings.append(warning)
     if gpus:
         result.host["gpu"] = gpus[0]
     resolved = {key: getattr(case.loader, key) for key in result.config["loader"] if hasattr(case.loader, key)}
@@ -39,24 +47,40 @@ def add_conditions(result: Result, case: Case, gpus: Sequence[str]) -> None:
     }
 
 
-def add_trial(result: Result, case: Case, source: Source, records: Sequence[Record], usages: Sequence[Metrics]) -> None:
-    """Score a trial from each rank's record and each task's use of resources. Raises `Invalid` if the audit fails."""
-    settings = case.settings
-    for name, count in audit(records, source, _rows_that_may_be_dropped(case)).items():
+def add_trial(
+    result: Result,
+    case: Case,
+    selection: Selection,
+    records: Sequence[Record],
+    usages: Sequence[Metrics],
+    artifacts: Path,
+) -> None:
+    """Score a trial from each rank's record, each task's use of resources, and what the loader left in `artifacts`.
+
+    Raises `Invalid` if the audit fails.
+    """
+    settings, source = case.settings, selection.source
+    reported = _reported(artifacts / "conditions.json")
+    may_drop, block_rows = _rows_that_may_be_dropped(case, selection), int(reported.get("block_rows", 1))
+    for name, count in audit(records, selection, may_drop, block_rows).items():
         result.audit[name] = result.audit.get(name, 0) + count
     timing = time_trial(
         records, has_step=bool(settings.step_ms or case.workload.model), fixed_work=settings.n_samples is not None
     )
 
     # Every metric of a trial is gathered here. The case's value is the median over its trials.
-    metrics = timing.metrics | _combined_usage(usages)
+    own_metrics = _reported(artifacts / "metrics.json").items()
+    metrics = {name: float(value) for name, value in own_metrics if math.isfinite(value)}
+    metrics |= timing.metrics | _combined_usage(usages)
+    if selection.job.balance is not None:
+        metrics["distinct_share"] = _distinct_share(records)
     if "disk_read_mb" in metrics and not case.streams:
         metrics["bytes_read_per_byte"] = 1e6 * metrics["disk_read_mb"] / (timing.samples * source.row_bytes)
     if case.loader is None:
         metrics["mb_per_sec"] = metrics["samples_per_sec"] * source.row_bytes / 1e6
     else:
         codes = None if source.labels is None else source.labels.codes
-        metrics |= shuffle_metrics(records, source.shape[0], codes, source.rows_before_shuffling)
+        metrics |= shuffle_metrics(records, ideal_for(selection), codes)
     if case.on_gpu:
         metrics["bus_bytes_per_sample"] = _row_bytes_on_bus(records, source)
 
@@ -70,27 +94,29 @@ def add_trial(result: Result, case: Case, source: Source, records: Sequence[Reco
             metrics=metrics,
         )
     )
+    _add_reported(result.conditions, reported)
     result.conditions.layout = records[0].layout
     result.conditions.densifier = records[0].densifier or None
     if case.on_gpu:
         result.conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
     found = warnings.of_timing(timing)
     if case.loader is not None:
-        found += warnings.of_batches(records, settings.batch_size, source)
+        found += warnings.of_batches(records, source)
+        # Groups may be smaller than a batch, and so is what is left of one after a cut.
+        if selection.groups is None and case.job_methods.get("where") != AFTER_READING:
+            found += warnings.of_batch_size(records, settings.batch_size, selection.n_rows)
     result.warnings += [warning for warning in found if warning not in result.warnings]
 
 
-def add_reported(result: Result, artifacts: Path) -> None:
-    """Add what the loader reported in its artifacts folder, such as settings that follow from the files."""
-    conditions = result.conditions
-    if (artifacts / "conditions.json").exists():
-        reported = json.loads((artifacts / "conditions.json").read_text())
-        conditions.loader_settings |= {key: reported[key] for key in conditions.loader_settings if key in reported}
-        conditions.route = str(reported["route"]) if "route" in reported else None
-    if (artifacts / "metrics.json").exists():
-        reported = json.loads((artifacts / "metrics.json").read_text())
-        finite = {name: float(value) for name, value in reported.items() if math.isfinite(value)}
-        result.trials[-1].metrics = finite | result.trials[-1].metrics
+def _reported(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def _add_reported(conditions: Conditions, reported: dict[str, Any]) -> None:
+    """Add what a loader learns only from the files, such as its automatic settings."""
+    conditions.loader_settings |= {key: reported[key] for key in conditions.loader_settings if key in reported}
+    conditions.job_methods |= {part: str(reported[part]) for part in conditions.job_methods if part in reported}
+    conditions.route = str(reported["route"]) if "route" in reported else None
 
 
 def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits, cache_attempted: str) -> None:
@@ -106,13 +132,14 @@ def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits,
     whole_rows = result.dataset.whole_n_obs
     out_of_memory = str(result.conditions.page_cache).startswith(("out_of_core", "remote"))
     if case.loader is not None and (out_of_memory or (whole_rows and case.whole_fits(node))):
-        result.metrics["epoch_hours"] = (whole_rows or result.dataset.n_obs) / result.metrics["samples_per_sec"] / 3600
+        epoch_rows = result.dataset.epoch_rows * (whole_rows or result.dataset.n_obs) / result.dataset.n_obs
+        result.metrics["epoch_hours"] = epoch_rows / result.metrics["samples_per_sec"] / 3600
 
 
 def disk_read_share(result: Result, prepared: Prepared) -> float | None:
     """What a trial read from disk, as a share of the stored size of the rows that it delivered."""
     shares = [
-        trial.metrics["disk_read_mb"] / (trial.samples * _stored_row_mb(prepared))
+        trial.metrics["disk_read_mb"] / (trial.samples * distinct_share(trial) * _stored_row_mb(prepared))
         for trial in result.trials
         if "disk_read_mb" in trial.metrics
     ]
@@ -142,11 +169,23 @@ def save_arrays(path: Path, records: Sequence[Record], series: dict[str, list[fl
     np.savez(path, **arrays)
 
 
-def _rows_that_may_be_dropped(case: Case) -> int:
-    """With `drop_last`, each worker of each rank may drop a short batch."""
+def _rows_that_may_be_dropped(case: Case, selection: Selection) -> int:
+    """With `drop_last`, each worker of each rank may drop a short batch.
+
+    So may each group, and whole batches may then go too, to give the ranks equally many.
+    """
     if not case.settings.drop_last:
         return 0
-    return (case.settings.batch_size - 1) * max(1, case.workers) * case.hardware.ranks
+    batch_size, ranks = case.settings.batch_size, case.hardware.ranks
+    if selection.groups is None or selection.classes is not None:
+        return (batch_size - 1) * max(1, case.workers) * ranks
+    groups = selection.groups if selection.mask is None else selection.groups[selection.mask]
+    return int((np.bincount(groups) % batch_size).sum()) + batch_size * (ranks - 1)
+
+
+def _distinct_share(records: Sequence[Record]) -> float:
+    distinct = sum(len(np.unique(record.rows_of(epoch))) for record in records for epoch in np.unique(record.epochs))
+    return distinct / sum(len(record.rows) for record in records)
 
 
 def _stored_row_mb(prepared: Prepared) -> float:

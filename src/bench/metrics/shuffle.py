@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.metrics.ideal import Ideal
 from bench.metrics.record import Record
 
 type Rows = NDArray[np.int64]
@@ -16,29 +17,24 @@ _COARSENING = 4  # Each scale has this many times fewer regions than the one bef
 _LEAST_RANGE_BITS = 0.1
 
 
-def shuffle_metrics(
-    records: Sequence[Record], n_obs: int, labels: NDArray[np.integer] | None, before_shuffling: Rows | None = None
-) -> dict[str, float]:
-    """`mixing`, the label entropies and `epoch_repeat`, where they apply.
-
-    `labels` has a code for each source row. If the source was shuffled, `before_shuffling` has each row's number then.
-    """
+def shuffle_metrics(records: Sequence[Record], ideal: Ideal, labels: NDArray[np.integer] | None) -> dict[str, float]:
+    """`mixing`, the label entropies and `epoch_repeat`, where they apply. `labels` has a code for each source row."""
     batches = [batch for record in records for batch in _sample_batches(record.rows, record.sizes)]
-    at_random, in_order = _reference_batches(batches, n_obs)
+    at_random, in_order = ideal.references(batches)
 
     metrics = {}
-    region_counts = _region_counts(n_obs, batch_size=max(map(len, batches)))
-    unshuffled = batches if before_shuffling is None else [before_shuffling[rows] for rows in batches]
-    seen = _region_entropy(unshuffled, region_counts, n_obs)
-    best = _region_entropy(at_random, region_counts, n_obs)
-    worst = _region_entropy(in_order, region_counts, n_obs)
+    region_counts = _region_counts(ideal.length, batch_size=max(map(len, batches)))
+    seen, best, worst = (
+        _region_entropy(list(map(ideal.places, own)), region_counts, ideal.length)
+        for own in (batches, at_random, in_order)
+    )
     # Otherwise a batch is one row, or nearly all of them, and order makes no difference.
     if best - worst > _LEAST_RANGE_BITS:
         metrics["mixing"] = float(np.clip((seen - worst) / (best - worst), 0, 1))
     if labels is not None:
         metrics["label_entropy_bits"] = _entropy([labels[rows] for rows in batches])
         metrics["label_entropy_random_bits"] = _entropy([labels[rows] for rows in at_random])
-    repeats = [_epoch_repeat(record, n_obs) for record in records]
+    repeats = [_epoch_repeat(record) for record in records if ideal.judges_repeats]
     if known_repeats := [share for share in repeats if share is not None]:
         metrics["epoch_repeat"] = float(np.mean(known_repeats))
     return metrics
@@ -49,20 +45,6 @@ def _sample_batches(rows: Rows, sizes: Rows) -> list[Rows]:
     ends = np.cumsum(sizes)
     chosen = np.random.default_rng(0).permutation(np.flatnonzero(sizes))[:_MOST_BATCHES]
     return [rows[ends[batch] - sizes[batch] : ends[batch]] for batch in chosen]
-
-
-def _reference_batches(batches: Sequence[Rows], n_obs: int) -> tuple[list[Rows], list[Rows]]:
-    """Batches of the same sizes as these: first as a permutation would give them, then as file order would."""
-    rng = np.random.default_rng(0)
-    # Few batches would make a noisy reference, so it repeats their sizes.
-    sizes = np.tile([len(batch) for batch in batches], math.ceil(_MOST_BATCHES / len(batches)))
-    at_random = [rng.choice(n_obs, (size,), replace=False, shuffle=False) for size in sizes]
-    # A short batch in file order is the last one, and the others start at multiples of the batch size.
-    batch_size = sizes.max()
-    full_starts = batch_size * rng.integers(n_obs // batch_size, size=len(sizes))
-    starts = np.where(sizes == batch_size, full_starts, n_obs - sizes)
-    in_order = [np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]
-    return at_random, in_order
 
 
 def _region_counts(n_obs: int, batch_size: int) -> list[int]:
@@ -94,7 +76,7 @@ def _entropy(batches: Sequence[NDArray[np.integer]]) -> float:
     return float(np.mean(entropies))
 
 
-def _epoch_repeat(record: Record, n_obs: int) -> float | None:
+def _epoch_repeat(record: Record) -> float | None:
     """How far an epoch repeats the batches of the one before: 0 for new batches, 1 for the same, None if unknown.
 
     Of the pairs of rows that share a batch, it is the share beyond chance that also did in the epoch before.
@@ -105,7 +87,7 @@ def _epoch_repeat(record: Record, n_obs: int) -> float | None:
     sizes = record.sizes[record.batches_of(earlier)]
     if len(sizes) < 2 or sizes.max() < 2:
         return None
-    earlier_batch_of = np.full(n_obs, -1, np.int32)
+    earlier_batch_of = np.full(record.rows.max() + 1, -1, np.int32)
     earlier_batch_of[record.rows_of(earlier)] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
     repeated_pairs = all_pairs = 0
     for rows in _sample_batches(record.rows_of(earlier + 1), record.sizes[record.batches_of(earlier + 1)]):

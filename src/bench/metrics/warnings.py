@@ -24,7 +24,7 @@ def of_timing(timing: Timing) -> list[str]:
     ]
 
 
-def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> list[str]:
+def of_batches(records: Sequence[Record], source: Source) -> list[str]:
     found = []
     if source.labels is not None and not any(len(record.labels) for record in records):
         found.append(
@@ -34,13 +34,15 @@ def of_batches(records: Sequence[Record], batch_size: int, source: Source) -> li
         found.append(
             "The loader delivered only the first attribute, so it did less work than others. Use a single one."
         )
-    largest = max(record.sizes.max() for record in records)
-    half_a_shard = source.shape[0] // len(records) // 2  # In a small dataset, no batch may be full.
-    if largest > batch_size or largest < min(batch_size, half_a_shard):
-        found.append(
-            f"The largest batch had {largest} rows, not batch_size={batch_size}. Use request.batch_size in the loader."
-        )
     return found
+
+
+def of_batch_size(records: Sequence[Record], batch_size: int, n_rows: int) -> list[str]:
+    largest = max(record.sizes.max() for record in records)
+    half_a_shard = n_rows // len(records) // 2  # In a small dataset, no batch may be full.
+    if min(batch_size, half_a_shard) <= largest <= batch_size:
+        return []
+    return [f"The largest batch had {largest} rows, not batch_size={batch_size}. Use request.batch_size in the loader."]
 
 
 def of_streaming(result: Result, row_mb: float) -> list[str]:

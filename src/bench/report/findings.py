@@ -75,7 +75,7 @@ class Findings:
 
     def label(self, result: Result) -> str:
         """A case's name, followed by its store, layout and group, without which its rate would mislead."""
-        name = f"{result.loader} {result.variation(besides='store')}".strip()
+        name = f"{result.loader} {result.variation(besides='store', with_job='job' not in self._unshared)}".strip()
         facts = [result.conditions.store, result.conditions.layout, self.group_of(result)]
         return f"{name} ({', '.join(fact for fact in facts if fact)})"
 
@@ -96,7 +96,7 @@ class Findings:
         if rival is None:
             return "no case in place to compare with"
         seconds_saved_per_row = 1 / rival.metrics["samples_per_sec"] - 1 / result.metrics["samples_per_sec"]
-        seconds_saved_per_epoch = result.dataset.n_obs * seconds_saved_per_row
+        seconds_saved_per_epoch = result.dataset.epoch_rows * seconds_saved_per_row
         if seconds_saved_per_epoch <= 0:
             return "never"
         epochs = result.metrics["conversion_seconds"] / seconds_saved_per_epoch

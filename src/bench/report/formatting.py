@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from bench.contracts import AFTER_READING, IN_THE_STORE
 from bench.results.limits import nearest
 from bench.results.schema import Result
+
+_PLAIN_JOB = "plain"
 
 # A case's conditions, each with how it is written. Two rates are comparable only if all of these are the same.
 CONDITIONS: dict[str, Callable[[Result], str]] = {
     "workload": lambda result: result.workload,
     "data": lambda result: f"{result.dataset.name} ({result.dataset.n_obs:,} x {result.dataset.n_vars:,})",
+    "job": lambda result: result.conditions.job or _PLAIN_JOB,
     "device": lambda result: str(result.host.get("gpu", "CPU")),
     "batch": lambda result: str(result.config["batch_size"]),
     "cache": lambda result: result.conditions.page_cache or "",
@@ -97,8 +101,19 @@ def unshared_conditions(measured: Sequence[Result]) -> dict[str, Callable[[Resul
 
 
 def listed(conditions: dict[str, str]) -> str:
-    """Such as "batch 1024, cache warm". The default workload goes without saying."""
-    return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) != ("workload", "epoch"))
+    """Such as "batch 1024, cache warm". The default workload and job go without saying."""
+    defaults = ("workload", "epoch"), ("job", _PLAIN_JOB)
+    return ", ".join(f"{name} {value}" for name, value in conditions.items() if (name, value) not in defaults)
+
+
+def how_cut(result: Result) -> str:
+    """Such as "genes after reading", or nothing if the loader chose the genes and cells itself."""
+    methods = result.conditions.job_methods
+    clauses = []
+    for method in (AFTER_READING, IN_THE_STORE):
+        if cut := [name for part, name in (("genes", "genes"), ("where", "cells")) if methods.get(part) == method]:
+            clauses.append(f"{' and '.join(cut)} {method}")
+    return ", ".join(clauses)
 
 
 def host_limits(measured: Sequence[Result]) -> str:

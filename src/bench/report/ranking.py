@@ -9,6 +9,7 @@ from bench.report.formatting import (
     METRIC_COLUMNS,
     bytes_read,
     host_limits,
+    how_cut,
     listed,
     share_of_limit,
     shared_conditions,
@@ -66,13 +67,15 @@ def ranking(results: Sequence[Result]) -> Ranking:
 
 
 def _text_columns(results: Sequence[Result], measured: Sequence[Result]) -> Columns:
+    unshared = unshared_conditions(measured)
     columns: Columns = {
         "loader": lambda result: result.loader,
-        "varied": lambda result: result.variation(besides="store"),
+        "varied": lambda result: result.variation(besides="store", with_job="job" not in unshared),
         "store": lambda result: result.conditions.store,
         "route": lambda result: result.conditions.route or "",
         "layout": lambda result: result.conditions.layout or "",
-        **unshared_conditions(measured),
+        "cut": how_cut,
+        **unshared,
     }
     return {title: cell for title, cell in columns.items() if any(map(cell, results))}
 

@@ -35,6 +35,7 @@ METRICS = {
     "label_entropy_bits": Metric("label entropy", "bits", "higher"),
     "label_entropy_random_bits": Metric("label entropy of random batches", "bits"),
     "epoch_repeat": Metric("repetition between epochs", "", "lower"),
+    "distinct_share": Metric("share of an epoch's rows that are not repeats"),
     "peak_memory_mb": Metric("peak memory", "MB", "lower"),
     "cpu_seconds": Metric("CPU time", "s"),
     "other_cpus": Metric("CPUs busy with other work", "", "lower"),

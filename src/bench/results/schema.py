@@ -1,11 +1,24 @@
 """The layout of `result.json`. Add only fields with defaults: every released version must keep opening."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat
 
+from bench.contracts import TrainingJob
+
 SCHEMA_VERSION = 1
+_JOB_KEYS = ("genes", "where", "extras", "balance", "group_by")
+# The settings of a case with no training job. Results of release 0.1.0 lack them.
+NO_JOB: dict[str, Any] = {
+    "genes": None,
+    "where": {},
+    "extras": [],
+    "balance": None,
+    "group_by": None,
+    "cut_store": False,
+}
 
 type State = Literal["queued", "running", "ended"]
 type Status = Literal["ok", "skipped", "invalid", "failed", "timeout"]
@@ -22,6 +35,11 @@ class Trial(BaseModel):
     metrics: dict[str, FiniteFloat]
 
 
+def distinct_share(trial: Trial) -> float:
+    """The share of a trial's rows that had to be read. Under `balance`, a repeat need not be read again."""
+    return trial.metrics.get("distinct_share", 1)
+
+
 class DatasetFacts(BaseModel):
     name: str
     description: str
@@ -30,6 +48,11 @@ class DatasetFacts(BaseModel):
     n_vars: int
     n_files: int
     whole_n_obs: int | None = None  # If these rows are a sample, about how many the whole dataset has.
+    n_selected: int | None = None  # The rows that `where` keeps.
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.n_selected or self.n_obs
 
 
 class Conditions(BaseModel):
@@ -46,6 +69,8 @@ class Conditions(BaseModel):
     transfer: str | None = None  # To a GPU: "pinned", "sync", or "loader" if the batches were there already.
     densifier: str | None = None  # What made sparse batches dense, if anything did: "triton" or "torch".
     loader_settings: dict[str, Any] = Field(default_factory=dict)
+    job: str | None = None  # From `describe_job`.
+    job_methods: dict[str, str] = Field(default_factory=dict)  # How each part of it was done.
 
 
 class Result(BaseModel):
@@ -102,9 +127,13 @@ class Result(BaseModel):
         """The status, or the state if there is no status yet."""
         return self.status or self.state
 
-    def variation(self, besides: str = "") -> str:
+    def variation(self, besides: str = "", *, with_job: bool = True) -> str:
         """What sets this case apart from the others of its campaign, other than its loader."""
-        varied = {key.removeprefix("loader."): value for key, value in self.varied.items() if key != besides}
+        varied = {
+            key.removeprefix("loader."): value
+            for key, value in self.varied.items()
+            if key not in (besides, *(() if with_job else _JOB_KEYS)) and (key, value) not in NO_JOB.items()
+        }
         return " ".join(f"{key}={as_typed(value)}" for key, value in varied.items())
 
     @property
@@ -123,7 +152,9 @@ class Result(BaseModel):
         names = {"loader": self.loader, "workload": self.workload, "dataset": self.dataset.name, "store": found.store}
         reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
         optional = {"route": found.route, "transfer": found.transfer, "densifier": found.densifier}
+        optional |= {"job": found.job, **flatten(found.job_methods, "job_methods.")}
         reached |= {name: value for name, value in optional.items() if value}
+        asked = {key: value for key, value in asked.items() if (key, value) not in NO_JOB.items()}
         return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
 
     @property
@@ -137,8 +168,26 @@ def exit_status(results: Iterable[Result]) -> int:
     return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
 
 
+def describe_job(job: TrainingJob) -> str | None:
+    """A short text that is the same only for the same job, or None if it asks for nothing."""
+    words = []
+    if isinstance(job.genes, int):
+        words.append(f"{job.genes:,} genes")
+    elif job.genes is not None:
+        words.append(f"{len(job.genes):,} genes #{hashlib.sha256(repr(job.genes).encode()).hexdigest()[:6]}")
+    words += [f"{name} in {as_typed(sorted(values, key=str))}" for name, values in sorted(job.where.items())]
+    words += sorted(job.extras)
+    if job.balance is not None:
+        words.append(f"balance {job.balance}")
+    if job.group_by is not None:
+        words.append(f"group by {job.group_by}")
+    return " + ".join(words) or None
+
+
 def as_typed(value: object) -> str:
     """A setting as one would write it on the command line."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(own)}" for key, own in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, float) and value.is_integer():
@@ -149,10 +198,10 @@ def as_typed(value: object) -> str:
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted keys."""
+    """Nested settings under their dotted keys. `where` is one setting, whose keys are the user's."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and f"{prefix}{key}" != "where":
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value

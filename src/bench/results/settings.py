@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bench.results.schema import Result, flatten
+from bench.results.schema import NO_JOB, Result, flatten
 
 type Settings = dict[str, Any]
 
@@ -26,7 +26,7 @@ def measured(result: Result) -> Settings:
     """What was asked for that bears on the figures, with the names of the loader, dataset and store."""
     asked = {
         key: value
-        for key, value in flatten(result.config).items()
+        for key, value in flatten(NO_JOB | result.config).items()
         if key not in INCIDENTAL and not key.endswith("_target_")
     }
     return {"loader": result.loader, "dataset": result.dataset.name, "store": result.conditions.store} | asked

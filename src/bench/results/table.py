@@ -32,7 +32,7 @@ def one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
     """Parquet wants one type for a column, and a setting may be a number for one loader and text for another."""
     for name in frame.columns[frame.dtypes == "object"]:
         types = set(map(type, frame[name].dropna()))
-        if len(types) > 1 or list in types:
+        if len(types) > 1 or types & {list, dict}:
             frame[name] = frame[name].map(as_typed, na_action="ignore")
     return frame
 

@@ -49,6 +49,10 @@ class Data:
         The dataset's outline, if the caller has it. Inspecting the files again for each case would take minutes.
     working_dir
         The folder that the dataset's relative paths start from.
+    joins
+        Whether the loader can align files whose genes differ, so that they need no conversion.
+    job_columns
+        Columns of `obs` that the store must have, besides those that every store of the dataset has.
     """
 
     dataset: Dataset
@@ -57,6 +61,8 @@ class Data:
     converts: bool = True
     known_outline: Outline | None = None
     working_dir: Path = field(default_factory=Path.cwd)
+    joins: bool = False
+    job_columns: tuple[str, ...] = ()
 
     @cached_property
     def outline(self) -> Outline:
@@ -67,7 +73,12 @@ class Data:
         """Whether the dataset's own files are read, with no conversion."""
         if not self.converts:
             return True
-        return self._reads_as_is(self.outline.formats)
+        return self._reads_as_is(self.outline.formats + (self.outline.joined_formats if self.joins else ()))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns of `obs` that a converted store gets."""
+        return tuple(dict.fromkeys(self.outline.columns + self.job_columns))
 
     def _reads_as_is(self, formats: tuple[str, ...]) -> bool:
         """Whether files of these formats serve as the store."""
@@ -88,6 +99,8 @@ class Data:
             images=self.outline.images,
             whole_rows=self.outline.whole.n_obs if self.outline.whole else None,
             details=self.outline.details if self.in_place else self.store.details,
+            in_place=self.in_place,
+            join=self.outline.join if self.in_place else None,
         )
 
     def missing(self) -> list[Recipe]:
@@ -108,6 +121,8 @@ class Data:
         source = self.dataset.source(self.cache)
         categories = () if source.labels is None else tuple(source.labels.categories)
         stored = replace(self.sketch(), categories=categories)
+        if self.outline.cut:  # Its outline has only upper bounds.
+            stored = replace(stored, shape=source.shape, row_bytes=source.row_bytes)
         if self.in_place:
             return Prepared(
                 name=f"source-{self.outline.fingerprint}",
@@ -140,7 +155,7 @@ class Data:
         destination = self._destination()
 
         def write(folder: Path, advance: Advance) -> list[Path]:
-            paths = store.write(self.dataset.source(self.cache), outline.columns, folder, advance)
+            paths = store.write(self.dataset.source(self.cache), self.columns, folder, advance)
             if not isinstance(paths, Iterable) or isinstance(paths, str):
                 raise InputError(f"The `write` method of the store {store.format} should return a list of its paths.")
             paths = list(map(Path, paths))
@@ -149,7 +164,8 @@ class Data:
             return paths
 
         # The same relative path is another store in another working folder.
-        facts = [outline.fingerprint, outline.columns, settings, store.version, *code, *filter(None, [destination])]
+        facts = [outline.fingerprint, self.columns, settings, store.version, *code]
+        facts += filter(None, [destination, outline.cut])
         spelled = [f"{name}={_as_typed(value)}" for name, value in settings.items()]
         return Recipe(
             name=f"{store.format}-{digest(*facts)}",

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from bench.console import one_line
 from bench.contracts import Invalid, Unsupported
+from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
 from bench.trial import page_cache
 from bench.trial.loop import Loop
@@ -89,7 +90,8 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
     request = spec.request
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
     delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
-    step = make_step(spec.model, spec.step_ms, spec.stored, delivery.device)
+    n_vars = count_genes(request.job, spec.stored.shape[1])
+    step = make_step(spec.model, spec.step_ms, n_vars, len(spec.stored.categories), delivery.device)
 
     def send_and_wait(event: Event, value: object = None) -> None:
         parent.send((event, value))

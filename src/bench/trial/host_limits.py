@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from bench.case import Case
-from bench.results.schema import Result
+from bench.results.schema import Result, distinct_share
 from bench.stores.prepare import Prepared
 from bench.trial import ceilings, cuda, machine
 
@@ -17,7 +17,9 @@ def add_host_limits(result: Result, case: Case, prepared: Prepared, ranks: Seque
         return
     copy = ceilings.copy_bytes_per_sec(case.request.cpus * len(ranks))
     result.metrics["host_copy_mb_per_sec"] = copy / 1e6
-    if len(ranks) == case.hardware.ranks:  # A task among several can measure only its own share.
+    job = case.request.job
+    # A task among several can measure only its own share. And only the bus counts the bytes of rows that were cut.
+    if len(ranks) == case.hardware.ranks and (case.on_gpu or (job.genes is None and not job.matrices)):
         row_bytes = max(_LEAST_ROW_BYTES, _copied_row_bytes(result, case, prepared))
         result.metrics["copy_limit_samples_per_sec"] = copy / row_bytes
         if case.on_gpu and (bus := _bus_bytes_per_sec(case, ranks)):
@@ -25,7 +27,8 @@ def add_host_limits(result: Result, case: Case, prepared: Prepared, ranks: Seque
             result.metrics["bus_limit_samples_per_sec"] = bus / row_bytes
     if not case.streams and (disk := ceilings.disk_bytes_per_sec(prepared.stored.paths)):
         result.metrics["host_disk_mb_per_sec"] = disk / 1e6
-        result.metrics["disk_limit_samples_per_sec"] = disk * prepared.source.shape[0] / prepared.epoch_bytes
+        rows_read = prepared.source.shape[0] / prepared.epoch_bytes * disk
+        result.metrics["disk_limit_samples_per_sec"] = rows_read / statistics.median(map(distinct_share, result.trials))
 
 
 def _copied_row_bytes(result: Result, case: Case, prepared: Prepared) -> float:

@@ -16,10 +16,11 @@ from bench import host
 from bench.case import Case
 from bench.console import one_line, say
 from bench.contracts import InputError, Invalid, Unsupported
+from bench.datasets.selection import Selection
 from bench.metrics import scoring
 from bench.metrics.record import Record
 from bench.results.folder import CaseFolder
-from bench.results.schema import Result
+from bench.results.schema import Result, describe_job
 from bench.stores.prepare import Prepared
 from bench.trial import machine, page_cache
 from bench.trial.evictor import Evictor
@@ -61,6 +62,8 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
     result.commit = host.commit()
     if case.data.outline.fingerprint != result.dataset.fingerprint:
         raise InputError("The dataset's files changed after this case was planned. Run the command again.")
+    if describe_job(case.job) != result.conditions.job:
+        raise InputError("The file of genes changed after this case was planned. Run the command again.")
 
     SERVER.start(case.preload)
     ranks = tasks.ranks(case.hardware.ranks)
@@ -69,7 +72,9 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
     case = case.on(node, gpu=bool(gpus))
     prepared = machine.place_store(case)
     cache_state = machine.page_cache_to_attempt(case, prepared, node)
-    scoring.add_conditions(result, case, gpus)
+    selection = Selection(prepared.source, case.request.job)
+    selection.check()
+    scoring.add_conditions(result, case, selection, gpus)
     with suppress(ValueError, OSError):  # Each open file and each tensor from a worker takes a descriptor.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -81,6 +86,8 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             rank=rank,
             device=machine.device_of(case, rank),
             artifacts=folder.artifacts(trial, rank),
+            # One of its own, so that the trial pays for reading the job's columns.
+            selection=Selection(prepared.source, case.request.job) if case.request.job.parts else None,
         )
         return TrialSpec(
             open_epochs=case.open_epochs,
@@ -119,8 +126,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             if tasks.is_leader:
                 records = [Record.load(record_path(scratch, rank)) for rank in range(case.hardware.ranks)]
                 shutil.rmtree(scratch, ignore_errors=True)
-                scoring.add_trial(result, case, prepared.source, records, usages)
-                scoring.add_reported(result, folder.artifacts(trial, 0))
+                scoring.add_trial(result, case, selection, records, usages, folder.artifacts(trial, 0))
                 scoring.save_arrays(folder.trial_arrays(trial), records, monitor.columns())
                 say(".", end="")
         result.ended = time.time()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from bench.contracts import Stored
 from bench.delivery.device import Device
 
 type Step = Callable[[torch.Tensor, torch.Tensor | None], None]  # Given a batch and its labels, on the device.
@@ -13,11 +12,11 @@ type Step = Callable[[torch.Tensor, torch.Tensor | None], None]  # Given a batch
 _HIDDEN_UNITS = 128
 
 
-def make_step(model: str | None, step_ms: float, stored: Stored, device: Device) -> Step | None:
+def make_step(model: str | None, step_ms: float, n_vars: int, n_classes: int, device: Device) -> Step | None:
     """A step that trains `model` on a batch and then idles for `step_ms`, or None if neither is asked for."""
     if not model and not step_ms:
         return None
-    train = _mlp(stored, device) if model else None
+    train = _mlp(n_vars, n_classes, device) if model else None
     idle = device.idle_step(step_ms / 1000) if step_ms else None
 
     def step(x: torch.Tensor, labels: torch.Tensor | None) -> None:
@@ -29,10 +28,10 @@ def make_step(model: str | None, step_ms: float, stored: Stored, device: Device)
     return step
 
 
-def _mlp(stored: Stored, device: Device) -> Step:
+def _mlp(n_vars: int, n_classes: int, device: Device) -> Step:
     """A forward pass, a backward pass and an update of a classifier with one hidden layer."""
-    classes = max(2, len(stored.categories))
-    model = nn.Sequential(nn.Linear(stored.shape[1], _HIDDEN_UNITS), nn.ReLU(), nn.Linear(_HIDDEN_UNITS, classes))
+    classes = max(2, n_classes)
+    model = nn.Sequential(nn.Linear(n_vars, _HIDDEN_UNITS), nn.ReLU(), nn.Linear(_HIDDEN_UNITS, classes))
     optimizer = torch.optim.Adam(model.to(device.torch_device).parameters())
 
     def train(x: torch.Tensor, labels: torch.Tensor | None) -> None:

@@ -1,11 +1,10 @@
 """`bench tune`: search the loaders' grids within a time budget, and print the winner."""
 
-import dataclasses
 import importlib.util
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 
 import yaml
 from omegaconf import DictConfig
@@ -18,18 +17,16 @@ from bench.campaign.overrides import key_of, parse, value_of
 from bench.campaign.planning import make_plan
 from bench.campaign.run import make_runners, tracker_for
 from bench.campaign.tune.goal import Goal
+from bench.campaign.tune.script import winning_script
 from bench.case import Case
 from bench.console import say, warn
 from bench.contracts import InputError
-from bench.defaults import original, with_defaults
 from bench.io.disk import CONF
-from bench.loaders.base import Loader
 from bench.plan import Plan
 from bench.redact import redact
 from bench.report.findings import Findings
-from bench.results.schema import Result, exit_status
+from bench.results.schema import exit_status
 from bench.schema import checked
-from bench.trial.machine import place_store
 
 
 def tune(app: HydraApp, arguments: Sequence[str]) -> int:
@@ -73,7 +70,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     findings = summary.conclude(
         study.root, tracker, goal.min_mixing, lambda result: result.key in cases and goal.allows(result)
     )
-    return _print_winner(findings, cases, [f"{key}={value}" for key, value in shortened.items()])
+    return _print_winner(findings, cases, study.root, [f"{key}={value}" for key, value in shortened.items()])
 
 
 def _goal(overrides: Sequence[str]) -> Goal:
@@ -99,11 +96,13 @@ def _check_searchable(grid: Plan) -> None:
         )
     if len({(planned.result.dataset.fingerprint, planned.case.settings.batch_size) for planned in grid.cases}) > 1:
         raise InputError("A search compares settings on one dataset and batch size. Give each a single value.")
+    if len({planned.result.conditions.job for planned in grid.cases}) > 1:
+        raise InputError("A search compares settings on one training job. Give genes, balance and the like one value.")
     if any(planned.case.loader is None for planned in grid.cases):
         raise InputError("A search is over loaders' settings, and so needs workload=epoch.")
 
 
-def _print_winner(findings: Findings, cases: dict[str, Case], only_for_the_search: Sequence[str]) -> int:
+def _print_winner(findings: Findings, cases: dict[str, Case], root: Path, only_for_the_search: Sequence[str]) -> int:
     answers = [(answer.best, answer.text) for answer in findings.answers if answer.best]
     if not answers:
         print(
@@ -115,18 +114,7 @@ def _print_winner(findings: Findings, cases: dict[str, Case], only_for_the_searc
         warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
     overrides = [argument for argument in winner.arguments if argument not in only_for_the_search]
     print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
-    print(f"\nIn a training script:\n\n{redact(_snippet(cases[winner.key], winner))}")
+    print(f"\nIn a training script:\n\n{redact(winning_script(cases[winner.key], winner, root))}")
     if winner.dataset.whole_n_obs:
         print("\nThese paths are those of the sample. Give the script the whole dataset's, and keep its settings.")
     return exit_status(findings.cases.values())
-
-
-def _snippet(case: Case, winner: Result) -> str:
-    """With the automatic settings as they came out, and for the device on which the winner ran."""
-    loader = original(case.loader)
-    if dataclasses.is_dataclass(loader) and not isinstance(loader, type):
-        loader = replace(loader, **winner.conditions.loader_settings)
-    device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
-    request = replace(case.request, device=device, world_size=1)
-    stored = (place_store(case) if case.streams else case.data.prepare()).stored  # Not a node's staged copy.
-    return with_defaults(loader, Loader).snippet(stored, request)  # type: ignore[type-abstract]

@@ -1,0 +1,64 @@
+"""The script that `bench tune` prints for its winner."""
+
+import dataclasses
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bench.case import Case
+from bench.contracts import Request, TrainingJob
+from bench.datasets.cut import Cut
+from bench.datasets.selection import Selection
+from bench.defaults import original, with_defaults
+from bench.loaders import snippets
+from bench.loaders.base import Loader
+from bench.results.schema import Result
+from bench.trial.machine import place_store
+
+
+def winning_script(case: Case, winner: Result, folder: Path) -> str:
+    """With the automatic settings as they came out, and for the device on which the winner ran.
+
+    A long list of genes is saved in `folder`, and the script reads it from there.
+    """
+    own = original(case.loader)
+    if dataclasses.is_dataclass(own) and not isinstance(own, type):
+        own = replace(own, **winner.conditions.loader_settings)
+    loader = with_defaults(own, Loader)  # type: ignore[type-abstract]
+    device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
+    request = replace(case.request, device=device, world_size=1)
+    prepared = place_store(case) if case.streams else case.data.prepare()  # Not a node's staged copy.
+    if not request.job.parts:
+        return loader.snippet(prepared.stored, request)
+    request = replace(request, selection=Selection(prepared.source, request.job), artifacts=folder.absolute())
+    if script := loader.job_snippet(prepared.stored, request):
+        return script
+    return snippets.adapter_script(own, prepared.stored, request, _job_code(case, request))
+
+
+def _job_code(case: Case, request: Request) -> snippets.JobCode:
+    """The job's genes and cells are found in the dataset's own files, as in a trial."""
+    imports = [
+        "from bench.contracts import TrainingJob",
+        "from bench.datasets.selection import Selection",
+        "from bench.io.cache import Cache",
+    ]
+    dataset: Any = original(case.data.dataset)
+    uncut = original(dataset.uncut) if isinstance(dataset, Cut) else dataset
+    imports.append(snippets.import_of(type(uncut)))
+    setup = [f"dataset = {snippets.call(type(uncut).__name__, snippets.settings_of(uncut))}"]
+    if isinstance(dataset, Cut):
+        imports.append(snippets.import_of(Cut))
+        setup.append(f"dataset = Cut(dataset, {_job_call(dataset.job, request)})")
+    setup.append(f"source = dataset.source(Cache(Path({str(case.data.cache.root)!r})))")
+    setup.append(f"job = {_job_call(request.job, request)}")
+    opener = "loader.open"
+    if left := case.parts_for_harness:
+        imports.append("from bench.loaders.job import WithJob")
+        opener = f"WithJob(loader.open, {left!r})"
+    return snippets.JobCode("\n".join(imports) + "\n", "\n".join(setup) + "\n", opener)
+
+
+def _job_call(job: TrainingJob, request: Request) -> str:
+    genes = [] if job.genes is None else [f"genes=tuple({snippets.genes_of(request)})"]
+    return snippets.call("TrainingJob", {part: getattr(job, part) for part in job.parts if part != "genes"}, *genes)
