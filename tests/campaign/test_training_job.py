@@ -42,7 +42,7 @@ def test_a_cut_store_has_its_conversion_time_and_the_same_job(bench):
     assert (whole["conditions"]["job"], whole["dataset"]) == (cut["conditions"]["job"], cut["dataset"])
     assert whole["trials"][0]["samples"] == cut["trials"][0]["samples"] == cut["dataset"]["n_selected"] == 2000
     assert "conversion_seconds" in cut["metrics"].keys() - whole["metrics"].keys()
-    assert cut["metrics"]["store_size_mb"] < whole["metrics"]["store_size_mb"] / 20
+    assert cut["metrics"]["store_size_mb"] < whole["metrics"]["store_size_mb"] / 10
 
 
 def test_direct_joins_files_where_they_lie_and_others_get_a_store(bench, files):

@@ -33,7 +33,7 @@ JOB = ["loader=faulty_job", "genes=300", "where.plate=[plate01,plate03]", "extra
             "group_by=plate",
             {
                 "wrong_genes": "Wrong values",
-                "leak": "Leaked rows: 1 are outside `where`, such as row 2000, with plate 'plate02'.",
+                "leak": "Leaked rows: row 2000 is outside `where`, with plate 'plate02'",
                 "shifted": "Wrong extras: row",
                 "no_extras": "Missing extras: a batch came without obs/cell_line.",
                 "mixed": "Mixed groups: a batch holds both 'plate01' and 'plate03' of plate.",

@@ -92,6 +92,8 @@ class DirectLoader:
         Has the `set_epoch` that Lightning calls.
     """
 
+    batch_sampler = None  # Lightning 2.6 asks for it of any validation loader that has a `sampler`.
+
     def __init__(
         self,
         paths: AnyPath | Iterable[AnyPath],

@@ -18,7 +18,7 @@ def check_selected(record: Record, selection: Selection) -> None:
     if selection.mask is None or not len(leaked := record.rows[~selection.mask[record.rows]]):
         return
     values = ", ".join(f"{name} {_value_of(selection, name, leaked[0])}" for name in selection.job.where)
-    raise Invalid(f"Leaked rows: {len(leaked):,} are outside `where`, such as row {leaked[0]}, with {values}.")
+    raise Invalid(f"Leaked rows: row {leaked[0]} is outside `where`, with {values}.")
 
 
 def check_groups(record: Record, selection: Selection) -> None:
