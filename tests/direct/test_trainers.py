@@ -71,7 +71,6 @@ def test_scvi_from_disk_reaches_the_validation_loss_of_training_in_memory(atlas)
     split = {"external_indexing": [train, held_out, np.array([], int)]}
     model.train(max_epochs=len(from_disk), check_val_every_n_epoch=1, datasplitter_kwargs=split)
     in_memory = model.history["elbo_validation"].to_numpy(float).ravel()
-    print(from_disk, in_memory)
     assert in_memory[-1] < 0.9 * in_memory[0]  # So a model that learns nothing would not pass.
     assert from_disk[-1] == pytest.approx(in_memory[-1], rel=0.02)
 

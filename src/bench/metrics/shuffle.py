@@ -20,24 +20,27 @@ _LEAST_RANGE_BITS = 0.1
 def shuffle_metrics(records: Sequence[Record], ideal: Ideal, labels: NDArray[np.integer] | None) -> dict[str, float]:
     """`mixing`, the label entropies and `epoch_repeat`, where they apply. `labels` has a code for each source row."""
     batches = [batch for record in records for batch in _sample_batches(record.rows, record.sizes)]
-    at_random, in_order = ideal.references(batches)
-
     metrics = {}
-    region_counts = _region_counts(ideal.length, batch_size=max(map(len, batches)))
-    seen, best, worst = (
-        _region_entropy(list(map(ideal.places, own)), region_counts, ideal.length)
-        for own in (batches, at_random, in_order)
-    )
-    # Otherwise a batch is one row, or nearly all of them, and order makes no difference.
-    if best - worst > _LEAST_RANGE_BITS:
-        metrics["mixing"] = float(np.clip((seen - worst) / (best - worst), 0, 1))
+    if (mixed := mixing(batches, ideal)) is not None:
+        metrics["mixing"] = mixed
     if labels is not None:
+        at_random, _ = ideal.references(batches)
         metrics["label_entropy_bits"] = _entropy([labels[rows] for rows in batches])
         metrics["label_entropy_random_bits"] = _entropy([labels[rows] for rows in at_random])
     repeats = [_epoch_repeat(record) for record in records if ideal.judges_repeats]
     if known_repeats := [share for share in repeats if share is not None]:
         metrics["epoch_repeat"] = float(np.mean(known_repeats))
     return metrics
+
+
+def mixing(batches: Sequence[Rows], ideal: Ideal) -> float | None:
+    """From 0 for file order to 1 for the ideal sampler. None if a batch is one row, or nearly all of them."""
+    region_counts = _region_counts(ideal.length, batch_size=max(map(len, batches)))
+    seen, best, worst = (
+        _region_entropy(list(map(ideal.places, own)), region_counts, ideal.length)
+        for own in (batches, *ideal.references(batches))
+    )
+    return float(np.clip((seen - worst) / (best - worst), 0, 1)) if best - worst > _LEAST_RANGE_BITS else None
 
 
 def _sample_batches(rows: Rows, sizes: Rows) -> list[Rows]:
