@@ -35,6 +35,9 @@ class Lagging(Device):
         self.queued += 1
         return Finish(self.torch_device, "native").apply(x)
 
+    def apply_to_extra(self, _, x):
+        return self.apply(x)
+
     def synchronize(self):
         self.events.append("synchronise")
         self.now, self.queued = self.now + self.queued, 0.0
