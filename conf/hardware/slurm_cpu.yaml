@@ -9,6 +9,7 @@ partition: null
 prepare_partition: null  # For the CPU job that converts the data. null is `partition`.
 account: null
 qos: null
+prepare_qos: null  # null is `qos`, or with a `prepare_partition` the site's default.
 constraint: null
 nodes: 1  # The ranks are spread evenly over them, one task each.
 cpus: null  # For each rank. null is 8, or more for more workers, as far as the nodes have them.

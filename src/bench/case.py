@@ -25,6 +25,7 @@ from bench.workloads.window import Window
 type OpenEpochs = Callable[[Stored, Request], AbstractContextManager[Epochs]]
 
 _PROCESS_BYTES = 400 * 10**6  # Python with torch imported.
+_WORKER_BYTES = 20 * 10**6  # What a forked process does not share with it.
 _TRIAL_OVERHEAD_SECONDS = 1.5
 _ATLAS_ROWS = 10**8
 
@@ -166,7 +167,7 @@ class Case:
         rows = min(self.settings.batch_size, stored.shape[0])
         dense_on_host = not self.on_gpu and (self.output == "dense" or self.workload.model is not None)
         batch_bytes = rows * (4 * count_genes(self.request.job, stored.shape[1]) if dense_on_host else stored.row_bytes)
-        rank_bytes = _PROCESS_BYTES + 2 * batch_bytes + footprint.memory_bytes
+        rank_bytes = _PROCESS_BYTES + 2 * batch_bytes + footprint.memory_bytes + self.workers * _WORKER_BYTES
         if self.request.pin_memory:
             pinned_row_bytes = stored.row_bytes if footprint.row_bytes is None else footprint.row_bytes
             rank_bytes += BATCHES_HELD * pinned_size(rows * pinned_row_bytes)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from bench.contracts import InputError
 from bench.schema import Amount, Count, Duration, Integer, Positive
 
 WHOLE_EPOCH = -1
+# docs/sweeps.md states these limits.
+MOST_CASES = 10_000
+_MOST_REPEATS, _MOST_BATCH_ROWS = 1000, 10_000_000
 
 
 def _count_names_or_file(genes: object) -> object:
@@ -19,13 +22,13 @@ def _count_names_or_file(genes: object) -> object:
 
 @dataclass(frozen=True)
 class Settings:
-    batch_size: Positive
+    batch_size: Annotated[Positive, Field(le=_MOST_BATCH_ROWS)]
     shuffle: bool
     drop_last: bool
     seed: Count
     n_samples: Integer | None
     max_seconds: Duration | None
-    repeats: Positive
+    repeats: Annotated[Positive, Field(le=_MOST_REPEATS)]
     timeout_seconds: Duration
     page_cache: Literal["auto", "warm", "cold", "out_of_core", "asis"]
     output: Literal["native", "sparse", "dense"] | None
@@ -62,6 +65,7 @@ class Hardware:
     prepare_partition: str | None = None
     account: str | None = None
     qos: str | None = None
+    prepare_qos: str | None = None
     constraint: str | None = None
     nodes: Positive = 1
     gpus: Positive | None = None

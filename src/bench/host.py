@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+UNDECLARED_MEMORY_MB = 1  # What SLURM says of a node whose site does not manage memory.
 _ALWAYS_RECORDED = ("loaderbench", "torch", "triton", "numpy", "scipy", "anndata", "cupy-cuda12x", "cupy-cuda13x")
 
 
@@ -47,7 +48,7 @@ def limits(root: Path = Path("/")) -> Limits:
                     cpus.append(max(1, quota // period))
     if allocated := int(os.environ.get("SLURM_CPUS_PER_TASK", 0)):
         cpus.append(allocated)
-    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
+    if (megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0))) > UNDECLARED_MEMORY_MB:
         memory.append(megabytes * 2**20)
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None
     return Limits(min(cpus), min(memory), shared)

@@ -1,8 +1,31 @@
-"""Ctrl-C at a moment when it would lose something."""
+"""Ctrl-C at a moment when it would lose something, or be lost."""
 
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_AGAIN_AFTER_SECONDS = 0.02
+
+
+@contextmanager
+def ctrl_c_never_lost() -> Iterator[None]:
+    """Python drops an exception that is raised in a finaliser, and h5py runs those all the time. So press it again."""
+    earlier, main_thread = sys.unraisablehook, threading.get_ident()
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(_AGAIN_AFTER_SECONDS, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
+        else:
+            earlier(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = earlier
 
 
 @contextmanager

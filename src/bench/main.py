@@ -4,6 +4,7 @@
 `hydra_plugins.loaderbench`, which plans the campaign and has this task run once for each case, here or on a node.
 """
 
+import os
 from contextlib import chdir, nullcontext
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def main(config: DictConfig) -> float | None:
 
     job = HydraConfig.get()
     folder = CaseFolder(Path(job.runtime.output_dir))
+    if uses_slurm(job) and "SLURM_RESTART_COUNT" in os.environ:
+        folder.reopen()  # As it was ended, it may have seen a trial or another task die, and called that its result.
     # It has ended already if its data could not be prepared, or if an earlier job for it got there first.
     if not folder.ended:
         values: Any = OmegaConf.to_container(config)

@@ -16,10 +16,10 @@ type RunnerName = Literal["local", "slurm"]
 
 @dataclass(frozen=True)
 class Resources:
-    """What a SLURM job asks for: CPUs for each task, and memory for each node."""
+    """What a SLURM job asks for: CPUs for each task, and memory for each node if SLURM manages that."""
 
     cpus: int
-    mem_gb: int
+    mem_gb: int | None
     minutes: int
 
 

@@ -47,6 +47,15 @@ class Faulty:
             worker.start()
         with Path("opened").open("a") as log:
             print(self.fault, os.getpid(), *(worker.pid for worker in workers), file=log)
+        if fault == "wait_in_the_second_trial" and request.artifacts.name.startswith("trial-1"):
+            waited = request.artifacts / "waited"
+            if not waited.exists():  # Only the first attempt does.
+                waited.touch()
+                time.sleep(600)
+        if fault == "fill_the_disk":
+            with Path(request.artifacts, "filler").open("wb") as filler:
+                while True:
+                    filler.write(bytes(2**16))
         if fault == "refuse":
             raise Unsupported("It cannot do that.")
 

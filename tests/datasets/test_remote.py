@@ -10,11 +10,12 @@ import pytest
 import scipy.sparse as sp
 
 from bench.contracts import InputError
+from bench.datasets.files import Files
 from bench.direct import DirectLoader, bucket
 from support import QUICK, counts, free_port, need_deeplake, until, write
 from support.formats import KINDS, in_order, random_case, write_as
 from support.proxy import proxy_to
-from support.s3 import KEY, SECRET, running_s3
+from support.s3 import KEY, READER, SECRET, running_s3
 
 BRIEF = ["repeats=1", "n_samples=-1", "workload.warmup_seconds=0", "batch_size=64"]
 
@@ -120,6 +121,34 @@ def test_direct_notices_an_object_that_was_replaced(s3, proxy):
     s3[2].put(write("b.h5ad", counts(seed=1)), url)
     with pytest.raises(InputError, match="has changed"):
         list(loader)
+
+
+@pytest.mark.slow
+def test_objects_that_mark_folders_are_no_files(s3, proxy, cache):
+    url = upload(s3, write(Path("a.zarr"), sp.csr_matrix(counts())))
+    folder = url.rpartition("/")[0]
+    for marked in (folder, url, f"{url}/X", f"{url}/X/data"):
+        s3[2].call_s3("put_object", Bucket="atlas", Key=marked.removeprefix("s3://atlas/") + "/", Body=b"")
+    assert np.array_equal(in_order(DirectLoader(folder)), counts())
+    assert np.array_equal(Files(folder, stream=False).source(cache).take(np.arange(40)).toarray(), counts())
+
+
+@pytest.mark.slow
+def test_one_object_needs_no_right_to_list_its_bucket(s3, proxy, cache, monkeypatch):
+    url = upload(s3, write(Path("a.h5ad"), counts()))
+    monkeypatch.setitem(fsspec.config.conf, "s3", fsspec.config.conf["s3"] | {"key": READER})
+    with pytest.raises(PermissionError):
+        fsspec.filesystem("s3").ls("atlas")
+    assert np.array_equal(in_order(DirectLoader(url)), counts())
+    assert np.array_equal(Files(url, stream=False).source(cache).take(np.arange(40)), counts())
+
+
+def test_without_any_credentials_a_public_bucket_is_read_as_lamin_would(s3, launch):
+    s3[2].mkdir("public")
+    s3[2].put(write("a.h5ad", counts()), "public/a.h5ad")
+    nobody = {"AWS_ENDPOINT_URL": s3[1]["AWS_ENDPOINT_URL"], "AWS_ACCESS_KEY_ID": "", "HOME": str(Path.cwd())}
+    outcome = launch("prepare", "dataset=files", "dataset.path=s3://public/a.h5ad", **nobody).finish()
+    assert (outcome.status, "a.h5ad as zarr_shuffled" in outcome.out) == (0, True), outcome.err
 
 
 def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):

@@ -1,6 +1,5 @@
 """`DirectLoader` does a training job as anndata and pandas would in memory."""
 
-import os
 import re
 from collections import Counter
 from itertools import islice
@@ -15,7 +14,7 @@ from scipy.stats import chisquare
 
 from bench.contracts import InputError
 from bench.direct import DirectLoader, filling
-from support import counts, write
+from support import SEEDS, counts, write
 from support.formats import KINDS
 from support.jobs import random_job
 
@@ -39,7 +38,7 @@ def atlas():
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_job_on_any_route_equals_the_same_in_memory(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(filling, "_LEAST_VALUES_IN_TASK", 1)
-    for seed in range(int(os.environ.get("BENCH_TEST_SEEDS", 3))):
+    for seed in range(SEEDS):
         (tmp_path / str(seed)).mkdir()
         paths, arguments, expected = random_job(tmp_path / str(seed), kind, seed)
         world_size, drawn = 1 + seed % 2, []

@@ -52,7 +52,9 @@ def test_the_example_of_a_plain_loop(atlas):
     assert (names["train"].shape, names["validation"].shape) == ((1000, 3), (250, 3))
 
 
-def test_the_example_of_lightning_learns(atlas):
+def test_the_example_of_lightning_learns(atlas, monkeypatch):
+    # Its logger would import TensorFlow, after which Deep Lake 4.7 aborts the process when it is first used.
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.logger_connector._TENSORBOARD_AVAILABLE", False)
     names = run(LIGHTNING)
     guesses = names["model"].linear(torch.tensor(atlas.X.toarray()).log1p()).argmax(1)
     assert (np.array(names["loader"].categories)[guesses] == atlas.obs["cell_type"]).mean() > 0.95

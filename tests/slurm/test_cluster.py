@@ -1,6 +1,8 @@
-"""Campaigns on a real slurmctld and slurmd."""
+"""Campaigns on a real SLURM."""
 
 import json
+import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -8,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from bench import load_results
-from support import CONF, QUICK, RECORDED, results_in, runs_of, until
+from bench.slurm import commands
+from bench.slurm.job_state import how_it_ended, is_alive
+from support import CONF, QUICK, RECORDED, counts, free_port, results_in, runs_of, until, write
 from support.cluster import running_cluster
+from support.web import serving
 
 SLURM = [*QUICK, "hardware=slurm_cpu", "hardware.cpus=2", "hydra.sweep.dir=out"]
 
@@ -23,7 +28,7 @@ def cluster():
 @pytest.fixture
 def submit(cluster, launch):
     yield lambda *arguments, **options: launch(*arguments, prefix=cluster.prefix, **options)
-    cluster.ask("scancel", "--partition=main")
+    cluster.cancel_all()
 
 
 def faults():
@@ -50,8 +55,13 @@ def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, clust
 
 
 def test_a_node_without_a_working_gpu_fails_clearly(submit, cluster):
-    outcome = submit(*SLURM, "hardware=slurm_gpu", "hardware.setup=[export CUDA_VISIBLE_DEVICES=]").finish()
+    """It gets that far in spite of sbatch's variables, and with its CPUs counted by the GPU."""
+    variables = {"SBATCH_EXPORT": "NONE", "SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "1", "SBATCH_QOS": "two"}
+    settings = ["hardware=slurm_gpu", "hardware.partition=main", "hydra.launcher.cpus_per_gpu=2"]
+    outcome = submit(*SLURM, *settings, "hardware.setup=[export CUDA_VISIBLE_DEVICES=]", **variables).finish()
     [result] = outcome.results
+    assert cluster.ask("sacct", "-nXPj", result["job_id"], "-o", "Partition,QOS,AllocCPUS") == "main|two|2"
+    assert "and not SBATCH_EXPORT=NONE, SBATCH_PARTITION=urgent, SBATCH_TIMELIMIT=1.\n" in outcome.err
     assert "gres:gpu:1" in cluster.ask("scontrol", "show", "job", result["job_id"]).replace("gres/", "gres:")
     assert (result["status"], result["metrics"], outcome.status) == ("failed", {}, 1)
     assert "A GPU was asked for" in result["reason"]
@@ -115,23 +125,92 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
     assert len(runs_of(collected.results[0]["campaign"])) == 2
 
 
-def test_two_tasks_cover_an_epoch_exactly_once_and_fail_together(submit):
+def test_two_ranks_on_two_nodes_cover_an_epoch_exactly_once_and_fail_together(submit, cluster):
     two = ["hardware.ranks=2", "hardware.cpus=1", "hardware.max_jobs=2", "dataset.n_obs=2001", "batch_size=50"]
-    loaders = ["loader=annbatch,faulty", "loader.fault=raise", "loader.on_rank=1"]
+    loaders = ["loader=annbatch,faulty", "loader.fault=raise", "loader.on_rank=1", "hardware.nodes=2"]
     outcome = submit(*SLURM, "--config-dir", CONF, *two, *loaders, "-m").finish()
     assert outcome.statuses == ["ok", "failed"], outcome.out
     result = outcome.results[0]
     assert (result["trials"][0]["samples"], result["audit"]["epochs_checked_for_gaps"]) == (2001, 1)
     assert outcome.results[1]["reason"].startswith("Rank 1: RuntimeError")
+    assert cluster.ask("sacct", "-nXPj", result["job_id"], "-o", "NodeList") == "n[1-2]"
+
+
+def test_a_requeued_a_preempted_and_a_lost_job_keep_their_trials_within_a_limit_on_jobs(submit, cluster):
+    command = ["--config-dir", CONF, "loader=faulty", "loader.fault=wait_in_the_second_trial", "seed=0,1,2", "-m"]
+    launcher = submit(*SLURM, *command, "repeats=2", "hardware.qos=two", "hardware.max_jobs=2", mlflow=True)
+    first_trials = []
+
+    def in_its_second_trial(case):
+        until(Path(f"out/{case}/artifacts/trial-1-rank-0/waited").exists)
+        first_trials.extend(json.loads(Path(f"out/{case}/pending.json").read_text())["trials"])
+        return job_of(case), cluster.ask("squeue", "-h", "-j", job_of(case), "-o", "%N")
+
+    job, _ = in_its_second_trial(0)
+    cluster.ask("scontrol", "requeue", job)
+    _, node = in_its_second_trial(1)
+    cluster.ask("srun", "--partition=urgent", f"--nodelist={node}", "--exclusive", "true")
+    job, node = in_its_second_trial(2)
+    cluster.ask("scontrol", "update", f"JobId={job}", "Requeue=0")
+    cluster.ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+    outcome = launcher.finish()
+    cluster.ask("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+    assert outcome.statuses == ["ok", "failed", "failed"], outcome.out + outcome.err
+    assert "SLURM takes no more jobs for now" in outcome.err
+    assert outcome.results[1]["reason"].endswith("was preempted.")
+    assert outcome.results[2]["reason"].endswith("was lost with its node.")
+    assert [len(result["trials"]) for result in outcome.results] == [2, 1, 1]
+    assert [result["trials"][0] for result in outcome.results] == first_trials
+    assert len(faults()) == 7  # Two trials of each, and the second one again after the requeue.
+    runs = runs_of(outcome.results[0]["campaign"])
+    assert sorted(run.data.tags["result_id"] for run in runs) == sorted(result["id"] for result in outcome.results)
+
+
+def test_a_job_on_another_cluster_is_followed_there_and_needs_no_route_to_what_is_downloaded(submit, cluster):
+    Path("served").mkdir()
+    write("served/a.h5ad", counts(300, 20))
+    with serving("served", free_port(), cluster.prefix) as url:
+        data = ["dataset=files", f"dataset.path={url}/plain/a.h5ad", "dataset.stream=false", "loader=anndata_backed"]
+        assert submit("prepare", *data).finish().status == 0
+        elsewhere = [f"+hydra.launcher.additional_parameters.{option}" for option in ("clusters=other", "hold=true")]
+        assert submit(*SLURM, *data, *elsewhere, "detach=true").finish().status == 0
+    assert not cluster.ask("squeue", "-h")
+    assert "1 of 1 cases are still queued" in submit("sync", "out").finish().err
+    cluster.ask("scontrol", "--cluster=other", "release", job_of(0))
+    until(lambda: "COMPLETED" in cluster.ask("sacct", "--clusters=other", "-Xj", job_of(0)))
+    [result] = submit("sync", "out", mlflow=True).finish().all_ok(1)
+    assert result["host"]["memory_mb"] > 1000
+    assert result["config"]["dataset"]["path"].startswith(url)
+
+
+def test_accounting_tells_of_jobs_that_squeue_does_not_list(cluster, monkeypatch):
+    """Here they are another user's to squeue. A site's hidden partitions and private data have the same effect."""
+    array = cluster.ask("sbatch", "--parsable", "--hold", "--array=0-2", "--wrap=true")
+    cluster.ask("scancel", f"{array}_1")
+    for program in ("squeue", "sacct"):
+        Path(program).write_text(f'#!/bin/sh\nexec {shlex.join(cluster.prefix)} {shutil.which(program)} "$@"\n')
+        Path(program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    monkeypatch.setattr(os, "getuid", lambda: 65534)
+    jobs = [f"{array}_{task}" for task in range(3)]
+    assert not commands.queue(None)
+    until(lambda: [is_alive(job, commands.queue(None, jobs)) for job in jobs] == [True, False, True], 30)
+    assert how_it_ended(jobs[1], commands.queue(None, jobs), Path()).reason.endswith("was cancelled.")
+    cluster.cancel_all()
 
 
 def test_prepare_is_a_cpu_job(submit, cluster):
-    outcome = submit("prepare", "dataset=tiny", "hardware=slurm_gpu", "data_dir=data").finish()
+    for_gpus = ["hardware=slurm_gpu", "hardware.qos=two", "+hydra.launcher.additional_parameters.gpus=1"]
+    outcome = submit(
+        "prepare", "dataset=tiny", *for_gpus, "hardware.prepare_partition=urgent", "data_dir=data"
+    ).finish()
     assert (outcome.status, results_in(".")) == (0, [])
     assert "written in" in outcome.out
     job = cluster.ask("scontrol", "show", "job", outcome.err.split("job ")[1].partition(",")[0])
     assert "COMPLETED" in job
     assert "gpu:" not in job
+    assert "QOS=normal" in job
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from bench.results.folder import CaseFolder
 from bench.slurm import commands
 from bench.slurm.job_state import how_it_ended, is_alive
-from support.results import made_up
+from support.results import made_up, saved
 
 
 @pytest.mark.parametrize(
@@ -40,16 +40,23 @@ def test_a_colleagues_job_is_not_given_up_for_being_absent_from_ones_own_queue(b
     folder = CaseFolder(Path("0").absolute())
     folder.begin(made_up([], status=None, state="queued", collected=False))
     folder.record_job("7")
-    monkeypatch.setattr(commands, "queue", dict)
+    monkeypatch.setattr(commands, "queue", lambda *_: {})
     with monkeypatch.context() as colleague:
         colleague.setattr(os, "getuid", lambda: 12345)
         assert bench("sync", ".").statuses == []
     assert bench("sync", ".").statuses == ["failed"]
 
 
-def test_accounting_is_asked_once_the_queue_has_forgotten(monkeypatch):
-    Path("sacct").write_text("#!/bin/sh\necho 'CANCELLED by 1000'\n")
-    Path("sacct").chmod(0o755)
+def test_a_cluster_without_accounting_still_has_a_queue(monkeypatch):
+    for program, script in {"squeue": "echo '7|RUNNING|None'", "sacct": "echo storage is disabled >&2; exit 1"}.items():
+        Path(program).write_text(f"#!/bin/sh\n{script}\n")
+        Path(program).chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
-    assert commands.accounted_state("7") == "CANCELLED"
-    assert how_it_ended("7", {}, Path()).reason == "SLURM job 7 was cancelled."
+    assert commands.queue(None, ["7", "8"]) == {"7": ("RUNNING", "None")}
+
+
+def test_a_requeued_job_takes_back_the_failure_that_it_wrote_as_it_was_ended():
+    failed, ok = saved(".", [made_up([5], status=status, collected=False) for status in ("failed", "ok")])
+    for folder in (failed, ok):
+        folder.reopen()
+    assert (failed.ended, failed.read().rates, ok.ended) == (False, [5], True)

@@ -26,6 +26,7 @@ CONF = str(ROOT / "tests" / "conf")
 EVERY_LOADER = sorted(file.stem for file in (ROOT / "conf" / "loader").glob("*.yaml"))
 HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
 RECORDED = "+hydra.callbacks.recorder={_target_:recorder.Recorder,file:events}"  # See tests/conf/recorder.py.
+SEEDS = int(os.environ.get("BENCH_TEST_SEEDS", 2))  # The property tests try more with a higher number.
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
 
 

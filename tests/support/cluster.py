@@ -1,4 +1,7 @@
-"""A real one-node SLURM without accounting, in a network namespace of its own. Its two GPUs are stand-ins."""
+"""A real SLURM with accounting, in a network namespace of its own.
+
+The cluster `test` has two nodes, each with two stand-in GPUs. The cluster `other` has one, which declares no memory.
+"""
 
 import os
 import shutil
@@ -14,29 +17,65 @@ import psutil
 
 from support import need, until
 
-SLURM_CONF = """\
-ClusterName=test
+PROGRAMS = ["slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "ip"]
+COMMON = """\
+ClusterName={name}
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/{name}/state
+SlurmdSpoolDir={folder}/{name}/%n
+SlurmctldPidFile={folder}/{name}/slurmctld.pid
+SlurmdPidFile={folder}/{name}/%n.pid
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass={folder}/munge.socket
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-DefMemPerCPU=500
 ReturnToService=2
 KillWait=3
-GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:2
-PartitionName=main Nodes=ALL Default=YES MaxTime=2:00:00 State=UP
 """
+CLUSTERS = {
+    "test": """\
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=500
+AccountingStorageEnforce=limits,qos
+AccountingStorageTRES=gres/gpu
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+GresTypes=gpu
+NodeName=n1 Port=7001 {node} RealMemory=16000 Gres=gpu:2
+NodeName=n2 Port=7002 {node} RealMemory=16000 Gres=gpu:2
+PartitionName=main Nodes=ALL Default=YES MaxTime=2:00:00
+PartitionName=urgent Nodes=ALL PriorityTier=2 Hidden=YES
+""",
+    "other": """\
+SlurmctldPort=6900
+SelectTypeParameters=CR_CPU
+NodeName=far Port=7003 {node}
+PartitionName=elsewhere Nodes=ALL Default=YES
+""",
+}
+NODES = {"test": ["n1", "n2"], "other": ["far"]}
+SLURMDBD = """\
+AuthInfo=socket={folder}/munge.socket
+DbdHost=localhost
+DbdAddr=127.0.0.1
+SlurmUser=root
+PidFile={folder}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
+ACCOUNTS = [
+    "add qos two MaxSubmitJobsPerUser=2",
+    "add cluster test qos=normal,two",
+    "add cluster other",
+]
 
 
 @dataclass
@@ -46,16 +85,18 @@ class Cluster:
     def ask(self, *command):
         return subprocess.run([*self.prefix, *command], capture_output=True, text=True, timeout=60).stdout.strip()
 
+    def cancel_all(self):
+        for name in CLUSTERS:
+            self.ask("scancel", f"--clusters={name}", "--user=root")
+
 
 @contextmanager
 def running_cluster():
-    need(
-        os.geteuid() == 0 and all(map(shutil.which, ["slurmctld", "slurmd", "munged", "ip"])),
-        "root and SLURM's daemons",
-    )
+    need(os.geteuid() == 0 and all(map(shutil.which, PROGRAMS)), "root, SLURM's daemons and MariaDB")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
+        _write_configs(folder)
         log = stack.enter_context((folder / "daemons.log").open("w"))
 
         def start(*command):
@@ -64,37 +105,51 @@ def running_cluster():
             return process
 
         # Without a second address, getaddrinfo finds no IPv4 and the daemons die.
-        holder = start(
-            "unshare",
-            "-n",
-            "sh",
-            "-c",
-            f"ip link set lo up && ip addr add 127.0.0.2/8 dev lo && touch {folder}/up && exec sleep 7200",
-        )
+        network = f"ip link set lo up && ip addr add 127.0.0.2/8 dev lo && touch {folder}/up && exec sleep 7200"
+        holder = start("unshare", "-n", "sh", "-c", network)
         until((folder / "up").exists, 20)
-        (folder / "slurm.conf").write_text(
-            SLURM_CONF.format(host=socket.gethostname().partition(".")[0], folder=folder)
-        )
-        for index in range(2):
-            os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3 + 2 * index))
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-        (folder / "munge.key").write_bytes(os.urandom(128))
-        (folder / "munge.key").chmod(0o600)
-        for name in ("state", "spool"):
-            (folder / name).mkdir()
+        inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net", "env"]
+        clusters = {name: Cluster([*inside, f"SLURM_CONF={folder}/{name}/slurm.conf"]) for name in CLUSTERS}
+        test = clusters["test"]
 
-        cluster = Cluster(["nsenter", f"--net=/proc/{holder.pid}/ns/net", "env", f"SLURM_CONF={folder}/slurm.conf"])
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
-        start(*cluster.prefix, "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
-        until((folder / "munge.socket").exists, 20)
-        start(*cluster.prefix, "slurmctld", "-D")
-        start(*cluster.prefix, "slurmd", "-D")
-        until(lambda: cluster.ask("sinfo", "-h", "-o", "%t") == "idle", 60)
+        start(*inside, "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        database = [f"--datadir={folder}/database", f"--socket={folder}/database.socket", "--bind-address=127.0.0.1"]
+        quick = ["--skip-grant-tables", "--innodb-flush-method=nosync", "--innodb-log-file-size=8M"]
+        start(*inside, "mariadbd", "--no-defaults", "--user=root", *database, *quick)
+        until(lambda: (folder / "munge.socket").exists() and (folder / "database.socket").exists(), 60)
+        start(*test.prefix, "slurmdbd", "-D")
+        until(lambda: "normal" in test.ask("sacctmgr", "show", "qos"), 120)
+        for command in ACCOUNTS:
+            assert test.ask("sacctmgr", "-i", *command.split()), command
+
+        for name, cluster in clusters.items():
+            start(*cluster.prefix, "slurmctld", "-D")
+            for node in NODES[name]:
+                start(*cluster.prefix, "slurmd", "-D", "-N", node)
+        until(lambda: all(set(own.ask("sinfo", "-h", "-o", "%t").split()) == {"idle"} for own in clusters.values()), 60)
         try:
-            yield cluster
+            yield test
         finally:
-            cluster.ask("scancel", "--partition=main")
-            until(lambda: not cluster.ask("squeue", "-h"), 60)
+            test.cancel_all()
+            until(lambda: not any(cluster.ask("squeue", "-h") for cluster in clusters.values()), 60)
+
+
+def _write_configs(folder):
+    facts = {"host": socket.gethostname().partition(".")[0], "folder": folder}
+    facts["node"] = f"NodeHostname={facts['host']} NodeAddr=127.0.0.1 CPUs=4"
+    for name, own in CLUSTERS.items():
+        for subfolder in ("state", *NODES[name]):
+            (folder / name / subfolder).mkdir(parents=True)
+        (folder / name / "slurm.conf").write_text((COMMON + own).format(name=name, **facts))
+    for index in range(2):
+        os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3 + 2 * index))
+    (folder / "test/gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+    (folder / "test/slurmdbd.conf").write_text(SLURMDBD.format(**facts))
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    for secret in ("munge.key", "test/slurmdbd.conf"):
+        (folder / secret).chmod(0o600)
+    (folder / "database").mkdir()
 
 
 def _stop(process):

@@ -8,16 +8,22 @@ from contextlib import contextmanager, suppress
 from support import free_port, need, until
 
 KEY, SECRET = "tester", "hunter2hunter2"
+READER = "reader"  # The key of a user who may read objects, and not list them.
 
 
 @contextmanager
 def running_s3(folder, volume_mb=64):
-    """Yields the server's process, the environment that reaches it, and a file system. It has one bucket, `atlas`."""
+    """Yields the server's process, the environment that reaches it, and a file system.
+
+    It has the bucket `atlas`. Anyone may read one named `public`.
+    """
     need(shutil.which("weed"), "SeaweedFS's `weed` on PATH")
     import s3fs
 
     identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    reader = {"name": "reader", "credentials": [{"accessKey": READER, "secretKey": SECRET}], "actions": ["Read:atlas"]}
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, reader, anyone]}))
     ports = {
         f"{role}.port{kind}": free_port() for role in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }

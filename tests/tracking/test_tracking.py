@@ -1,18 +1,13 @@
-import os
 import re
-import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import urlopen
 
 import psutil
 import pytest
 
 from support import CONF, QUICK, free_port, is_gone, need_module, runs_of, until
 from support.browser import chromium_page
+from support.mlflow_server import mlflow_server
 
 pytestmark = pytest.mark.slow
 
@@ -58,29 +53,10 @@ def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, m
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 
 
-@contextmanager
-def mlflow_server(port):
-    def answers():
-        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health") as response:
-            return response.status == 200
-
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///server.db", "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen(
-        [*command, "--host", "127.0.0.1", "--port", str(port)], env=environment, start_new_session=True
-    )
-    try:
-        until(answers)
-        yield
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-
-
 def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_once(launch, bench, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
-    with mlflow_server(port):
+    with mlflow_server(port, "."):
         command = ["--config-dir", CONF, "loader=faulty", "loader.fault=null,wait,unlabelled", "hydra.sweep.dir=out"]
         sweep = launch(*command, *QUICK, "-m", mlflow=True)
         until(lambda: Path("opened").exists() and "wait" in Path("opened").read_text())
@@ -93,7 +69,7 @@ def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_
     assert "bench sync out" in outcome.out
     assert bench("sync", "out").status == 1
 
-    with mlflow_server(port):
+    with mlflow_server(port, "."):
         assert len(runs_of(campaign, uri)) == 1
         assert "Logged 2 new of 3" in bench("sync", "out").out
         assert "Logged 0 new of 3" in bench("sync", "out").out

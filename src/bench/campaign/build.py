@@ -1,7 +1,9 @@
 """Check a composed config against its schemas, and instantiate the objects that it names."""
 
+import copy
 import dataclasses
 import difflib
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +13,7 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from bench.campaign.case_config import CaseConfig, needs_resolving
 from bench.campaign.training_job import job_of
 from bench.case import Case
 from bench.config import Hardware, LaminTracking, Settings, Tracking
@@ -56,9 +59,9 @@ def unknown_setting(key: str, config: DictConfig) -> InputError:
     return InputError(f"There is no setting {key}. {hint}")
 
 
-def resolve(composed: DictConfig) -> Config:
+def resolve(case: CaseConfig) -> Config:
     """Plain values, of the types that the schemas declare. The store may still be `auto`."""
-    config = _interpolated(composed)
+    config = _interpolated(case)
     for section in (*TARGETED, *_FIXED):
         if not isinstance(config.get(section), dict):
             raise InputError(f"{section} should be a group of settings, such as {section}.key=value.")
@@ -106,8 +109,7 @@ def build(section: str, node: Config) -> Any:
     """The object that a section's `_target_` names, with its base class's defaults for any member that it lacks."""
     arguments = _arguments(section, node)
     try:
-        # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
-        instance = instantiate({"_target_": node["_target_"], "_partial_": True})(**arguments)
+        instance = _constructor(node["_target_"], _target(section, node))(**arguments)
     except (HydraException, TypeError, ValueError, Unsupported) as error:
         raise InputError(f"Cannot build the {section} {node['_target_']}: {one_line(error)}") from None
     base = TARGETED[section]
@@ -161,10 +163,12 @@ def is_cut(config: Config) -> bool:
     return bool(config.get("cut_store") and (config.get("genes") is not None or config.get("where")))
 
 
-def _interpolated(composed: DictConfig) -> Config:
-    task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in ("hydra", "sweep")])
+def _interpolated(case: CaseConfig) -> Config:
+    task = {key: value for key, value in case.settings.items() if key != "sweep"}
+    if not needs_resolving(task):
+        return copy.deepcopy(task)
     try:
-        config: Any = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)
+        config: Any = OmegaConf.to_container(OmegaConf.create(task), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no default. Add {error.full_key}=...") from None
     except OmegaConfBaseException as error:
@@ -194,6 +198,15 @@ def _target(section: str, node: Mapping[Any, Any]) -> Any:
         raise InputError(
             f"Cannot import {section}._target_ {node['_target_']} ({cause}). Is its module in --config-dir?"
         ) from None
+
+
+@functools.cache
+def _constructor(name: str, target: object) -> Any:
+    """A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
+
+    `target` is what the name stands for now, so that the cache does not outlast a module.
+    """
+    return instantiate({"_target_": name, "_partial_": True})
 
 
 def _arguments(section: str, node: Config) -> Config:

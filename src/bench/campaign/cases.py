@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from bench.campaign import jobs
 from bench.campaign.build import (
@@ -21,8 +21,8 @@ from bench.campaign.build import (
     resolve,
     settings_of,
 )
+from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
-from bench.campaign.expand import overrides_of
 from bench.campaign.overrides import as_the_user_would_type, key_of
 from bench.campaign.training_job import check_job
 from bench.contracts import InputError
@@ -38,7 +38,7 @@ from bench.tracking.tracker import tracking_uri
 _GROUPS = ("loader", "dataset", "store", "hardware", "workload")
 
 
-def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[PlannedCase]:
+def plan_cases(composer: Composer, configs: Sequence[CaseConfig]) -> list[PlannedCase]:
     """This reads the datasets' outlines, and writes nothing."""
     campaign = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
     outlines: dict[str, Outline] = {}
@@ -46,16 +46,16 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
     asked: dict[str, Settings] = {}
     for_any_store: set[str] = set()
     checked_jobs: set[tuple[str, str | None]] = set()
-    for composed in configs:
-        config = resolve(composed)
+    for given in configs:
+        config = resolve(given)
         config["mlflow"]["tracking_uri"] = tracking_uri(config["mlflow"]["tracking_uri"])
         config["data_dir"] = str(Cache.at(config["data_dir"]).root)
         dataset = digest(config["dataset"])
         if dataset not in outlines:
             outlines[dataset] = build("dataset", config["dataset"]).outline()
 
-        names = {group: _name_of(group, composer, composed, config) for group in _GROUPS}
-        environment = _environment(composed)
+        names = {group: _name_of(group, composer, given, config) for group in _GROUPS}
+        environment = _environment(given)
         settings = flatten(config | environment) | names
         if not config["loader"]:  # In tables, a workload with no loader takes the loader's column.
             names["loader"] = settings["loader"] = settings.pop("workload")
@@ -63,10 +63,10 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
             for_any_store |= {key for key, value in config["store"].items() if value is not None}
             names["store"], config["store"] = _choose_store(composer, config, outlines[dataset])
 
-        identity = digest(config, environment, names["loader"], str(composed.hydra.launcher))
+        identity = digest(config, environment, names["loader"], given.hydra["launcher"])
         if identity not in cases:  # Two sweeps may share a case.
             asked[identity] = settings
-            arguments = _arguments(composer, composed)
+            arguments = _arguments(composer, given)
             case = build_case(config, outlines[dataset])
             result = _queued(campaign, names, arguments, config | environment, outlines[dataset])
             result.conditions.job = describe_job(case.job)
@@ -76,10 +76,10 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
             cases[identity] = PlannedCase(
                 case=case,
                 config=config,
-                hydra=jobs.hydra_settings(composed),
+                hydra=jobs.hydra_settings(given),
                 result=result,
-                runner="slurm" if jobs.uses_slurm(composed.hydra) else "local",
-                launcher_settings=jobs.slurm_launcher_settings(composed),
+                runner="slurm" if jobs.uses_slurm(given.composed.hydra) else "local",
+                launcher_settings=jobs.slurm_launcher_settings(given),
             )
 
     planned = list(cases.values())
@@ -89,9 +89,9 @@ def plan_cases(composer: Composer, configs: Sequence[DictConfig]) -> list[Planne
     return planned
 
 
-def _name_of(group: str, composer: Composer, composed: DictConfig, config: Config) -> str:
+def _name_of(group: str, composer: Composer, given: CaseConfig, config: Config) -> str:
     """The chosen option. A saved config has no defaults list, so there it is the option that is most like it."""
-    if chosen := composed.hydra.runtime.choices.get(group):
+    if chosen := given.choices.get(group):
         return str(chosen)
     section = config[group]
     equal_values = {}
@@ -103,10 +103,10 @@ def _name_of(group: str, composer: Composer, composed: DictConfig, config: Confi
     return max(equal_values, key=equal_values.__getitem__, default=class_name)
 
 
-def _environment(composed: DictConfig) -> Config:
+def _environment(given: CaseConfig) -> Config:
     """`hydra.job.env_set`, nested as in a config, or nothing if it is empty. Variables bear on what is measured."""
-    job = composed.hydra.job
-    variables = {name: value for name, value in job.env_set.items_ex(resolve=False) if name not in job.env_copy}
+    job = given.hydra["job"]
+    variables = {name: value for name, value in job["env_set"].items() if name not in job["env_copy"]}
     environment = {"hydra": {"job": {"env_set": variables}}} if variables else {}
     refuse_hidden_credentials(environment)
     return environment
@@ -147,9 +147,9 @@ def _check_store_settings(cases: Sequence[PlannedCase], given: set[str]) -> None
         )
 
 
-def _arguments(composer: Composer, composed: DictConfig) -> list[str]:
+def _arguments(composer: Composer, given: CaseConfig) -> list[str]:
     """The command line that runs this case alone, in a folder of its own."""
-    overrides = as_the_user_would_type(overrides_of(composed))
+    overrides = as_the_user_would_type(given.overrides)
     left_out = (*OF_THE_CAMPAIGN, "hydra.sweep.", "hydra.run.")
     return composer.flags + [override for override in overrides if not key_of(override).startswith(left_out)]
 

@@ -1,17 +1,19 @@
-"""From the command line, and the sweeps that it names, to one composed config for each case."""
+"""From the command line, and the sweeps that it names, to a config for each case."""
 
-import copy
+import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf
 
 from bench.campaign.build import TARGETED, settings_of, unknown_setting
+from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
-from bench.campaign.overrides import Axis, glob_filter, key_of, overrides_in, parse, value_of
+from bench.campaign.overrides import Axis, glob_filter, key_of, parse, value_of
+from bench.config import MOST_CASES
 from bench.contracts import InputError
 from bench.results.schema import as_typed
 from bench.schema import checked, suggest
@@ -25,11 +27,8 @@ class _SweepFile:
     common: dict[str, Any] | None = None
 
 
-def expand(composer: Composer, arguments: Sequence[str], *, loaders_grids: bool = False) -> list[DictConfig]:
-    """Each config's `hydra.overrides` give that case alone.
-
-    With `loaders_grids` and no `sweep=`, each loader gets the sweep that has its name, if there is one.
-    """
+def expand(composer: Composer, arguments: Sequence[str], *, loaders_grids: bool = False) -> list[CaseConfig]:
+    """With `loaders_grids` and no `sweep=`, each loader gets the sweep that has its name, if there is one."""
     typed = read_grid(composer, arguments)
     sweeps = typed.pop("sweep", None)
     grids = []
@@ -48,17 +47,17 @@ def expand(composer: Composer, arguments: Sequence[str], *, loaders_grids: bool 
         if not any(name in grid["loader"].values for grid in grids):
             raise InputError(f"No grid of the sweep is for loader={name}. Leave it out, or add a sweep that has it.")
 
-    configs: dict[frozenset[str], DictConfig] = {}
+    count = sum(math.prod(len(axis.values) for axis in grid.values()) for grid in grids)
+    if count > MOST_CASES:
+        raise InputError(
+            f"This grid has {count:,} combinations, and a campaign may have {MOST_CASES:,}. Sweep fewer values."
+        )
+    configs: dict[frozenset[str], CaseConfig] = {}
     for grid in grids:
-        for values in itertools.product(*(axis.values for axis in grid.values())):
-            config = _compose_case(composer, dict(zip(grid.values(), values, strict=True)))
-            configs.setdefault(frozenset(overrides_of(config)), config)
+        for config in _cases_of(composer, grid):
+            configs.setdefault(frozenset(config.overrides), config)
     _check_all_applied(grids, list(configs.values()))
     return list(configs.values())
-
-
-def overrides_of(config: DictConfig) -> list[str]:
-    return overrides_in(config.hydra.overrides.task) + overrides_in(config.hydra.overrides.hydra)
 
 
 def read_grid(composer: Composer, arguments: Iterable[str]) -> Grid:
@@ -84,16 +83,6 @@ def is_composed(composer: Composer, axis: Axis) -> bool:
 def unswept_overrides(composer: Composer, grid: Grid) -> list[str]:
     """The choices of groups, and Hydra's settings, that hold for all cases of the grid."""
     return [str(axis) for axis in grid.values() if len(axis.values) == 1 and is_composed(composer, axis)]
-
-
-def set_value(config: DictConfig, key: str, value: str) -> None:
-    is_new = key.partition(".")[0] not in config
-    try:
-        with open_dict(config):
-            OmegaConf.update(config, key, value_of(value), force_add=True)
-    except (OmegaConfBaseException, ValueError) as error:
-        raise InputError(f"Cannot set {key}={value}: {str(error).splitlines()[0]}") from None
-    config.hydra.overrides.task.append(f"+{key}={value}" if is_new else f"{key}={value}")
 
 
 def _grids(composer: Composer, sweep: str | None, typed: Grid) -> list[Grid]:
@@ -134,42 +123,51 @@ def _narrow(grids: list[Grid], typed: Grid, sweep: str | None) -> list[Grid]:
     return kept
 
 
-def _compose_case(composer: Composer, values: Mapping[Axis, str]) -> DictConfig:
-    """Hydra composes each choice of groups once. Values go onto a copy, which is ten times quicker for a large grid."""
-    composed = {axis: value for axis, value in values.items() if is_composed(composer, axis)}
-    config = copy.deepcopy(composer.compose([axis.override(value) for axis, value in composed.items()]))
-    for key in _as_dict(config.hydra.sweeper.get("params")):
-        if key.lstrip("+") not in {axis.key for axis in values}:
-            raise InputError(
-                f"hydra.sweeper.params sweeps {key} in a file that is itself swept. Move it to a file in sweep/."
-            )
-    for axis, value in values.items():
-        if axis not in composed and _applies(axis, config):
-            set_value(config, axis.key, value)
-    return config
+def _cases_of(composer: Composer, grid: Grid) -> Iterator[CaseConfig]:
+    """Hydra composes each choice of groups once, and the other values are set on top of that."""
+    for_hydra = {key for key, axis in grid.items() if is_composed(composer, axis)}
+
+    @functools.cache
+    def composed(overrides: tuple[str, ...]) -> CaseConfig:
+        config = composer.compose(overrides)
+        for key in _as_dict(config.hydra.sweeper.get("params")):
+            if key.lstrip("+") not in grid:
+                raise InputError(
+                    f"hydra.sweeper.params sweeps {key} in a file that is itself swept. Move it to a file in sweep/."
+                )
+        return CaseConfig.of(config)
+
+    for combination in itertools.product(*(axis.values for axis in grid.values())):
+        values = list(zip(grid.values(), combination, strict=True))
+        config = composed(tuple(axis.override(value) for axis, value in values if axis.key in for_hydra))
+        for axis, value in values:
+            if axis.key not in for_hydra and _applies(axis, config):
+                config = config.with_value(axis.key, value)
+        yield config
 
 
-def _applies(axis: Axis, config: DictConfig) -> bool:
+def _applies(axis: Axis, config: CaseConfig) -> bool:
     """A setting of a loader, store, dataset or workload goes only to the cases whose choice has that setting."""
-    if axis.section not in config and not axis.prefix:
-        raise unknown_setting(axis.key, config)
+    if axis.section not in config.settings and not axis.prefix:
+        raise unknown_setting(axis.key, config.composed)
     if axis.section not in TARGETED:
         return True
-    if axis.section == "store" and "_target_" not in config.get("store", {}):
+    section = config.settings.get(axis.section) or {}
+    if axis.section == "store" and "_target_" not in section:
         return True  # It is `auto`, and the setting is checked once the store has been chosen.
     name = axis.key.removeprefix(f"{axis.section}.").partition(".")[0]
-    return name in settings_of(axis.section, config.get(axis.section) or {})
+    return name in settings_of(axis.section, section)
 
 
-def _check_all_applied(grids: list[Grid], configs: list[DictConfig]) -> None:
-    applied = {key_of(override) for config in configs for override in overrides_of(config)}
+def _check_all_applied(grids: list[Grid], configs: list[CaseConfig]) -> None:
+    applied = {key_of(override) for config in configs for override in config.overrides}
     unused = [axis for grid in grids for axis in grid.values() if axis.key not in applied]
     if not unused:
         return
     key, section = unused[0].key, unused[0].section
-    valid = {f"{section}.{name}" for config in configs for name in settings_of(section, config.get(section) or {})}
-    chosen = sorted({config.hydra.runtime.choices.get(section) or "(given in the config)" for config in configs})
-    hint = "Add dataset=files." if key == "dataset.path" else suggest(key, valid)
+    names = {name for config in configs for name in settings_of(section, config.settings.get(section) or {})}
+    chosen = sorted({config.choices.get(section) or "(given in the config)" for config in configs})
+    hint = "Add dataset=files." if key == "dataset.path" else suggest(key, {f"{section}.{name}" for name in names})
     raise InputError(f"{section}={','.join(chosen)} has no setting {key}. {hint}")
 
 

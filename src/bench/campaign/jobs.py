@@ -18,9 +18,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from bench.campaign.app import HydraApp
 from bench.campaign.build import Config, build_case
+from bench.campaign.case_config import CaseConfig, needs_resolving
 from bench.campaign.overrides import key_of
 from bench.campaign.search_path import make_importable
 from bench.console import explained
+from bench.datasets.cut import Cut
+from bench.datasets.files import Files
+from bench.datasets.lamin import Lamin
+from bench.datasets.source import Outline
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.results.folder import CaseFolder
@@ -30,29 +35,30 @@ def uses_slurm(hydra: Any) -> bool:
     return str(hydra.launcher._target_).endswith(".SlurmLauncher")
 
 
-def hydra_settings(composed: DictConfig) -> dict[str, Any]:
-    """The `hydra` section as plain data, with no credentials in the overrides that it lists."""
-    hydra: Any = OmegaConf.to_container(composed.hydra)
-    hydra["overrides"] = redact(hydra["overrides"])
-    hydra["job"]["override_dirname"] = override_dirname(composed, hydra["overrides"]["task"])
-    return dict(hydra)
+def hydra_settings(case: CaseConfig) -> dict[str, Any]:
+    """The `hydra` section, with no credentials in the overrides that it lists."""
+    overrides = redact(case.hydra["overrides"])
+    job = case.hydra["job"] | {"override_dirname": override_dirname(case, overrides["task"])}
+    return case.hydra | {"overrides": overrides, "job": job}
 
 
-def override_dirname(composed: DictConfig, overrides: Sequence[str]) -> str:
+def override_dirname(case: CaseConfig, overrides: Sequence[str]) -> str:
     """`hydra.job.override_dirname` by Hydra's rules. Hydra works it out before a case's values have been set."""
-    rules = composed.hydra.job.config.override_dirname
-    named = sorted(line for line in redact(overrides) if key_of(line) not in rules.exclude_keys)
-    return str(rules.item_sep.join(named).replace("=", rules.kv_sep))
+    rules = case.hydra["job"]["config"]["override_dirname"]
+    named = sorted(line for line in redact(overrides) if key_of(line) not in rules["exclude_keys"])
+    return str(rules["item_sep"].join(named).replace("=", rules["kv_sep"]))
 
 
-def slurm_launcher_settings(composed: DictConfig) -> dict[str, Any]:
+def slurm_launcher_settings(case: CaseConfig) -> dict[str, Any]:
     """What the user has changed under `hydra.launcher`, if that is SLURM's."""
-    if not uses_slurm(composed.hydra):
+    if not uses_slurm(case.composed.hydra):
         return {}
     stock = asdict(SlurmQueueConf())
-    written: Any = OmegaConf.to_container(composed.hydra.launcher)
-    resolved: Any = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
-    return {key: resolved[key] for key, value in written.items() if value != stock.get(key)}
+    changed = {key: value for key, value in case.hydra["launcher"].items() if value != stock.get(key)}
+    if not needs_resolving(changed):
+        return changed
+    resolved: Any = OmegaConf.to_container(case.in_full().hydra.launcher, resolve=True)
+    return {key: resolved[key] for key in changed}
 
 
 def job_config(planned: PlannedCase) -> DictConfig:
@@ -78,7 +84,8 @@ def make_launcher(app: HydraApp, config: DictConfig, folder: CaseFolder, task: T
 
 def measuring_job(app: HydraApp, plan: Plan, planned: PlannedCase) -> Callable[[], object]:
     """The call that hydra-submitit-launcher would submit for this case."""
-    launcher: Any = make_launcher(app, job_config(planned), plan.folder(planned), app.task)
+    on_a_node = replace(planned, config=_for_a_node(planned, downloads=False))
+    launcher: Any = make_launcher(app, job_config(on_a_node), plan.folder(planned), app.task)
     return functools.partial(launcher, [], "hydra.sweep.dir", planned.number, "", Singleton.get_state())
 
 
@@ -86,7 +93,7 @@ def preparing_job(
     app: HydraApp, stores: Sequence[tuple[PlannedCase, Sequence[CaseFolder]]]
 ) -> Callable[[], str | None]:
     """A call that writes each case's store. `stores` also gives the folders of the cases that wait for it."""
-    configs = [(_without_tracking(planned.config), waiting) for planned, waiting in stores]
+    configs = [(_without_tracking(_for_a_node(planned, downloads=True)), waiting) for planned, waiting in stores]
     return functools.partial(_prepare, _Importable(app), configs)
 
 
@@ -108,6 +115,30 @@ def _prepare(importable: object, stores: Sequence[tuple[Config, Sequence[CaseFol
             for folder in waiting:
                 folder.end_without_result("failed", f"Its data could not be prepared: {problem}")
     return problem
+
+
+def _for_a_node(planned: PlannedCase, *, downloads: bool) -> Config:
+    """The config, with a dataset for which a node needs no LaminDB, and no bucket once its files are downloaded.
+
+    `downloads` says that this job is the one that downloads them if need be.
+    """
+    data = planned.case.data
+    dataset = data.dataset.uncut if isinstance(data.dataset, Cut) else data.dataset
+    files = dataset.files() if isinstance(dataset, Lamin) else dataset
+    if type(files) is not Files:
+        return planned.config
+    section = asdict(files) | {"_target_": "bench.datasets.files.Files"}
+    download = _download_of(files)
+    if download and (not downloads or data.cache.find(download[0])):
+        copy = {"files": asdict(files), "entry": download[0], "planned": asdict(download[1])}
+        section = copy | {"_target_": "bench.datasets.downloaded.Downloaded"}
+    return planned.config | {"dataset": section}
+
+
+@functools.cache
+def _download_of(files: Files) -> tuple[str, Outline] | None:
+    """The name of their copy, and their outline. Both take requests, and many cases share them."""
+    return (recipe.name, files.outline()) if (recipe := files.recipe()) else None
 
 
 def _without_tracking(config: Config) -> Config:

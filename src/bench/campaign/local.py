@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ from bench import host
 from bench.campaign.app import HydraApp
 from bench.campaign.jobs import job_config, make_launcher
 from bench.campaign.overrides import key_of
-from bench.console import one_line, say
+from bench.console import explained, say
 from bench.contracts import InputError, Unsupported
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.report.terminal import outcome
 from bench.results.folder import SCRATCH, CaseFolder
 from bench.runner import Runner
+from bench.trial.cuda import probe_cuda
+from bench.trial.lock import lock_folder
 from bench.trial.machine import usable_gpus
 from bench.trial.server import SERVER
 
@@ -44,7 +46,16 @@ class LocalRunner(Runner):
             _start_server(cases)  # Asking about the GPUs would start it without their libraries.
         for planned in on_gpus:
             usable_gpus(planned.case, needed=planned.case.hardware.ranks)
-        return [_skipped_if_unsupported(planned) for planned in cases]
+        if cases:
+            lock_folder()
+
+        @functools.cache
+        def has_gpu() -> bool:
+            _start_server(cases)
+            return bool(probe_cuda().gpus)
+
+        limits = host.limits()
+        return [_skipped_if_unsupported(planned, limits, has_gpu) for planned in cases]
 
     def describe(self, plan: Plan, *, measuring: bool) -> list[str]:
         return []
@@ -85,7 +96,7 @@ class LocalRunner(Runner):
         except UncompletedJobError:
             reason = "Its job was killed before it could write a result."
         except Exception as error:
-            reason = one_line(error)
+            reason = explained(error)
         if not folder.ended:
             folder.end_without_result("failed", reason)
 
@@ -119,13 +130,21 @@ def _refuse_slurm_settings(planned: PlannedCase) -> None:
             raise InputError(f"hardware.{field.name} is a setting for SLURM. Add hardware=slurm_gpu or slurm_cpu.")
 
 
-def _skipped_if_unsupported(planned: PlannedCase) -> PlannedCase:
+def _refusal(planned: PlannedCase, limits: host.Limits, *, gpu: bool) -> str | None:
     try:
-        # For `auto`, a GPU is the lenient guess. The case is fitted again when it runs.
-        planned.case.on(host.limits(), gpu=planned.case.hardware.device != "cpu")
+        planned.case.on(limits, gpu=gpu)
     except Unsupported as refusal:
-        return planned.ended_as("skipped", str(refusal))
-    return planned
+        return str(refusal)
+    return None
+
+
+def _skipped_if_unsupported(planned: PlannedCase, limits: host.Limits, has_gpu: Callable[[], bool]) -> PlannedCase:
+    """Asking for the GPUs takes seconds, so for `auto` that is done only if it decides the matter."""
+    device = planned.case.hardware.device
+    refusal = _refusal(planned, limits, gpu=device == "cuda")
+    if device == "auto" and (on_gpu := _refusal(planned, limits, gpu=True)) != refusal and has_gpu():
+        refusal = on_gpu
+    return planned if refusal is None else planned.ended_as("skipped", refusal)
 
 
 def _start_server(cases: Sequence[PlannedCase]) -> None:

@@ -1,5 +1,6 @@
 """Read `key=value` as people type it, into Hydra's override grammar."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -7,14 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import ListConfig, OmegaConf
 
+from bench.config import MOST_CASES
 from bench.contracts import InputError
 
 _PARSER = OverridesParser.create()
 _WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
 # These do not belong in the command line of a single case: the step before Hydra adds them, or they make a sweep.
 _NOT_TO_TYPE_AGAIN = ("hydra/sweeper", "hydra.sweeper.params", "hydra/hydra_logging", "hydra/job_logging")
 
@@ -65,7 +68,9 @@ def parse(argument: str) -> Axis:
     return Axis(prefixed.removesuffix(key), key, _values(override, argument))
 
 
+@functools.cache
 def value_of(text: str) -> Any:
+    """The result is shared between callers, so do not change it."""
     return _PARSER.parse_override(f"key={text}").value()
 
 
@@ -99,10 +104,20 @@ def _values(override: Override, argument: str) -> tuple[str, ...]:
         raise InputError(f"Cannot sweep {argument}. List the values of a setting, as in key=1,2,3 or key=range(1,4).")
     if isinstance(override.value(), Glob):
         return (argument.partition("=")[2],)  # `glob_filter` expands it, once the group's options are known.
+    if isinstance(override.value(), RangeSweep):
+        _check_range(override.value(), argument)
     values = tuple(override.sweep_string_iterator())
     if not values:
         raise InputError(f"{argument} has no values.")
     return values
+
+
+def _check_range(sweep: Any, argument: str) -> None:
+    """Count its values before they are listed."""
+    if not sweep.step:
+        raise InputError(f"{argument} has a step of 0. Give it another.")
+    if (sweep.stop - sweep.start) / sweep.step > MOST_CASES:
+        raise InputError(f"{argument} has over {MOST_CASES:,} values, the most cases in a campaign. Take fewer.")
 
 
 def _parse_strictly(argument: str) -> Override | None:
@@ -121,4 +136,4 @@ def _quote_each(text: str) -> str:
     """Quote the items of a list or a sweep one by one, so that it stays a list or a sweep."""
     if text.startswith("[") and text.endswith("]"):
         return f"[{_quote_each(text[1:-1])}]"
-    return ",".join(_quote(item.strip()) for item in text.split(","))
+    return ",".join(_quote(item.strip()) for item in _COMMA_OUTSIDE_BRACES.split(text))

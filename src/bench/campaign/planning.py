@@ -4,28 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from bench.campaign.app import HydraApp
+from bench.campaign.case_config import CaseConfig
 from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
 from bench.campaign.jobs import override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
+from bench.contracts import InputError
+from bench.io.disk import free_bytes, human_size
 from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
 from bench.runner import Runner
 from bench.slurm.job_state import ask_queue, is_alive
 
+_TRIAL_BYTES, _REPORT_BYTES = 100_000, 10_000_000
+
 type Runners = Mapping[RunnerName, Runner]
 
 
-def make_plan(app: HydraApp, configs: Sequence[DictConfig], runners: Runners, *, flat: bool = True) -> Plan:
+def make_plan(app: HydraApp, configs: Sequence[CaseConfig], runners: Runners, *, flat: bool = True) -> Plan:
     """With `flat`, a lone case in `hydra.run.dir` lies in that folder itself, as in any Hydra application."""
     cases = plan_cases(app.composer, configs)
-    OmegaConf.copy_cache(app.config, configs[0])  # So that ${now} is the time that Hydra's callbacks have seen.
+    first = configs[0].in_full()
+    OmegaConf.copy_cache(app.config, first)  # So that ${now} is the time that Hydra's callbacks have seen.
     typed = as_the_user_would_type(overrides_in(app.config.hydra.overrides.task))
-    configs[0].hydra.job.override_dirname = override_dirname(configs[0], typed)
-    in_run_dir = uses_run_dir(configs[0], is_single_run=app.is_single_run)
-    root, root_is_fixed = choose_root(configs[0], in_run_dir=in_run_dir, resume=cases[0].case.settings.resume)
+    first.hydra.job.override_dirname = override_dirname(configs[0], typed)
+    in_run_dir = uses_run_dir(first, is_single_run=app.is_single_run)
+    root, root_is_fixed = choose_root(first, in_run_dir=in_run_dir, resume=cases[0].case.settings.resume)
     plan = plan_in_folder(cases, root, runners, root_is_fixed=root_is_fixed)
     if flat and len(cases) == 1 and in_run_dir and not plan.earlier_ids:
         plan = replace(plan, cases=(replace(plan.cases[0], subdir=Path()),))
@@ -35,7 +41,7 @@ def make_plan(app: HydraApp, configs: Sequence[DictConfig], runners: Runners, *,
 def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *, root_is_fixed: bool) -> Plan:
     """Plan these cases beside whatever the folder holds."""
     earlier = earlier_cases(root) if root_is_fixed else {}
-    live_jobs = _live_jobs(earlier)
+    live_jobs = _live_jobs(root, earlier)
     cases = [_beside_earlier(planned, earlier, live_jobs) for planned in cases]
     checked = {}
     for name, runner in runners.items():
@@ -50,13 +56,14 @@ def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *
         live_jobs=tuple(live_jobs),
     )
     _check_room(plan.to_prepare())
+    _check_room_for_results(plan)
     return plan
 
 
-def _live_jobs(earlier: Earlier) -> list[str]:
+def _live_jobs(root: Path, earlier: Earlier) -> list[str]:
     """The jobs that have outlived the command that submitted them."""
     uncollected = [folder.job_id for folder, result in earlier.values() if folder.job_id and not result.collected]
-    queue = ask_queue() if uncollected else {}
+    queue = ask_queue(root, uncollected) if uncollected else {}
     return [job_id for job_id in uncollected if is_alive(job_id, queue)]
 
 
@@ -75,3 +82,12 @@ def _beside_earlier(planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[
 def _check_room(to_prepare: list[PlannedCase]) -> None:
     for cache in {planned.case.data.cache for planned in to_prepare}:
         cache.check(recipes_of([planned for planned in to_prepare if planned.case.data.cache == cache]))
+
+
+def _check_room_for_results(plan: Plan) -> None:
+    needed = _REPORT_BYTES + _TRIAL_BYTES * sum(planned.case.settings.repeats for planned in plan.to_run())
+    if needed > (free := free_bytes(plan.root)):
+        raise InputError(
+            f"The results need about {human_size(needed)}, and the disk of {plan.root} has {human_size(free)} free. "
+            "Make room, or set hydra.sweep.dir=... to another disk."
+        )

@@ -9,7 +9,7 @@ from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
-from bench.console import explained, say
+from bench.console import explained, say, show
 from bench.contracts import InputError
 from bench.interrupts import ctrl_c_held_back
 from bench.plan import Plan
@@ -26,7 +26,7 @@ def measure(app: HydraApp, arguments: Sequence[str]) -> int:
     plan = make_plan(app, expand(app.composer, arguments), runners)
     say(preview.announce(plan))
     if plan.settings.dry_run:
-        print(preview.describe(plan, runners))
+        show(preview.describe(plan, runners))
         say("This was a dry run: nothing was written, measured or submitted.")
         return 0
     preview.refuse_large_conversion(plan, app, arguments)
@@ -48,7 +48,7 @@ def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
     runners = make_runners(app)
     plan = make_plan(app, expand(app.composer, arguments), runners)
     if plan.settings.dry_run:
-        print(preview.describe(plan, runners, measuring=False))
+        show(preview.describe(plan, runners, measuring=False))
         return 0
     for planned in plan.cases:
         if planned.result.status == "skipped":
@@ -61,7 +61,7 @@ def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
         say(f"The data could not be prepared: {problem}")
         return 1
     for line in dict.fromkeys(planned.case.data.describe_location() for planned in plan.to_run()):
-        print(line)
+        show(line)
     return 0 if plan.to_run() else 1
 
 
@@ -112,5 +112,5 @@ def _abandon(plan: Plan, runners: Runners, reason: str) -> None:
             runner.cancel(plan)
         for folder in map(plan.folder, plan.cases):
             if folder.path.is_dir() and not folder.ended:
-                with suppress(InputError):  # Its files may not have been written yet.
+                with suppress(InputError, OSError):  # Its files may not have been written yet, or the disk be full.
                     folder.end_without_result("failed", reason)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.campaign.folders import earlier_cases
-from bench.console import say, shown
+from bench.console import say, show, shown
 from bench.report.findings import MIN_MIXING, Findings
 from bench.report.terminal import print_results
 from bench.results.schema import Result
@@ -23,22 +23,22 @@ def conclude(
     findings = Findings(cases, min_mixing, allows)
     print_results(findings.cases)
     report = publish(findings, root, tracker)
-    print(f"\nResults: {_quoted(root)}")
+    show(f"\nResults: {_quoted(root)}")
     if report:
-        print(f"Report:  {shown(report)}")
+        show(f"Report:  {shown(report)}")
     track_in_lamin(cases)
     sync = f"bench sync {_quoted(root)}"
     if all_logged:
-        print(f"MLflow:  {tracker.how_to_view()}")
+        show(f"MLflow:  {tracker.how_to_view()}")
     elif tracker.is_installed:
-        print(f"MLflow:  not logged yet. Run: {sync}")
+        show(f"MLflow:  not all is logged. Once that warning is dealt with, run: {sync}")
     else:
-        print(f"MLflow:  not installed. Copy the results to a machine that has it, and run: {sync}")
+        show(f"MLflow:  not installed. Copy the results to a machine that has it, and run: {sync}")
     return findings
 
 
 def tell_how_to_collect(root: Path) -> None:
-    print(f"Collect the results, at any time and as often as you like, with: bench sync {_quoted(root)}")
+    show(f"Collect the results, at any time and as often as you like, with: bench sync {_quoted(root)}")
 
 
 def tell_how_to_resume(root: Path) -> None:

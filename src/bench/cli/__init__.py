@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 
 from bench.contracts import InputError
+from bench.interrupts import ctrl_c_never_lost
 from bench.redact import redact
 
 HYDRA_VERBS = ("prepare", "tune")  # With no verb, the command measures.
@@ -30,13 +31,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", message="Callback ")  # This is how Hydra reports a callback that raised.
     try:
-        return _dispatch(list(arguments))
-    except InputError as error:
-        print(f"Error: {redact(str(error))}", file=sys.stderr)
-        return 2
+        with ctrl_c_never_lost():
+            return _dispatch(list(arguments))
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        sys.stderr.write("Interrupted.\n")
         return 1
+    except (InputError, OSError) as error:
+        from bench.console import cure_for, explained, say
+
+        if isinstance(error, OSError) and not cure_for(error):
+            raise
+        say(f"Error: {redact(explained(error))}")
+        return 2 if isinstance(error, InputError) else 1
 
 
 def _dispatch(arguments: list[str]) -> int:

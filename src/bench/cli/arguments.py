@@ -14,8 +14,9 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import DictConfig
 
 from bench.campaign.build import unknown_setting
+from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
-from bench.campaign.expand import Grid, expand, is_composed, overrides_of, read_grid, unswept_overrides
+from bench.campaign.expand import Grid, expand, is_composed, read_grid, unswept_overrides
 from bench.campaign.overrides import Axis, key_of, parse
 from bench.console import warn
 from bench.contracts import InputError
@@ -147,8 +148,8 @@ def _accepted_by_hydra(axis: Axis, command: str, config: DictConfig, composer: C
     return replace(axis, prefix="+")
 
 
-def _to_show(case: DictConfig, composer: Composer) -> list[str]:
-    axes = [parse(override) for override in redact(overrides_of(case))]
+def _to_show(case: CaseConfig, composer: Composer) -> list[str]:
+    axes = [parse(override) for override in redact(case.overrides)]
     return [str(axis if is_composed(composer, axis) else replace(axis, prefix="++")) for axis in axes]
 
 

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from bench.console import show
 from bench.contracts import InputError
 from bench.io.cache import Cache, Entry
 from bench.io.disk import human_size
@@ -23,10 +24,10 @@ def main(arguments: Sequence[str]) -> int:
     entries = {entry.name: entry for entry in cache.entries()}
     if options.action == "list":
         for entry in entries.values():
-            print(f"{entry.name:<40}{human_size(_own_bytes(entry, cache)):>10}  {entry.description}")
+            show(f"{entry.name:<40}{human_size(_own_bytes(entry, cache)):>10}  {entry.description}")
         total = human_size(sum(_own_bytes(entry, cache) for entry in entries.values()))
         hint = " To remove some: bench cache remove NAME... (or --all)" if entries else ""
-        print(f"{total} in {cache.root}.{hint}")
+        show(f"{total} in {cache.root}.{hint}")
         return 0
 
     if not options.names and not options.all:
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
             raise InputError(f"There is no {name} in {cache.root}. {suggest(name, entries)}")
     for name in options.names or entries:
         cache.remove(entries[name])
-        print(f"Removed {name} ({human_size(_own_bytes(entries[name], cache))})")
+        show(f"Removed {name} ({human_size(_own_bytes(entries[name], cache))})")
     return 0
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import warn
+from bench.console import show, warn
 from bench.contracts import InputError
 from bench.report.formatting import rate
 from bench.report.terminal import print_table
@@ -32,21 +32,21 @@ def main(arguments: Sequence[str]) -> int:
     if not any(old.status == "ok" for old, _ in pairs):
         raise InputError(f"None of the cases in both was ok in {options.old}, so there is nothing to compare with.")
     regressions = _print_changes(pairs, threshold)
-    print()
+    show()
     only_old = [old.name for old, new in matched if old and not new]
     only_new = [new.name for old, new in matched if new and not old]
     for folder, names in ((options.old, only_old), (options.new, only_new)):
         if names:
-            print(f"Only in {folder}: {'; '.join(names)}")
+            show(f"Only in {folder}: {'; '.join(names)}")
     differences = [line for old, new in pairs if old.status == new.status == "ok" for line in _differences(old, new)]
     if differences:
-        print("\n  ".join(["What differed:", *dict.fromkeys(differences)]))
+        show("\n  ".join(["What differed:", *dict.fromkeys(differences)]))
     else:
-        print("Settings, host and versions are the same.")
+        show("Settings, host and versions are the same.")
     for regression in regressions:
-        print(f"Regression: {regression}")
+        show(f"Regression: {regression}")
     if not regressions:
-        print(f"No significant slowdown past {100 * threshold:g}%.")
+        show(f"No significant slowdown past {100 * threshold:g}%.")
     return 1 if regressions else 0
 
 

@@ -10,6 +10,7 @@ from hydra.utils import instantiate
 from bench import host
 from bench.campaign.composer import open_composer
 from bench.case import absent_libraries
+from bench.console import show
 from bench.io.cache import Cache
 from bench.io.disk import human_size
 from bench.tracking.tracker import Tracker
@@ -42,13 +43,13 @@ def main(arguments: Sequence[str]) -> int:
     if absent := [f"{name} ({use})" for name, use in _OPTIONAL.items() if not importlib.util.find_spec(name)]:
         facts["Missing"] = ", ".join(absent)
     for title, fact in facts.items():
-        print(f"{title:<10}{fact}")
-    print("Loaders")
+        show(f"{title:<10}{fact}")
+    show("Loaders")
     with open_composer() as composer:
         for name in composer.options("loader"):
             loader = instantiate(composer.group_config("loader", name))
             installed = _with_versions({library: host.version_of(library) for library in loader.requires})
-            print(f"  {name:<20}{absent_libraries(loader.requires, loader.extra) or installed}")
+            show(f"  {name:<20}{absent_libraries(loader.requires, loader.extra) or installed}")
     return 0
 
 

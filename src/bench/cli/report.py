@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import shown
+from bench.console import show, shown
 from bench.contracts import InputError
 from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report
 from bench.report.findings import MIN_MIXING, Findings
@@ -43,9 +43,9 @@ def main(arguments: Sequence[str]) -> int:
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
     for answer in findings.answers:
-        print(answer.text)
+        show(answer.text)
         if answer.command:
-            print(f"  {answer.command}")
-        print()
-    print("\n".join(map(shown, files)))
+            show(f"  {answer.command}")
+        show()
+    show("\n".join(map(shown, files)))
     return 0

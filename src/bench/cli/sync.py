@@ -6,7 +6,7 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import say, shown, warn
+from bench.console import say, show, shown, warn
 from bench.contracts import InputError
 from bench.redact import HIDDEN
 from bench.report.findings import Findings
@@ -14,6 +14,7 @@ from bench.report.terminal import print_results
 from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands
+from bench.slurm.job_state import cluster_of
 from bench.tracking.lamin_run import track_in_lamin
 from bench.tracking.publish import publish
 from bench.tracking.tracker import Tracker, database_of
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     for (uri, experiment), folders in destinations.items():
         tracker = Tracker(uri, experiment)
         if tracker.log_all(folders):
-            print(f"\nLogged {tracker.n_new} new of {len(folders)} cases. MLflow: {tracker.how_to_view()}")
+            show(f"\nLogged {tracker.n_new} new of {len(folders)} cases. MLflow: {tracker.how_to_view()}")
         else:
             all_logged = False
             if not tracker.is_installed:
@@ -86,7 +87,7 @@ def _publish_if_ended(campaign: Cases, root: Path, tracker: Tracker) -> None:
     track_in_lamin(campaign)
     is_up_to_date = not tracker.n_new and (root / "report.html").exists()
     if not is_up_to_date and (report := publish(Findings(campaign), root, tracker)):
-        print(f"Report: {shown(report)}")
+        show(f"Report: {shown(report)}")
 
 
 def _was_launched_here(folder: CaseFolder, result: Result) -> bool:
@@ -109,10 +110,12 @@ def _collect(unfinished: Sequence[CaseFolder]) -> None:
         if not folder.job_id and not folder.has_launcher:
             folder.end_without_result("failed", INTERRUPTED)
     # The queue shows only this user's jobs, so it says nothing of a colleague's.
-    if submitted := [folder for folder in unfinished if folder.job_id and (folder.ended or folder.is_mine)]:
+    submitted = [folder for folder in unfinished if folder.job_id and (folder.ended or folder.is_mine)]
+    for root in {folder.campaign_root for folder in submitted}:
+        folders = [folder for folder in submitted if folder.campaign_root == root]
         try:
-            queue = commands.queue()
+            queue = commands.queue(cluster_of(root), collect.job_ids_of(folders))
         except commands.SlurmUnreachable as error:
             warn(f"Cannot ask SLURM about unfinished jobs: {error}.")
-            submitted, queue = [folder for folder in submitted if folder.ended], {}
-        collect.collect_ended(submitted, queue)
+            folders, queue = [folder for folder in folders if folder.ended], {}
+        collect.collect_ended(folders, queue)

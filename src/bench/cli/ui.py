@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from bench.console import say
+from bench.console import say, show
 from bench.contracts import InputError
 from bench.tracking.tracker import Tracker
 
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _print_links(base: str, pages: dict[str, str]) -> None:
     for title, page in pages.items():
-        print(f"{title + ':':<12}{base}/{page}", flush=True)
+        show(f"{title + ':':<12}{base}/{page}")
 
 
 def _free_port(asked: int | None) -> int:

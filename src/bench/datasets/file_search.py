@@ -1,18 +1,45 @@
 """Find the AnnData files that a path, a folder, a glob or a URL stands for."""
 
 import glob
+import itertools
+import math
 import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bench.contracts import InputError
 from bench.datasets.part import reading
 from bench.io.anndata.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
-from bench.io.remote import is_remote, listing, locate, reaching
+from bench.io.remote import children, is_folder, is_remote, is_web, locate, reaching
+
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_MOST_BRACES = 100_000  # Patterns that one with braces may come to.
 
 
 def find(pattern: str, key: str = "dataset.path") -> list[Path]:
     """The files that a pattern stands for, in natural order. `key` is the setting that an error message names."""
+    if not is_remote(pattern) and locate(pattern).exists():
+        return _find_one(pattern, key)
+    return [path for spelled in _without_braces(pattern, key) for path in _find_one(spelled, key)]
+
+
+def repeated(paths: Sequence[Path]) -> Path | None:
+    """One that is there more than once, as when a glob matches both a file and its folder, or a link to it."""
+    return next((path for path, count in Counter(paths).items() if count > 1), None)
+
+
+def _without_braces(pattern: str, key: str) -> list[str]:
+    """As a shell makes a.h5 and b.h5 of {a,b}.h5."""
+    pieces = _BRACES.split(pattern)  # Every other one stood in braces.
+    choices = [piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > _MOST_BRACES:
+        raise InputError(f"The braces in {key} stand for over {_MOST_BRACES:,} names. Use a glob.")
+    return list(map("".join, itertools.product(*choices)))
+
+
+def _find_one(pattern: str, key: str) -> list[Path]:
     literal = locate(pattern)
     if is_remote(literal):
         with reaching(pattern):
@@ -29,8 +56,9 @@ def find(pattern: str, key: str = "dataset.path") -> list[Path]:
 
 
 def _remote_matches(url: Any, key: str) -> list[Path]:
-    if not glob.has_magic(url.path):
-        listing(url)  # Raises the true cause, where `exists` would only say no.
+    if not glob.has_magic(url.path.partition("?")[0] if is_web(url) else url.path):
+        if not is_folder(url):
+            url.fs.info(url.path)  # Raises the true cause, where `exists` would only say no.
         return [url]
     if not (matches := url.fs.glob(url.path)):
         raise InputError(f"{key}={url} matches nothing.")
@@ -39,15 +67,23 @@ def _remote_matches(url: Any, key: str) -> list[Path]:
 
 def _parts_of(path: Path) -> list[Path]:
     """The path itself if it is one AnnData file or zarr group, or those that it holds as a folder or a collection."""
+    if not is_folder(path):
+        return [path]
     if is_collection(path):
-        return in_order(list(path.glob("dataset_*")))
-    if not path.is_dir() or is_zarr_folder(path):
+        numbered = (path / f"dataset_{number}" for number in itertools.count())
+        listed = [child for child in children(path) if child.name.startswith("dataset_")]
+        return in_order(listed) or list(itertools.takewhile(is_zarr_folder, numbered))
+    if is_zarr_folder(path):
         return [path]
     with reading(path):
-        visible = [child for child in path.iterdir() if not child.name.startswith(".")]
+        visible = [child for child in children(path) if not child.name.startswith(".")]
     found = [child for child in visible if child.name.endswith((".h5ad", ".zarr.zip")) or is_zarr_folder(child)]
+    # Beside those, files named .h5 tend to be Cell Ranger's, from which they were made.
+    found = found or [child for child in visible if child.name.endswith((".h5", ".hdf5"))]
     if not found:
-        raise InputError(f"The folder {path} holds no .h5ad, .zarr or .zarr.zip. To look deeper, use {path}/**/*.h5ad")
+        raise InputError(
+            f"The folder {path} holds no .h5ad, .h5, .zarr or .zarr.zip. To look deeper, use {path}/**/*.h5ad"
+        )
     return [part for child in in_order(found) for part in _parts_of(child)]
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource, Join
 from bench.datasets.base import Dataset
-from bench.datasets.file_search import find, is_collection
-from bench.datasets.part import Part, inspect
+from bench.datasets.file_search import find, is_collection, repeated
+from bench.datasets.part import Part, check_offsets, inspect
 from bench.datasets.source import Outline, Source
 from bench.datasets.whole import whole_of
 from bench.io.cache import Cache, Recipe, copying
 from bench.io.disk import digest, stamp
-from bench.io.remote import is_remote
+from bench.io.remote import is_folder, is_remote, is_web
 from bench.schema import Duration, Positive
 
 
@@ -67,6 +67,8 @@ class Files(Dataset):
         if self.stream or not any(map(is_remote, paths)):
             return None
         used = _source(self, paths, stamp(paths)).paths
+        if folder := next((path for path in used if is_web(path) and is_folder(path)), None):
+            raise InputError(f"A web server need not list the chunks of {folder}, so use dataset.stream=true for it.")
         return copying(f"download-{stamp(used)}", f"a copy of {self.outline().description}", used)
 
     def source(self, cache: Cache) -> Source:
@@ -82,8 +84,7 @@ class Files(Dataset):
         paths = [path for pattern in patterns for path in find(pattern)]
         if not paths:
             raise InputError("dataset.path is an empty list. Give a file, a folder or a glob.")
-        if len(set(paths)) < len(paths):
-            twice = next(path for path in paths if paths.count(path) > 1)
+        if twice := repeated(paths):
             raise InputError(f"dataset.path names {twice} twice. List each file once.")
         if self.n_files and self.n_files > len(paths):
             raise InputError(f"dataset.n_files={self.n_files}, but dataset.path has only {len(paths)}.")
@@ -100,6 +101,8 @@ def _source(dataset: Files, paths: tuple[Path, ...], version: str) -> AnnDataSou
     total = 0
     for path in paths:
         part = inspect(path, dataset.layer, dataset.label)
+        if not is_remote(path):
+            check_offsets(part)
         if parts and part.genes == parts[0].genes:
             part = replace(part, genes=parts[0].genes)  # One copy of the names, however many files there are.
         if part.n_obs and part.genes:

@@ -28,17 +28,19 @@ class Lamin(Dataset):
     default_seconds: Duration = 30
 
     def outline(self) -> Outline:
-        return replace(self._files().outline(), description=f"{self.instance}: {self.key or self.uid}")
+        return replace(self.files().outline(), description=f"{self.instance}: {self.key or self.uid}")
 
     def recipe(self) -> Recipe | None:
-        return self._files().recipe()
+        return self.files().recipe()
 
     def source(self, cache: Cache) -> Source:
-        return self._files().source(cache)
+        return self.files().source(cache)
 
-    def _files(self) -> Files:
+    def files(self) -> Files:
         paths = _paths(self.instance, self.key, self.uid)
-        return Files(paths, self.layer, self.label, self.join, self.n_files, self.n_obs, self.stream)
+        return Files(
+            paths, self.layer, self.label, self.join, self.n_files, self.n_obs, self.stream, self.default_seconds
+        )
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Inspect one of the user's files, and refuse it with the cause if it cannot serve."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,16 +9,29 @@ from typing import Any
 import h5py
 import numpy as np
 
-from bench.console import one_line
+from bench.console import cure_for, one_line
 from bench.contracts import InputError
 from bench.io.anndata import frames
 from bench.io.anndata.filters import check_filters
 from bench.io.anndata.groups import SHUFFLED_ATTR, Node, is_array, open_group, text_attr
-from bench.io.anndata.matrix import Matrix
+from bench.io.anndata.matrix import BadOffsets, Matrix
 from bench.io.disk import size_on_disk
+from bench.io.remote import is_folder
 from bench.schema import suggest
 
 _MOST_CATEGORIES = 10_000
+_IN_USE = "another process has it open for writing. Close it there, or wait until that has finished"
+_FOREIGN = (
+    "it is neither HDF5 nor zarr. If it is Parquet, CSV, RDS or the like, convert it to .h5ad first. "
+    "If it was meant to be one, download it again"
+)
+_CAUSES = {  # By the words of HDF5's and zarr's errors.
+    "unable to lock file, errno = 11": f"it is locked, since {_IN_USE}",
+    "unable to lock file": "its file system cannot lock it. Set HDF5_USE_FILE_LOCKING=FALSE",
+    "file is already open for write": f"it is locked, since {_IN_USE}. If that has crashed, run h5clear -s on it",
+    "file signature not found": _FOREIGN,
+    "No group found": _FOREIGN,
+}
 
 
 @dataclass(frozen=True)
@@ -54,11 +66,17 @@ def reading(path: Path) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        if getattr(error, "errno", None) == errno.EMFILE:
-            raise InputError(f"Cannot open {path}: too many files are open. Raise `ulimit -n`.") from error
-        raise InputError(
-            f"Cannot read {path} as AnnData ({one_line(error)}). If it is truncated or damaged, copy it again."
-        ) from error
+        raise InputError(f"Cannot read {path} as AnnData{_explanation(error)}") from error
+
+
+def _explanation(error: Exception) -> str:
+    if isinstance(error, BadOffsets):
+        return f": {error}. Copy it again, or if the original has that fault too, write it anew."
+    if cause := next((cause for words, cause in _CAUSES.items() if words in str(error)), None):
+        return f": {cause}."
+    if isinstance(error, PermissionError):
+        return f" ({one_line(error)}). Ask its owner for the right to read it."
+    return f" ({one_line(error)}). {cure_for(error) or 'If it is truncated or damaged, copy it again.'}"
 
 
 def inspect(path: Path, layer: str | None, label: str | None, section: str = "dataset.") -> Part:
@@ -67,7 +85,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
     `section` is the prefix with which error messages name the settings `layer` and `label`.
     """
     with reading(path):
-        if path.is_file() and not path.stat().st_size:
+        if not is_folder(path) and not path.stat().st_size:
             raise InputError(f"{path} is empty. Copy or download it again.")
         root = open_group(path)
         if isinstance(root, h5py.File):
@@ -93,12 +111,13 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             key == "X"
             and path.suffix != ".zip"
             and matrix.layout != "csc"
+            and not matrix.trips_zarrs
             and matrix.dtype == matrix.stored_dtype
             and "h5sparse_format" not in root[key].attrs
             and not is_array(obs)
             and (label is None or frames.is_plain_column(obs, label))
         )
-        file_format = "zarr" if path.is_dir() else "h5ad"
+        file_format = "zarr" if is_folder(path) else "h5ad"
         return Part(
             path=path,
             key=key,
@@ -115,6 +134,12 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
         )
 
 
+def check_offsets(part: Part) -> None:
+    """Raise if the matrix's indptr is damaged anywhere, for which a loader would otherwise get the blame."""
+    with reading(part.path):
+        Matrix(open_group(part.path)[part.key]).check_offsets()
+
+
 def _is_small_categorical(obs: Node, name: str) -> bool:
     count = frames.count_categories(obs, name)
     return count is not None and 0 < count <= _MOST_CATEGORIES
@@ -125,6 +150,8 @@ def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tup
     matrices = {}
     if "layers" in root:
         matrices = {name: (f"layers/{name}", "var") for name in root["layers"]}
+        if layer and layer in root["layers"]:  # A web server may not list it.
+            matrices[layer] = (f"layers/{layer}", "var")
     if "raw.X" in root:
         matrices["raw"] = ("raw.X", "raw.var")
     elif "raw" in root and not is_array(root["raw"]) and "X" in root["raw"]:
@@ -149,7 +176,7 @@ def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
     with reading(part.path):
         root = open_group(part.path)
         names = list(root[group].keys()) if group in root and hasattr(root[group], "keys") else []
-        if name not in names:
+        if name not in names and key not in root:
             hint = suggest(name, names) if names else f"It has no {group} at all."
             raise InputError(f"{part.path} has no {name} in {group}, which {setting} asks for. {hint}")
         if text_attr(root[key], "encoding-type") == "dataframe":
@@ -171,7 +198,7 @@ def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
 def matrix_bytes(part: Part) -> int:
     """The matrix's size on disk, which in HDF5 takes a walk over all its chunks. A zipped store counts whole."""
     with reading(part.path):
-        if part.path.is_dir():
+        if is_folder(part.path):
             return size_on_disk([part.path / part.key])
         if part.path.suffix == ".zip":
             return part.path.stat().st_size

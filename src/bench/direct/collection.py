@@ -28,7 +28,7 @@ from bench.direct.storage import Step, Storage
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Matrix, Rows
 from bench.io.disk import stamp
-from bench.io.remote import is_remote
+from bench.io.remote import is_folder, is_remote
 
 _SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
 _CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read past the page cache.
@@ -193,7 +193,7 @@ def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:
 def _stamp(path: Path) -> object:
     """Something that changes when the file does. A change deep inside a zarr folder goes unnoticed."""
     if is_remote(path):
-        return None if path.is_dir() else stamp([path])
+        return None if is_folder(path) else stamp([path])
     try:
         stat = path.stat()
     except FileNotFoundError:

@@ -21,8 +21,10 @@ from bench.direct.storage import Numbers, Staged
 
 _LAYOUT_MESSAGE, _LAYOUT_VERSION, _CHUNKED = 8, 3, 2
 _MOST_ENTRIES = 64  # In a node, unless the file was created with another limit.
+_TREE_OF_CHUNKS = 1
 _NODES_IN_TASK = 32
 _NO_ADDRESS = -1
+_DAMAGED = "its index of chunks is damaged"
 
 
 class Listed(NamedTuple):
@@ -84,8 +86,9 @@ def _walk(root: int, ndim: int, storage: Staged, file: str) -> Iterator[Listed]:
 
     def entries_at(level: int, addresses: Numbers) -> NDArray[np.void]:
         nodes = np.frombuffer(storage.read(file, addresses, node.itemsize), node)
-        if ((nodes["signature"] != b"TREE") | (nodes["level"] != level) | (nodes["used"] > _MOST_ENTRIES)).any():
-            raise ValueError("its index of chunks is damaged")
+        is_node = (nodes["signature"] == b"TREE") & (nodes["kind"] == _TREE_OF_CHUNKS) & (nodes["level"] == level)
+        if not is_node.all() or (nodes["used"] > _MOST_ENTRIES).any():
+            raise ValueError(_DAMAGED)
         return nodes["entries"][np.arange(_MOST_ENTRIES) < nodes["used"][:, None]]
 
     top_level = int(np.frombuffer(storage.read(file, [root], node.itemsize), node)["level"][0])
@@ -96,6 +99,11 @@ def _walk(root: int, ndim: int, storage: Staged, file: str) -> Iterator[Listed]:
             found = pool.map(functools.partial(entries_at, level), np.array_split(addresses, n_tasks))
             if level:
                 addresses = np.concatenate([entries["address"] for entries in found])
+                # Nodes that lead to the same ones would multiply with each level.
+                if not len(addresses) or addresses.min() < 0 or len(np.unique(addresses)) < len(addresses):
+                    raise ValueError(_DAMAGED)
         for entries in found:
+            if entries["corner"][:, ndim].any():  # The place within a value, which is always 0.
+                raise ValueError(_DAMAGED)
             sizes, skipped = entries["size"].astype(np.int64), entries["skipped"].astype(np.int64)
             yield Listed(entries["corner"][:, :ndim], entries["address"], sizes, skipped)

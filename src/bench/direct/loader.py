@@ -28,7 +28,7 @@ from bench.direct.population import RowNumbers, checked_rows, checked_weights, p
 from bench.direct.position import Epochs, Position
 from bench.direct.sampler import Sampler
 from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
-from bench.direct.sources import open_source
+from bench.direct.sources import check_same_order, file_digests, open_source
 from bench.host import allowed_cpus
 from bench.io.anndata.columns import Frame
 
@@ -269,7 +269,7 @@ class DirectLoader:
         return self._batches(self.sampler.start_pass(len(self)))
 
     def _batches(self, position: Position) -> Iterator[Any]:
-        position.begun = True
+        position.begun, process = True, os.getpid()
         with (
             closing(self._on_host(self._feeds, position.epoch, position.batches)) as on_host,
             closing(self._delivery.deliver(on_host)) as delivered,
@@ -278,6 +278,8 @@ class DirectLoader:
                 position.batches += 1
                 batch = Batch(on_device.x, on_device.rows, on_device.labels, on_device.extras or None)
                 yield batch if self.transform is None else self.transform(batch)
+                if os.getpid() != process:
+                    raise RuntimeError("This pass began before a fork, which leaves its threads behind. Begin another.")
         position.epoch += 1
         position.batches = 0
         position.begun = False
@@ -302,6 +304,8 @@ class DirectLoader:
             state["file_rows"] = list(file_rows)
         if not self._population.is_plain:
             state["selection"] = self._population.digest
+        if len(self._source.parts) > 1:
+            state["files"] = file_digests(self._source)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -309,6 +313,7 @@ class DirectLoader:
         self._follow_torch()
         if state.get("selection") != self.state_dict().get("selection"):
             raise ValueError("The state was saved with other rows, weights or groups. Resume with the same.")
+        check_same_order(state.get("files"), self._source)
         may_differ = {"block_size": not self._block_rows, "buffer_size": not self._buffer_rows, "file_rows": True}
         for name, value in asdict(self._plan).items():
             if not may_differ.get(name) and (saved := state.get(name)) != value:

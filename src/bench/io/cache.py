@@ -12,9 +12,9 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from bench.console import Advance, one_line, progress, say
+from bench.console import FILE_SIZE_CURE, Advance, cure_for, one_line, progress, say
 from bench.contracts import InputError
-from bench.io.disk import DIGEST_LENGTH, flush, human_size, size_on_disk
+from bench.io.disk import DIGEST_LENGTH, flush, free_bytes, human_size, size_on_disk
 from bench.io.remote import copy_all, is_remote, reaching
 
 _MANIFEST = "entry.json"
@@ -95,7 +95,7 @@ class Cache:
     @property
     def free_bytes(self) -> int:
         """The free space on the data folder's disk. The folder need not exist yet."""
-        return _free_bytes(self.root)
+        return free_bytes(self.root)
 
     def check(self, recipes: Sequence[Recipe]) -> None:
         """Raise unless all these can be written."""
@@ -111,7 +111,7 @@ class Cache:
                     f"{path} exists, and is never overwritten. Give store.path a name that is not taken.\n"
                     f"To measure what is there, use dataset=files dataset.path={path}"
                 )
-            if recipe.estimated_bytes > (free := _free_bytes(path)):
+            if recipe.estimated_bytes > (free := free_bytes(path)):
                 raise InputError(
                     f"{path} may need {human_size(recipe.estimated_bytes)}, and its disk has {human_size(free)} free. "
                     "Choose another store.path."
@@ -187,7 +187,11 @@ class Cache:
         except Exception as error:  # Each library has a type of its own for a full disk.
             raise InputError(
                 f"Could not write {recipe.description} to {writing_in.parent} ({one_line(error)}). "
-                f"If the disk or your quota is full, {cure}."
+                + (
+                    FILE_SIZE_CURE
+                    if cure_for(error) == FILE_SIZE_CURE
+                    else f"If the disk or your quota is full, {cure}."
+                )
             ) from error
         finally:
             for unfinished in (draft, writing_in):
@@ -216,11 +220,6 @@ def _claimed(destination: Path | None) -> Iterator[None]:
     finally:
         lock_file.unlink(missing_ok=True)
         lock.release()
-
-
-def _free_bytes(path: Path) -> int:
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
-    return shutil.disk_usage(existing).free
 
 
 def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:

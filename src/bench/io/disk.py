@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from bench.io.remote import is_remote, listing
+from bench.io.remote import is_remote, is_web, listing
 
 # A wheel has conf/ inside the package, and a checkout has it at the top.
 _PACKAGE = Path(__file__).parents[1]
@@ -15,6 +16,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 DIGEST_LENGTH = 16
 _REMOTE_VERSION_KEYS = ("ETag", "etag", "LastModified", "mtime", "updated")  # Each file system has some of these.
+_WEB_VERSION_KEYS = ("ETag", "Last-Modified")
 
 
 def files_under(paths: Iterable[Path]) -> Iterator[Path]:
@@ -33,8 +35,10 @@ def size_on_disk(paths: Iterable[Path]) -> int:
 
 def file_sizes(folder: Path) -> dict[str, int] | None:
     """The size of every file below a local or remote folder, by its path within it. None if some cannot be listed."""
+    if is_web(folder):
+        return None
     if is_remote(folder):
-        sizes = {name: facts.get("size") for name, facts in listing(folder).items()}
+        sizes = {name: facts["size"] for name, facts in listing(folder).items()}
     else:
         errors: list[OSError] = []
         walk = os.walk(folder, onerror=errors.append, followlinks=True)
@@ -42,8 +46,7 @@ def file_sizes(folder: Path) -> dict[str, int] | None:
         if errors:
             return None
         sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
-    known = {name: size for name, size in sizes.items() if size is not None}
-    return known if len(known) == len(sizes) else None
+    return sizes
 
 
 def stamp(paths: Sequence[Path]) -> str:
@@ -56,13 +59,19 @@ def _inventory(path: Path) -> list[tuple[str, int, object]]:
     files: list[tuple[str, int, object]] = []
     if is_remote(path):
         for name, facts in listing(path).items():
-            version = str([facts.get(key) for key in _REMOTE_VERSION_KEYS])
+            version = str([facts.get(key) for key in (_WEB_VERSION_KEYS if is_web(path) else _REMOTE_VERSION_KEYS)])
             files.append((name, facts["size"], version))
     else:
         for file in files_under([path]):
             stat = file.stat()
             files.append((str(file), stat.st_size, stat.st_mtime_ns))
     return files
+
+
+def free_bytes(path: Path) -> int:
+    """The free space on a path's disk. The path need not exist yet."""
+    existing = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+    return shutil.disk_usage(existing).free
 
 
 def flush(folder: Path) -> None:

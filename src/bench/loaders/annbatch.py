@@ -24,6 +24,7 @@ from bench.schema import Count, Positive
 # The default buffer has this many rows, or fills an eighth of the memory if that is less.
 _BUFFER_ROWS = 16_384
 _BUFFERS_IN_MEMORY = 8
+_ROW_NUMBER_BYTES = 8
 _BUFFERS_FOR_A_WORKER = 3  # The room that a worker gets when their number is chosen.
 
 
@@ -108,10 +109,11 @@ class Annbatch(Loader):
         rows = min(self.chunk_size * (self.preload_nchunks or 1), stored.shape[0])
         # CuPy rounds pinned memory up as torch does.
         buffer = pinned_size(rows * stored.row_bytes) if self.preload_to_gpu else rows * stored.row_bytes
+        numbers = _ROW_NUMBER_BYTES * self.chunk_size * (self.preload_nchunks or 1)  # However few rows there are.
         queued = QUEUED_BATCHES * workers * min(request.batch_size, rows) * stored.row_bytes
         return Footprint(
             workers=workers,
-            memory_bytes=max(1, workers) * 2 * buffer + queued,
+            memory_bytes=max(1, workers) * (2 * buffer + numbers) + queued,
             shared_bytes=queued,
             row_bytes=0 if self.preload_to_gpu else None,
         )

@@ -37,7 +37,7 @@ def add_conditions(result: Result, case: Case, selection: Selection, gpus: Seque
     conditions.job_methods = case.job_methods
     if case.job.where:
         result.dataset.n_selected = selection.n_rows
-    if warning := continuous_label_warning(selection.source):
+    if (warning := continuous_label_warning(selection.source)) and warning not in result.warnings:
         result.warnings.append(warning)
     if gpus:
         result.host["gpu"] = gpus[0]

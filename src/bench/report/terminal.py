@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bench.console import printable, show
 from bench.report.formatting import rate
 from bench.report.ranking import problems, ranking
 from bench.results.folder import CaseFolder
@@ -26,12 +27,12 @@ def print_results(cases: Mapping[CaseFolder, Result]) -> None:
     if not cases:
         return
     table = ranking(list(cases.values()))
-    print(f"\n{table.heading}\n" if table.heading else "")
+    show(f"\n{table.heading}\n" if table.heading else "")
     wrap = table.columns.index("varied") if "varied" in table.columns else None
     print_table(table.columns, table.rows, table.numbers, wrap)
     notes = table.remarks + [f"{kind} [{names}]: {text}" for kind, names, text in problems(cases)]
     if notes:
-        print("\n" + "\n".join(notes))
+        show("\n" + "\n".join(notes))
 
 
 def print_table(
@@ -45,7 +46,7 @@ def print_table(
     for index, name in enumerate(columns):
         table.add_column(name, justify="right" if index in numbers else "left", overflow="fold", no_wrap=index != wrap)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(markup=False, highlight=False, emoji=False)
     full_width = console.measure(table, options=console.options.update_width(_UNLIMITED_WIDTH)).maximum
     least_width = full_width

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,7 +74,7 @@ class CaseFolder:
         write_atomically(self.path / "job_id", job_id)
 
     def add_to_log(self, text: str) -> None:
-        with self.log.open("a", encoding="utf-8") as log:
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as log:  # A full disk must not hide the cause.
             log.write(redact(text))
 
     def trial_arrays(self, trial: int) -> Path:
@@ -99,6 +99,12 @@ class CaseFolder:
         shutil.rmtree(self.path / ARTIFACTS, ignore_errors=True)
         for stale in (self.path / RESULT, self.path / "job_id", *self.path.glob("trial-*.npz")):
             stale.unlink(missing_ok=True)
+
+    def reopen(self) -> None:
+        """Take back a result that is not ok, for a job that has been requeued. Its trials stay."""
+        if self.ended and (result := self.read()).status in ("failed", "timeout") and not result.collected:
+            self.save_progress(result.model_copy(update={"state": "running", "status": None, "reason": None}))
+            (self.path / RESULT).unlink(missing_ok=True)
 
     def save_progress(self, result: Result) -> None:
         self._write(PENDING, result)

@@ -18,7 +18,7 @@ OF_THE_CAMPAIGN = (
     "lamin.project",
     "lamin.key",
 )
-_OF_THE_JOB = ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition")
+_OF_THE_JOB = ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition", "prepare_qos")
 INCIDENTAL = frozenset([*OF_THE_CAMPAIGN, "data_dir", "timeout_seconds", *(f"hardware.{key}" for key in _OF_THE_JOB)])
 
 

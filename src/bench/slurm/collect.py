@@ -13,21 +13,20 @@ from bench.results.folder import SCRATCH, CaseFolder, find_cases
 from bench.results.schema import Result
 from bench.slurm import commands
 from bench.slurm.commands import Queue
-from bench.slurm.job_state import how_it_ended, is_alive
+from bench.slurm.job_state import LOGS, cluster_of, how_it_ended, is_alive
 
-LOGS = ".submitit"
 _MOST_SILENT_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15
 # A job that is pending for one of these reasons waits only for the campaign itself.
 _ORDINARY_WAITS = frozenset({"None", "Dependency", "JobArrayTaskLimit", "BeginTime"})
 
 
-def watch_queue() -> Iterator[Queue]:
+def watch_queue(root: Path, job_ids: Sequence[str]) -> Iterator[Queue]:
     """Yield the queue again and again, ever less often. A controller that restarts is waited for, but not for ever."""
     started = last_answer = time.monotonic()
     while True:
         try:
-            queue = commands.queue()
+            queue = commands.queue(cluster_of(root), job_ids)
         except commands.SlurmUnreachable:
             if time.monotonic() - last_answer > _MOST_SILENT_SECONDS:
                 raise
@@ -38,11 +37,15 @@ def watch_queue() -> Iterator[Queue]:
         time.sleep(min(1 + minutes_waited, _LONGEST_POLL_SECONDS))
 
 
-def follow(folders: Sequence[CaseFolder]) -> Iterator[CaseFolder]:
+def job_ids_of(folders: Sequence[CaseFolder]) -> list[str]:
+    return [job_id for folder in folders if (job_id := folder.job_id)]
+
+
+def follow(root: Path, folders: Sequence[CaseFolder]) -> Iterator[CaseFolder]:
     """Wait for these cases' jobs, and yield each case once it is collected."""
     waiting = list(folders)
     reasons_told = set(_ORDINARY_WAITS)
-    queues = watch_queue()
+    queues = watch_queue(root, job_ids_of(folders))
     while waiting:
         queue = next(queues)
         for folder in collect_ended(waiting, queue):

@@ -1,4 +1,4 @@
-"""SLURM's command line. Nothing here needs accounting."""
+"""SLURM's command line. Nothing here needs accounting. A `cluster` of None is the one that this machine is in."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bench.host import UNDECLARED_MEMORY_MB
+
 
 class SlurmUnreachable(Exception):
     """The message is the reason, without a full stop."""
@@ -14,10 +16,10 @@ class SlurmUnreachable(Exception):
 
 @dataclass(frozen=True)
 class Partition:
-    """The most that any of its nodes has, and its time limit if it has one."""
+    """The most that any of its nodes has, and its time limit. None stands for what SLURM does not limit."""
 
     cpus: int
-    memory_mb: int
+    memory_mb: int | None
     minutes: int | None
 
 
@@ -29,10 +31,10 @@ class QueueEntry(NamedTuple):
 type Queue = dict[str, QueueEntry]  # By job id.
 
 
-def partition(name: str | None) -> Partition | None:
+def partition(name: str | None, cluster: str | None) -> Partition | None:
     """The named partitions, separated by commas, or the default one. None if SLURM does not know them."""
     nodes = []
-    for line in _run("sinfo", "-h", "-N", "-o", "%P|%c|%m|%l"):
+    for line in _run(cluster, "sinfo", "-h", "-N", "-o", "%P|%c|%m|%l"):
         label, cpus, memory_mb, time_limit = line.split("|")
         is_wanted = label.rstrip("*") in name.split(",") if name else label.endswith("*")  # A star marks the default.
         if is_wanted:
@@ -40,40 +42,56 @@ def partition(name: str | None) -> Partition | None:
     if not nodes:
         return None
     limits = [node.minutes for node in nodes if node.minutes is not None]
+    most_mb = max(node.memory_mb or 0 for node in nodes)
     return Partition(
         cpus=max(node.cpus for node in nodes),
-        memory_mb=max(node.memory_mb for node in nodes),
+        memory_mb=None if most_mb <= UNDECLARED_MEMORY_MB else most_mb,
         minutes=max(limits) if len(limits) == len(nodes) else None,
     )
 
 
-def partition_names() -> list[str]:
-    return sorted({line.rstrip("*") for line in _run("sinfo", "-h", "-o", "%P")})
+def partition_names(cluster: str | None) -> list[str]:
+    return sorted({line.rstrip("*") for line in _run(cluster, "sinfo", "-h", "-o", "%P")})
 
 
-def queue() -> Queue:
-    """This user's jobs. SLURM keeps those that have ended for about five minutes."""
+def queue(cluster: str | None, expected: Sequence[str] = ()) -> Queue:
+    """This user's jobs, and what accounting knows of those among `expected` that squeue does not list.
+
+    squeue forgets a job about five minutes after its end, and a site may hide live ones from it.
+    """
     jobs = {}
-    for line in _run("squeue", "-h", "-a", "-r", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r"):
+    for line in _run(cluster, "squeue", "-h", "-a", "-r", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r"):
         job_id, state, reason = line.split("|", 2)
         jobs[job_id] = QueueEntry(state, reason)
-    return jobs
+    return jobs | _accounted(cluster, [job_id for job_id in expected if job_id not in jobs])
 
 
-def accounted_state(job_id: str) -> str | None:
+def _accounted(cluster: str | None, job_ids: Sequence[str]) -> Queue:
+    """Nothing, on a cluster without accounting. An array's tasks that have not begun share a line, as in 7_[2-9]."""
+    arrays = ",".join(sorted(set(map(array_of, job_ids))))
     try:
-        lines = _run("sacct", "-n", "-X", "-P", "-j", job_id, "-o", "State")
+        lines = _run(cluster, "sacct", "-n", "-X", "-P", "-j", arrays, "-o", "JobID,State") if job_ids else []
     except SlurmUnreachable:
-        return None
-    return lines[0].split()[0] if lines else None
+        return {}
+    states = {}
+    for line in lines:
+        job_id, state = line.split("|")
+        states[array_of(job_id) if "[" in job_id else job_id] = state.partition(" ")[0]  # As in "CANCELLED by 1000".
+    found = {job_id: states.get(job_id) or states.get(array_of(job_id)) for job_id in job_ids}
+    return {job_id: QueueEntry(state, "only sacct lists it") for job_id, state in found.items() if state}
 
 
-def cancel(job_ids: Sequence[str]) -> None:
+def array_of(job_id: str) -> str:
+    return job_id.partition("_")[0]
+
+
+def cancel(cluster: str | None, job_ids: Sequence[str]) -> None:
     if job_ids:
-        _run("scancel", "--quiet", *job_ids)
+        _run(cluster, "scancel", "--quiet", *job_ids)
 
 
-def _run(*command: str) -> list[str]:
+def _run(cluster: str | None, program: str, *arguments: str) -> list[str]:
+    command = [program, *([f"--clusters={cluster}"] if cluster else []), *arguments]
     # A user's SQUEUE_PARTITION or SINFO_FORMAT would change what these print.
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
@@ -86,7 +104,7 @@ def _run(*command: str) -> list[str]:
         raise SlurmUnreachable(f"{command[0]} did not answer") from None
     except subprocess.CalledProcessError as error:
         raise SlurmUnreachable((error.stderr.strip().splitlines() or [f"{command[0]} failed"])[-1]) from None
-    return [line.strip() for line in done.stdout.splitlines() if line.strip()]
+    return [line.strip() for line in done.stdout.splitlines() if line.strip() and not line.startswith("CLUSTER: ")]
 
 
 def _minutes(limit: str) -> int | None:

@@ -1,13 +1,17 @@
 """Whether a job is still alive, and if not, what became of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.contracts import InputError
+from bench.io.disk import write_atomically
 from bench.results.schema import Status
 from bench.slurm import commands
 from bench.slurm.commands import Queue
 
+LOGS = ".submitit"
+_CLUSTER = "cluster"
 _CAUSES: dict[str, tuple[Status, str]] = {
     "CANCELLED": ("failed", "was cancelled."),
     "TIMEOUT": ("timeout", "reached its time limit. Raise hardware.timeout_min."),
@@ -39,9 +43,20 @@ class Ending:
     by_scheduler: bool
 
 
-def ask_queue() -> Queue:
+def cluster_of(root: Path) -> str | None:
+    """The cluster to which the campaign in this folder submitted, if it named one."""
+    file = root / LOGS / _CLUSTER
+    return (file.read_text() or None) if file.exists() else None
+
+
+def record_cluster(root: Path, cluster: str | None) -> None:
+    (root / LOGS).mkdir(exist_ok=True)
+    write_atomically(root / LOGS / _CLUSTER, cluster or "")
+
+
+def ask_queue(root: Path, job_ids: Sequence[str]) -> Queue:
     try:
-        return commands.queue()
+        return commands.queue(cluster_of(root), job_ids)
     except commands.SlurmUnreachable as error:
         raise InputError(f"Cannot ask SLURM about this campaign's jobs: {error}.") from None
 
@@ -51,11 +66,10 @@ def is_alive(job_id: str, queue: Queue) -> bool:
 
 
 def how_it_ended(job_id: str, queue: Queue, logs: Path) -> Ending:
-    """For a job that is not ok. The queue is asked first, then accounting, and then the job's log."""
+    """For a job that is not ok. If SLURM no longer knows it, its log is read."""
     text = "".join(file.read_text(errors="replace")[-_LOG_TAIL:] for file in sorted(logs.glob("*_log.*"))).strip()
-    state = queue[job_id].state if job_id in queue else commands.accounted_state(job_id)
-    if state is None:
-        state = next((logged for phrase, logged in _IN_LOG.items() if phrase in text), None)
+    logged = next((state for phrase, state in _IN_LOG.items() if phrase in text), None)
+    state = queue[job_id].state if job_id in queue else logged
     if state in _CAUSES:
         status, cause = _CAUSES[state]
         return Ending(status, f"SLURM job {job_id} {cause}", by_scheduler=True)

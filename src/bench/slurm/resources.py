@@ -8,7 +8,7 @@ from bench.contracts import InputError
 from bench.host import Limits
 from bench.plan import PlannedCase, Resources, bytes_to_write
 from bench.schema import suggest
-from bench.slurm import commands
+from bench.slurm import commands, sbatch
 
 _CPUS_PER_RANK = 8
 _HARNESS_BYTES = 2 * 10**9  # For each task: the watching process, the fork server and the audit.
@@ -16,17 +16,18 @@ _MOST_CACHED_BYTES = 32 * 10**9
 _SLOW_SAMPLES_PER_SEC = 500
 _SLOW_BYTES_PER_SEC = 20 * 10**6
 _STARTUP_SECONDS = 300
-_LEAST_FOR_PREPARING = Resources(cpus=4, mem_gb=8, minutes=15)
-_UNKNOWN = commands.Partition(cpus=2**10, memory_mb=2**22, minutes=None)  # For a dry run where there is no SLURM.
+_PREPARING_CPUS, _LEAST_PREPARING_GB, _LEAST_PREPARING_MINUTES = 4, 8, 15
+_UNKNOWN_MB = 2**22
+_UNKNOWN = commands.Partition(cpus=2**10, memory_mb=_UNKNOWN_MB, minutes=None)  # For a dry run where there is no SLURM.
 
 
 def for_case(planned: PlannedCase) -> Resources:
     """Raises `Unsupported` if the case cannot run on the partition's nodes."""
     case, hardware, name = planned.case, planned.case.hardware, planned.result.name
-    partition = _partition(hardware.partition, dry_run=case.settings.dry_run)
+    partition = _partition(sbatch.partition(planned), sbatch.cluster(planned), dry_run=case.settings.dry_run)
     tasks = hardware.ranks_per_node
     most_cpus = partition.cpus // tasks
-    most_gb = max(1, partition.memory_mb // 1024)
+    most_gb = _most_gb(partition)
     _check("cpus", hardware.cpus or 1, most_cpus)
     _check("mem_gb", hardware.mem_gb, most_gb)
     _check("timeout_min", hardware.timeout_min, partition.minutes)
@@ -57,21 +58,26 @@ def for_case(planned: PlannedCase) -> Resources:
         seconds += store_bytes / _SLOW_BYTES_PER_SEC
     return Resources(
         cpus=cpus,
-        mem_gb=hardware.mem_gb or min(math.ceil(memory / 2**30), most_gb),
+        mem_gb=partition.memory_mb and (hardware.mem_gb or min(math.ceil(memory / 2**30), most_gb)),
         minutes=hardware.timeout_min or _within(partition, seconds),
     )
 
 
 def for_preparing(cases: list[PlannedCase]) -> Resources:
     """At least the memory and time that the user set for measuring, as far as the partition allows."""
-    hardware, least = cases[0].case.hardware, _LEAST_FOR_PREPARING
-    partition = _partition(hardware.prepare_partition or hardware.partition, dry_run=cases[0].case.settings.dry_run)
-    seconds = 60 * least.minutes + 2 * bytes_to_write(cases) / _SLOW_BYTES_PER_SEC
+    first, hardware = cases[0], cases[0].case.hardware
+    name = hardware.prepare_partition or sbatch.partition(first)
+    partition = _partition(name, sbatch.cluster(first), dry_run=first.case.settings.dry_run)
+    seconds = 60 * _LEAST_PREPARING_MINUTES + 2 * bytes_to_write(cases) / _SLOW_BYTES_PER_SEC
     return Resources(
-        cpus=min(least.cpus, partition.cpus),
-        mem_gb=min(max(least.mem_gb, hardware.mem_gb or 0), max(1, partition.memory_mb // 1024)),
+        cpus=min(_PREPARING_CPUS, partition.cpus),
+        mem_gb=partition.memory_mb and min(max(_LEAST_PREPARING_GB, hardware.mem_gb or 0), _most_gb(partition)),
         minutes=_within(partition, max(seconds, 60 * (hardware.timeout_min or 0))),
     )
+
+
+def _most_gb(partition: commands.Partition) -> int:
+    return max(1, (partition.memory_mb or _UNKNOWN_MB) // 1024)
 
 
 def _within(partition: commands.Partition, seconds: float) -> int:
@@ -89,11 +95,11 @@ def _check(key: str, asked: int | None, most: int | None) -> None:
 
 
 @functools.cache
-def _partition(name: str | None, *, dry_run: bool) -> commands.Partition:
+def _partition(name: str | None, cluster: str | None, *, dry_run: bool) -> commands.Partition:
     try:
-        found = commands.partition(name)
+        found = commands.partition(name, cluster)
         if found is None and name and not dry_run:
-            raise InputError(f"SLURM has no partition {name}. {suggest(name, commands.partition_names())}")
+            raise InputError(f"SLURM has no partition {name}. {suggest(name, commands.partition_names(cluster))}")
     except commands.SlurmUnreachable as error:
         if not dry_run:
             raise InputError(f"Cannot reach SLURM: {error}. Submit from a login node, or add dry_run=true.") from None

@@ -4,6 +4,7 @@ It submits through submitit itself, because hydra-submitit-launcher's `launch` h
 its jobs end, and hangs if a job dies on a cluster without accounting.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +21,19 @@ from bench.plan import Plan, PlannedCase, Resources
 from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder
 from bench.runner import Runner
-from bench.slurm import collect, commands, resources, sbatch
-from bench.slurm.job_state import ask_queue, how_it_ended, is_alive
+from bench.slurm import collect, commands, resources, sbatch, variables
+from bench.slurm.commands import array_of
+from bench.slurm.job_state import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
 
 type Job = Callable[[], Any]  # It is pickled, and called on a compute node.
 type StoresAndWaiters = Sequence[tuple[PlannedCase, Sequence[CaseFolder]]]
 
 _MOST_IN_AN_ARRAY = 1000  # SLURM's default MaxArraySize.
+_TOO_MANY = re.compile(r"MaxSubmit|GrpSubmit|Invalid job array specification")  # In sbatch's refusal.
+
+
+class _TooManyJobs(InputError):
+    """SLURM limits how many jobs a user may have in the queue, or an array may hold."""
 
 
 class SlurmRunner(Runner):
@@ -38,11 +45,18 @@ class SlurmRunner(Runner):
         self._measuring_job = measuring_job
         self._preparing_job = preparing_job
         self._submitted: list[str] = []
+        self._unsubmitted: list[tuple[list[PlannedCase], Resources]] = []
 
     def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
+        if len(set(map(sbatch.cluster, cases))) > 1:
+            raise InputError("A campaign's jobs wait for each other, so they must go to one cluster. Name only one.")
+        if cases:
+            variables.warn_of_ignored(sbatch.for_measuring(cases[0], Resources(1, 1, 1)))
         checked = []
         for planned in cases:
             sbatch.check_launcher_settings(planned)
+            for options in (sbatch.for_measuring, sbatch.for_preparing):
+                sbatch.check_text(options(planned, Resources(1, 1, 1)), Path())
             try:
                 checked.append(replace(planned, resources=resources.for_case(planned)))
             except Unsupported as refusal:
@@ -65,44 +79,42 @@ class SlurmRunner(Runner):
         if plan.settings.detach:
             return None
         try:
-            for queue in collect.watch_queue():
+            for queue in collect.watch_queue(plan.root, [job.job_id]):
                 if not is_alive(job.job_id, queue):
                     break
         except KeyboardInterrupt:
-            commands.cancel([job.job_id])
+            commands.cancel(cluster_of(plan.root), [job.job_id])
             raise
         if job.paths.result_pickle.exists():
             return job.result()
-        return how_it_ended(job.job_id, ask_queue(), job.paths.folder).reason
+        return how_it_ended(job.job_id, ask_queue(plan.root, [job.job_id]), job.paths.folder).reason
 
     def start(self, plan: Plan) -> None:
-        self._submitted = []
-        with ctrl_c_held_back():  # So that no job is submitted whose id is not known.
-            if plan.to_prepare("slurm"):
+        self._submitted, self._unsubmitted = [], list(_arrays(plan))
+        if plan.to_prepare("slurm"):
+            with ctrl_c_held_back():  # So that no job is submitted whose id is not known.
                 job = self._submit_preparing(plan, waiting=plan.to_run("slurm"))
-                say(f"Submitted job {job.job_id}, which prepares the data.")
-            for cases, asked in _arrays(plan):
-                calls = [self._measuring_job(plan, planned) for planned in cases]
-                jobs = self._submit(plan, sbatch.for_measuring(cases[0], asked), calls)
-                for planned, job in zip(cases, jobs, strict=True):
-                    plan.folder(planned).record_job(job.job_id)
-                size = f"{asked.cpus} CPUs, {asked.mem_gb} GB, {asked.minutes} min"
-                say(f"Submitted job {self._submitted[-1]} for {len(cases)} of the cases ({size}).")
+            say(f"Submitted job {job.job_id}, which prepares the data.")
+        if self._submit_what_fits(plan):
+            count = sum(len(cases) for cases, _ in self._unsubmitted)
+            later = "Repeat this with resume=true later" if plan.settings.detach else "They follow as room is made"
+            say(f"SLURM takes no more jobs for now, so {count} of the cases are not submitted. {later}.")
 
     def finish(self, plan: Plan) -> Iterator[CaseFolder]:
         """This also waits for the jobs that an earlier command submitted. With `detach` it waits for none."""
         if plan.settings.detach:
             return
-        folders = [folder for folder in map(plan.folder, plan.cases) if folder.job_id and not folder.read().collected]
-        for position, folder in enumerate(collect.follow(folders), 1):
-            result = folder.read()
-            say(f"[{position}/{len(folders)}] {result.name} (job {result.job_id}) {outcome(result)}")
-            yield folder
+        count, position = len(_uncollected(plan)) + sum(len(cases) for cases, _ in self._unsubmitted), 0
+        while position < count and (folders := _uncollected(plan) or self._submit_next(plan)):
+            for folder in collect.follow(plan.root, folders):
+                result, position = folder.read(), position + 1
+                say(f"[{position}/{count}] {result.name} (job {result.job_id}) {outcome(result)}")
+                yield folder
 
     def cancel(self, plan: Plan) -> None:
         unfinished = [folder for folder in map(plan.folder, plan.cases) if not folder.ended]
         if jobs := [*self._submitted, *(folder.job_id for folder in unfinished if folder.job_id)]:
-            commands.cancel(jobs)
+            commands.cancel(cluster_of(plan.root), jobs)
             say("\nCancelled the campaign's jobs.")
 
     def _submit_preparing(self, plan: Plan, waiting: Sequence[PlannedCase]) -> submitit.Job[str | None]:
@@ -113,21 +125,66 @@ class SlurmRunner(Runner):
         [job] = self._submit(plan, _preparing_options(plan), [self._preparing_job(stores)])
         return job
 
+    def _submit_what_fits(self, plan: Plan) -> _TooManyJobs | None:
+        """Submit arrays, and halve one that is too large. Returns SLURM's refusal if not even one more case fits."""
+        while self._unsubmitted:
+            cases, asked = self._unsubmitted[0]
+            try:
+                with ctrl_c_held_back():
+                    calls = [self._measuring_job(plan, planned) for planned in cases]
+                    jobs = self._submit(plan, sbatch.for_measuring(cases[0], asked), calls)
+                    for planned, job in zip(cases, jobs, strict=True):
+                        plan.folder(planned).record_job(job.job_id)
+            except _TooManyJobs as refusal:
+                if not (half := len(cases) // 2):
+                    return refusal
+                self._unsubmitted[:1] = (cases[:half], asked), (cases[half:], asked)
+                continue
+            del self._unsubmitted[0]
+            memory = f"{asked.mem_gb} GB, " if asked.mem_gb else ""
+            size = f"{asked.cpus} CPUs, {memory}{asked.minutes} min"
+            say(f"Submitted job {self._submitted[-1]} for {len(cases)} of the cases ({size}).")
+        return None
+
+    def _submit_next(self, plan: Plan) -> list[CaseFolder]:
+        """Submit more cases as soon as SLURM takes any, and return them. Only this user's other jobs are waited for."""
+        queues = collect.watch_queue(plan.root, [])
+        while self._unsubmitted:
+            queue = next(queues)
+            refusal = self._submit_what_fits(plan)
+            if folders := _uncollected(plan):
+                return folders
+            if refusal and not any(is_alive(job_id, queue) for job_id in queue):
+                raise refusal
+        return []
+
     def _submit(self, plan: Plan, options: sbatch.Options, calls: Sequence[Job]) -> list[submitit.Job[Any]]:
-        if after := self._submitted[-1:] or sorted(set(map(_array_of, plan.live_jobs))):
-            extra = options["additional_parameters"]
+        extra = options["additional_parameters"]
+        if plan.live_jobs and extra.get("clusters") != cluster_of(plan.root):
+            raise InputError("This campaign still has jobs on another cluster. Wait for them, or resume it there.")
+        if after := self._submitted[-1:] or sorted(set(map(array_of, plan.live_jobs))):
             ours = ":".join(["afterany", *after])
             extra["dependency"] = f"{extra['dependency']},{ours}" if extra.get("dependency") else ours
+        sbatch.check_text(options, _logs(plan))
+        record_cluster(plan.root, extra.get("clusters"))
         executor = submitit.SlurmExecutor(_logs(plan))
         executor.update_parameters(**options)
         try:
-            jobs = executor.submit_array(calls)
+            with variables.options_hold(options):
+                jobs = executor.submit_array(calls)
         except FailedJobError as error:
-            raise InputError(
-                f"SLURM refused the job: {' '.join(str(error).split())} Check the settings under hardware."
-            ) from None
-        self._submitted.append(_array_of(jobs[0].job_id))
+            refusal = f"SLURM refused the job: {' '.join(str(error).split())}"
+            if _TOO_MANY.search(refusal):
+                raise _TooManyJobs(f"{refusal} Try again when fewer jobs are queued.") from None
+            if options["job_name"] == "bench-prepare":
+                raise InputError(f"{refusal} Check hardware.prepare_partition and hardware.prepare_qos.") from None
+            raise InputError(f"{refusal} Check the settings under hardware.") from None
+        self._submitted.append(array_of(jobs[0].job_id))
         return jobs
+
+
+def _uncollected(plan: Plan) -> list[CaseFolder]:
+    return [folder for folder in map(plan.folder, plan.cases) if folder.job_id and not folder.read().collected]
 
 
 def _arrays(plan: Plan) -> Iterator[tuple[list[PlannedCase], Resources]]:
@@ -140,7 +197,7 @@ def _arrays(plan: Plan) -> Iterator[tuple[list[PlannedCase], Resources]]:
     for needs in groups.values():
         most = Resources(
             cpus=max(need.cpus for need in needs.values()),
-            mem_gb=max(need.mem_gb for need in needs.values()),
+            mem_gb=max(need.mem_gb or 0 for need in needs.values()) or None,
             minutes=max(need.minutes for need in needs.values()),
         )
         cases = list(needs)
@@ -158,9 +215,5 @@ def _missing_store(planned: PlannedCase) -> str | None:
     return missing[-1].name if missing else None
 
 
-def _array_of(job_id: str) -> str:
-    return job_id.partition("_")[0]
-
-
 def _logs(plan: Plan) -> Path:
-    return plan.root / collect.LOGS / "%j"
+    return plan.root / LOGS / "%j"

@@ -11,14 +11,18 @@ from submitit.slurm.slurm import _make_sbatch_string
 from bench.contracts import InputError
 from bench.plan import PlannedCase, Resources
 from bench.schema import suggest
+from bench.slurm.variables import default_for
 
 type Options = dict[str, Any]
 
 _SETUP = (
     "unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_MEM_PER_CPU",  # Inherited inside an allocation.
-    "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK SLURM_KILL_BAD_EXIT=1",
+    "export SLURM_KILL_BAD_EXIT=1 SLURM_EXPORT_ENV=ALL",
+    # srun 22.05 does not inherit this. With cpus_per_gpu there is none.
+    'if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi',
 )
 _SET_BY_THE_CAMPAIGN = ("submitit_folder", "max_num_timeout", "signal_delay_s", "tasks_per_node", "nodes")
+_FOR_THE_GPU_JOB = ("gres", "gpu", "constraint", "cpus-per", "mem", "ntasks")  # The starts of options' names.
 # From the names under `hydra.launcher` to sbatch's.
 _RENAMED = {"name": "job_name", "timeout_min": "time", "mem_gb": "mem", "tasks_per_node": "ntasks_per_node"}
 
@@ -35,15 +39,37 @@ def check_launcher_settings(planned: PlannedCase) -> None:
             raise InputError(f"There is no setting hydra.launcher.{key}. {suggest(key, known)}")
 
 
+def check_text(options: Options, logs: Path) -> None:
+    """Each option is a comment in a shell script, so a line break in one would start a command."""
+    flat = {**options, **options["additional_parameters"], "output": logs}
+    for key, value in flat.items():
+        if key not in ("setup", "teardown", "additional_parameters") and not f"{key}{value}".isprintable():
+            raise InputError(f"sbatch's option {key!r} would be {str(value)!r}. Take the control character out of it.")
+
+
+def cluster(planned: PlannedCase) -> str | None:
+    """The cluster that the user named, if any."""
+    extra = planned.launcher_settings.get("additional_parameters", {})
+    name = extra.get("clusters") or extra.get("cluster") or default_for("clusters")
+    if name and ("," in str(name) or name == "all"):
+        raise InputError(f"clusters={name} names several, and a campaign's jobs wait for each other. Name one.")
+    return str(name) if name else None
+
+
+def partition(planned: PlannedCase) -> str | None:
+    given: str | None = planned.launcher_settings.get("partition")
+    return given or planned.case.hardware.partition or default_for("partition")
+
+
 def for_measuring(planned: PlannedCase, resources: Resources) -> Options:
     """From `hardware`. What the user set under `hydra.launcher` goes on top."""
     hardware, given = planned.case.hardware, planned.launcher_settings
     options = {
         "name": "bench",
-        "partition": hardware.partition,
-        "account": hardware.account,
-        "qos": hardware.qos,
-        "constraint": hardware.constraint,
+        "partition": partition(planned),
+        "account": hardware.account or default_for("account"),
+        "qos": hardware.qos or default_for("qos"),
+        "constraint": hardware.constraint or default_for("constraint"),
         "nodes": hardware.nodes,
         "tasks_per_node": hardware.ranks_per_node,
         "cpus_per_task": None if "cpus_per_gpu" in given else resources.cpus,
@@ -58,6 +84,9 @@ def for_measuring(planned: PlannedCase, resources: Resources) -> Options:
         # submitit would have the job signalled, and ended, two minutes before its time. URG does nothing.
         "additional_parameters": {"signal": "URG@1", **given.get("additional_parameters", {})},
     }
+    if name := cluster(planned):
+        options["additional_parameters"].pop("cluster", None)
+        options["additional_parameters"]["clusters"] = name
     if options["mem_gb"]:
         options["mem_gb"] = f"{options['mem_gb']}G"
     return {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
@@ -65,17 +94,24 @@ def for_measuring(planned: PlannedCase, resources: Resources) -> Options:
 
 def for_preparing(planned: PlannedCase, resources: Resources) -> Options:
     """One task without a GPU, under the same account as the case."""
-    measuring = for_measuring(planned, resources)
-    shared = ("account", "qos", "partition", "setup", "stderr_to_stdout", "additional_parameters")
-    options = {key: measuring[key] for key in shared if key in measuring}
-    if partition := planned.case.hardware.prepare_partition:
-        options["partition"] = partition
-    return options | {
-        "job_name": "bench-prepare",
-        "cpus_per_task": resources.cpus,
-        "mem": f"{resources.mem_gb}G",
-        "time": resources.minutes,
+    hardware, measuring = planned.case.hardware, for_measuring(planned, resources)
+    extra = {
+        key: value
+        for key, value in measuring["additional_parameters"].items()
+        if not key.replace("_", "-").startswith(_FOR_THE_GPU_JOB)
     }
+    # A QOS goes with its partition, and one for GPUs may refuse a job that has none.
+    measuring_qos = extra.pop("qos", measuring.get("qos"))
+    options = {key: measuring.get(key) for key in ("account", "setup", "stderr_to_stdout")} | {
+        "job_name": "bench-prepare",
+        "partition": hardware.prepare_partition or measuring.get("partition"),
+        "qos": hardware.prepare_qos or (None if hardware.prepare_partition else measuring_qos),
+        "cpus_per_task": resources.cpus,
+        "mem": resources.mem_gb and f"{resources.mem_gb}G",
+        "time": resources.minutes,
+        "additional_parameters": extra,
+    }
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def script(options: Options, logs: Path, n_cases: int = 1) -> str:

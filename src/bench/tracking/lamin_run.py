@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from bench.console import warn
+from bench.console import show, warn
 from bench.contracts import InputError
 from bench.io.lamin import connected, find_collection
 from bench.redact import redact
@@ -29,7 +29,7 @@ def track_in_lamin(cases: Mapping[CaseFolder, Result]) -> None:
         warn(f"{redact(str(error))}\nThe results are safe: `bench sync` adds them later.")
         return
     if uid:
-        print(f"LaminDB: run {uid}")
+        show(f"LaminDB: run {uid}")
 
 
 def _record(cases: Mapping[CaseFolder, Result]) -> str | None:

@@ -5,7 +5,9 @@ import math
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from mlflow import MlflowClient
@@ -14,40 +16,66 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run
 from bench.results.folder import ARTIFACTS, RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
 
+_LACKS_FILES = "lacks_files"  # A run has this tag until its artifacts are logged.
+_REPLACED = "replaced"
 _MOST_POINTS = 300  # In one series of the monitor's readings, over all trials.
 _SECONDS_BETWEEN_TRIALS = 0.1
 _RUN_STATUS = {"ok": "FINISHED", "skipped": "KILLED"}  # Any other status is FAILED.
 
 # Longer text is cut to these lengths, which MLflow accepts.
 _LONGEST_NAME = 250
+_ROOM_FOR_A_SUFFIX = 10
 _LONGEST_TAG = 5000
 _LONGEST_PARAM = 6000
 
 
-def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, result: Result) -> bool:
-    """Log the result unless it is there already, and return whether it was new.
+class LeftOut(Protocol):
+    """Around a step that may fail without costing the rest. `is_missed` says that it is then worth another try."""
+
+    def __call__(self, what: str, *, is_missed: bool) -> AbstractContextManager[None]: ...
+
+
+def log_once(client: MlflowClient, experiment_id: str, folder: CaseFolder, result: Result, left_out: LeftOut) -> bool:
+    """Log what MLflow lacks of the result, and return whether its run is new.
 
     It replaces the run of an earlier attempt at the same case, or one that was left half written.
     """
     earlier = _runs_of(client, experiment_id, result)
-    if any(run.data.tags.get("result_id") == result.id for run in earlier):
-        return False
+    whole = next((run for run in earlier if run.data.tags.get("result_id") == result.id), None)
     for run in earlier:
-        client.delete_run(run.info.run_id)
+        if run is not whole:
+            _retire(client, run, left_out)
+    run_id = whole.info.run_id if whole else _log_figures(client, experiment_id, folder, result)
+    if whole is None or _LACKS_FILES in whole.data.tags:
+        with left_out("a run's files", is_missed=True):
+            client.log_dict(run_id, result.config, "config.yaml")
+            client.log_artifact(run_id, str(folder.path / RESULT))
+            if (folder.path / ARTIFACTS).is_dir():
+                client.log_artifacts(run_id, str(folder.path / ARTIFACTS), ARTIFACTS)
+            client.delete_tag(run_id, _LACKS_FILES)
+    return whole is None
 
+
+def _log_figures(client: MlflowClient, experiment_id: str, folder: CaseFolder, result: Result) -> str:
+    """Make a run with all that goes into MLflow's database, and return its id."""
     started_ms = round(1000 * (result.started or time.time()))
     ended_ms = round(1000 * (result.ended or time.time()))
-    run_id = client.create_run(experiment_id, started_ms, _tags(result), result.name[:_LONGEST_NAME]).info.run_id
+    tags = _tags(result) | {_LACKS_FILES: "true"}
+    run_id: str = client.create_run(experiment_id, started_ms, tags, result.name[:_LONGEST_NAME]).info.run_id
     metrics = [*_metrics(result, ended_ms), *_series(folder, result, started_ms)]
     client.log_batch(run_id, metrics=metrics, params=_params(result))
     client.log_inputs(run_id, [_dataset_input(result)])
-    client.log_dict(run_id, result.config, "config.yaml")
-    client.log_artifact(run_id, str(folder.path / RESULT))
-    if (folder.path / ARTIFACTS).is_dir():
-        client.log_artifacts(run_id, str(folder.path / ARTIFACTS), ARTIFACTS)
     client.set_terminated(run_id, _RUN_STATUS.get(result.outcome, "FAILED"), ended_ms)
     client.set_tag(run_id, "result_id", result.id)  # Last, so that it marks the run as whole.
-    return True
+    return run_id
+
+
+def _retire(client: MlflowClient, run: Run, left_out: LeftOut) -> None:
+    """Delete a run, or for a user who may not, mark it so that it no longer counts."""
+    with left_out("the removal of a replaced run, which gets the tag status=replaced instead", is_missed=False):
+        client.delete_run(run.info.run_id)
+        return
+    client.set_tag(run.info.run_id, "status", _REPLACED)
 
 
 def attach(client: MlflowClient, experiment_id: str, result: Result, files: Sequence[Path]) -> None:
@@ -60,7 +88,7 @@ def attach(client: MlflowClient, experiment_id: str, result: Result, files: Sequ
 
 def _runs_of(client: MlflowClient, experiment_id: str, result: Result) -> list[Run]:
     query = f"tags.campaign = '{_key(result.campaign)}' and tags.case_key = '{_key(result.key)}'"
-    return list(client.search_runs([experiment_id], query))
+    return [run for run in client.search_runs([experiment_id], query) if run.data.tags.get("status") != _REPLACED]
 
 
 def _tags(result: Result) -> dict[str, str]:
@@ -94,7 +122,19 @@ def _dataset_input(result: Result) -> DatasetInput:
 def _metrics(result: Result, timestamp_ms: int) -> list[Metric]:
     """The case's metrics. The rate comes first, because the comparison page draws the metric that was logged first."""
     names = sorted(result.metrics, key=lambda name: name != "samples_per_sec")
-    return [Metric(name, result.metrics[name], timestamp_ms, 0) for name in names]
+    values: dict[str, float] = {}
+    for name in names:
+        key = _metric_key(name)
+        while key in values or (key != name and key in result.metrics):
+            key += "_"
+        values[key] = result.metrics[name]
+    return [Metric(key, value, timestamp_ms, 0) for key, value in values.items()]
+
+
+def _metric_key(name: str) -> str:
+    """A loader's own metric may have any name. MLflow takes few characters, and reads the name as a path."""
+    parts = re.sub(r"[^\w./: -]", "_", name[: _LONGEST_NAME - _ROOM_FOR_A_SUFFIX]).split("/")
+    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
 def _series(folder: CaseFolder, result: Result, started_ms: int) -> Iterator[Metric]:

@@ -5,19 +5,20 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from bench.console import explained, shown, warn
+from bench.console import shown, warn
 from bench.contracts import InputError
 from bench.redact import redact
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
+from bench.tracking.problems import cause, cure
 
 _SQLITE = "sqlite:///"
 # With MLflow's own defaults, one call to a dead server takes four minutes.
@@ -54,8 +55,8 @@ def database_of(uri: str) -> Path | None:
 class Tracker:
     """Logs results to one MLflow experiment, and imports MLflow only when it is first needed.
 
-    Logging never raises. After a failure it warns once, and does nothing more until `log_all`. `n_new` counts the
-    results that it has logged and that were not there before.
+    Logging never raises. What MLflow refuses is named in a warning, and all else is still logged. If it does not answer
+    at all, nothing more is tried until `log_all`. `n_new` counts the runs that were not there before.
     """
 
     def __init__(self, uri: str | None, experiment: str) -> None:
@@ -68,11 +69,13 @@ class Tracker:
         self._client: Any = None
         self._experiment_id = ""
         self._logged: set[CaseFolder] = set()
-        self._down = self._warned = False
+        self._down = False
+        self._n_missed = 0
+        self._warned_of: set[str] = set()
 
     def connect(self) -> None:
         """Find or create the experiment. Call this early, so that the user hears of a problem while still looking."""
-        self._attempt(lambda: None)
+        self._attempt("anything", lambda: None)
 
     def log(self, folder: CaseFolder) -> None:
         """Log a case as a run, unless it is logged already."""
@@ -80,12 +83,14 @@ class Tracker:
         def act() -> None:
             from bench.tracking.mlflow_run import log_once
 
+            n_missed = self._n_missed
             with _lock(folder.path / ".mlflow.lock"):
-                self.n_new += log_once(self._client, self._experiment_id, folder, folder.read())
-            self._logged.add(folder)
+                self.n_new += log_once(self._client, self._experiment_id, folder, folder.read(), self._left_out)
+            if self._n_missed == n_missed:
+                self._logged.add(folder)
 
         if folder not in self._logged:
-            self._attempt(act)
+            self._attempt(f"the case in {shown(folder.path)}", act)
 
     def attach(self, result: Result, files: Sequence[Path]) -> None:
         """Add a campaign's report to the run of one of its cases."""
@@ -95,14 +100,14 @@ class Tracker:
 
             attach(self._client, self._experiment_id, result, files)
 
-        self._attempt(act)
+        self._attempt("the report", act)
 
     def log_all(self, folders: Sequence[CaseFolder]) -> bool:
         """Log these cases, with one more try at a server that was down. Returns whether all are now logged."""
         self._down = False
         for folder in folders:
             self.log(folder)
-        return self.is_installed and not self._down
+        return self.is_installed and not self._down and self._logged.issuperset(folders)
 
     def require(self) -> None:
         """Raise if MLflow is not installed. This is for the commands that can do nothing without it."""
@@ -129,13 +134,12 @@ class Tracker:
                 raise InputError(
                     f"{self.shown_uri} has no experiment {self.experiment}. Give --experiment, one of: {names}."
                 )
-            runs = self._client.search_runs(
-                [experiment.experiment_id], "tags.status = 'ok'", max_results=_MOST_COMPARED
-            )
+            ours = "tags.status = 'ok' and tags.campaign LIKE '%' and tags.case_key LIKE '%'"
+            runs = self._client.search_runs([experiment.experiment_id], ours, max_results=_MOST_COMPARED)
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"Cannot read {self.shown_uri}: {_cause(error)}") from None
+            raise InputError(f"Cannot read {self.shown_uri} ({cause(error)}). {cure(error)}".strip()) from None
         pages = {"Runs": _runs_page(experiment.experiment_id)}
         if runs:
             latest_campaign = runs[0].data.tags["campaign"]  # The newest run comes first.
@@ -152,11 +156,11 @@ class Tracker:
         try:
             self._open().search_experiments(max_results=1)
         except Exception as error:
-            return f"{self.shown_uri} does not answer: {redact(_cause(error))}"
+            return f"{self.shown_uri} does not answer: {redact(cause(error))}. {cure(error)}".strip()
         return f"{self.shown_uri} (reachable)"
 
-    def _attempt(self, act: Callable[[], None]) -> None:
-        """Connect and call `act`. On any failure, warn, and count MLflow as down."""
+    def _attempt(self, what: str, act: Callable[[], None]) -> None:
+        """Connect and call `act`, which logs `what`. If MLflow does not answer, warn, and count it as down."""
         if self._down or not self.is_installed:
             return
         try:
@@ -167,13 +171,32 @@ class Tracker:
             # Processes that create a database together crash, and two that log one case together log it twice.
             with _lock(lock_file):
                 self._experiment_id = self._experiment_id or self._find_experiment()
-                act()
+                with self._left_out(what, is_missed=True):
+                    act()
         except Exception as error:
             self._down = True
-            if not self._warned:
-                problem = f"Cannot log to MLflow at {self.shown_uri} ({_cause(error)})."
-                warn(redact(f"{problem} The results are safe: `bench sync` logs them later."))
-            self._warned = True
+            later = (
+                f"{cure(error)} The results are safe"
+                if cure(error)
+                else "The results are safe: `bench sync` logs them later"
+            )
+            self._warn_once("down", f"Cannot log to MLflow at {self.shown_uri} ({cause(error)}). {later}.")
+
+    @contextmanager
+    def _left_out(self, what: str, *, is_missed: bool) -> Iterator[None]:
+        """Warn of a step that fails, and go on. It raises only if MLflow no longer answers at all."""
+        try:
+            yield
+        except Exception as error:
+            self._client.get_experiment(self._experiment_id)
+            self._n_missed += is_missed
+            advice = cure(error) or "Check that its artifact store can be written, and its server's log."
+            self._warn_once(what, f"MLflow refused {what} ({cause(error)}). {advice}")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(redact(message))
 
     def _open(self) -> Any:
         """The MLflow client, which is made at the first call."""
@@ -222,10 +245,3 @@ def _comparison_page(experiment_id: str, run_ids: list[str]) -> str:
     runs = quote(json.dumps(run_ids, separators=(",", ":")))
     experiments = quote(json.dumps([experiment_id]))
     return f"#/compare-runs?runs={runs}&experiments={experiments}"
-
-
-def _cause(error: BaseException) -> str:
-    """The innermost error's message, since MLflow wraps a refused connection in three others."""
-    while not isinstance(error, InputError) and (inner := error.__cause__ or error.__context__):
-        error = inner
-    return explained(error)

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from bench.console import one_line
+from bench.console import explained
 from bench.contracts import Invalid, Unsupported
 from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
@@ -47,8 +47,9 @@ def main(spec: TrialSpec, environment: dict[str, str], parent: Connection, progr
     except Invalid as error:
         parent.send((Event.FAILED, ("invalid", str(error))))
     except BaseException as error:
-        traceback.print_exc()
-        parent.send((Event.FAILED, ("failed", one_line(error))))
+        with suppress(OSError):  # The log's disk may be full.
+            traceback.print_exc()
+        parent.send((Event.FAILED, ("failed", explained(error))))
     parent.recv()  # Until the parent ends this process group. Exiting would wait for the library's threads.
 
 

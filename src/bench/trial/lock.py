@@ -3,24 +3,46 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from bench.console import say
+from bench.contracts import InputError
+
+
+def lock_folder() -> Path:
+    folder = Path(os.environ.get("BENCH_LOCK_DIR", "/tmp"))
+    if not folder.is_dir():  # It is not created, since a folder that is not shared would lock nobody out.
+        raise InputError(f"BENCH_LOCK_DIR={folder} is not a folder. Create it, or unset the variable.")
+    return folder
 
 
 @contextmanager
 def measuring_alone() -> Iterator[None]:
-    """filelock will not do here: it opens for writing, which Linux refuses for another user's file in /tmp."""
     job = os.environ.get("SLURM_JOB_ID")
-    path = Path(os.environ.get("BENCH_LOCK_DIR", "/tmp"), f"loaderbench-{job}.lock" if job else "loaderbench.lock")
+    path = lock_folder() / (f"loaderbench-{job}.lock" if job else "loaderbench.lock")
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(_opened(path))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                say("(waiting for another measurement on this host) ", end="")
+                fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise InputError(
+                f"Cannot lock {path}: {error.strerror}. Remove it, or set BENCH_LOCK_DIR to another folder."
+            ) from None
+        yield
+
+
+def _opened(path: Path) -> BinaryIO:
+    """For writing, as a lock on NFS needs. filelock would ask to create it, which Linux refuses for another user's."""
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
-        path.chmod(0o444)
-    with path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say("(waiting for another measurement on this host) ", end="")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        path.chmod(0o666)
+    try:
+        return path.open("r+b")
+    except PermissionError:  # Release 0.1.0 made it read-only.
+        return path.open("rb")

@@ -14,7 +14,7 @@ from typing import Any
 
 from bench import host
 from bench.case import Case
-from bench.console import one_line, say
+from bench.console import explained, say
 from bench.contracts import InputError, Invalid, Unsupported
 from bench.datasets.selection import Selection
 from bench.metrics import scoring
@@ -36,8 +36,8 @@ from bench.trial.watch import RankProcess, watch
 def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
     """Whatever goes wrong becomes the result's status and reason. The trials run in `working_dir`."""
     result = folder.read()
-    result.trials, result.audit, result.warnings = [], {}, []  # A requeued job starts afresh.
-    result.state, result.job_id = "running", folder.job_id
+    result.state, result.job_id = "running", folder.job_id  # A requeued job keeps the trials that it had finished.
+    result.status = result.reason = result.ended = None
     tasks.scratch.mkdir(exist_ok=True)
     try:
         if tasks.is_leader:
@@ -57,7 +57,12 @@ def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, workin
 
 def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
     node = machine.node_limits(case, tasks)
-    result.host = host.describe(node)
+    earlier_host, result.host = result.host, host.describe(node)
+    if result.trials and earlier_host != result.host:
+        result.warnings.append(
+            f"Its job was requeued, and its first {len(result.trials)} trials ran on {earlier_host['name']}. "
+            "If that node is unlike this one, measure the case again."
+        )
     result.versions = host.versions(case.requires)
     result.commit = host.commit()
     if case.data.outline.fingerprint != result.dataset.fingerprint:
@@ -109,12 +114,12 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
         )
 
     with measuring_alone() if tasks.is_leader else nullcontext():
-        result.started = time.time()
+        result.started = result.started or time.time()
         if cache_state == "warm":
             page_cache.warm(prepared.stored.paths)
-        for trial in range(case.settings.repeats):
-            if tasks.is_leader:
-                folder.save_progress(result)
+        if tasks.is_leader:
+            folder.save_progress(result)
+        for trial in range(len(result.trials), case.settings.repeats):
             tasks.gather(f"start{trial}", time_limit=False)  # Staging and auditing take as long as they take.
             scratch = tasks.scratch / f"trial{trial}"
             scratch.mkdir(exist_ok=True)
@@ -128,6 +133,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
                 shutil.rmtree(scratch, ignore_errors=True)
                 scoring.add_trial(result, case, selection, records, usages, folder.artifacts(trial, 0))
                 scoring.save_arrays(folder.trial_arrays(trial), records, monitor.columns())
+                folder.save_progress(result)
                 say(".", end="")
         result.ended = time.time()
         if tasks.is_leader:
@@ -181,4 +187,4 @@ def _as_failure(error: Exception, folder: CaseFolder) -> TrialFailed:
             cause = last_error(str(error)) or "it gave no reason"
             return TrialFailed("failed", f"The process that imports torch for the trials died: {cause}")
     folder.add_to_log("".join(traceback.format_exception(error)))
-    return TrialFailed("failed", one_line(error))
+    return TrialFailed("failed", explained(error))

@@ -7,19 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
-from omegaconf import DictConfig
 
 from bench.campaign import preview, summary
 from bench.campaign.app import HydraApp
-from bench.campaign.build import resolve
-from bench.campaign.expand import expand, set_value
+from bench.campaign.build import Config, resolve
+from bench.campaign.expand import expand
 from bench.campaign.overrides import key_of, parse, value_of
 from bench.campaign.planning import make_plan
 from bench.campaign.run import make_runners, tracker_for
 from bench.campaign.tune.goal import Goal
 from bench.campaign.tune.script import winning_script
 from bench.case import Case
-from bench.console import say, warn
+from bench.console import say, show, warn
 from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.plan import Plan
@@ -41,11 +40,10 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     goal = _goal([argument for argument in arguments if key_of(argument).startswith("tune.")])
     overrides = [argument for argument in arguments if not key_of(argument).startswith("tune.")]
     configs = expand(app.composer, overrides, loaders_grids=True)
-    rounds = resolve(configs[0])["repeats"]
-    shortened = _shorter_trials(configs[0])
-    for config in configs:
-        for key, value in shortened.items():
-            set_value(config, key, value)
+    first = resolve(configs[0])
+    rounds, shortened = first["repeats"], _shorter_trials(first)
+    for key, value in shortened.items():
+        configs = [config.with_value(key, value) for config in configs]
     runners = make_runners(app)
     grid = make_plan(app, configs, runners, flat=False)
     _check_searchable(grid)
@@ -55,7 +53,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     for result in {result.loader: result for result in skipped}.values():
         say(f"Left out, among others perhaps: {result.name}. {result.reason}")
     if grid.settings.dry_run:
-        print(preview.describe(grid, runners))
+        show(preview.describe(grid, runners))
         return 0
     if len(skipped) == len(grid.cases):
         return 1
@@ -82,10 +80,10 @@ def _goal(overrides: Sequence[str]) -> Goal:
     return Goal(**checked(Goal, values, "tune"))
 
 
-def _shorter_trials(config: DictConfig) -> dict[str, str]:
+def _shorter_trials(config: Config) -> dict[str, str]:
     """A search gains more from many points than from long windows."""
-    if config.n_samples is None and config.max_seconds is None:
-        return {"repeats": "1", "max_seconds": str(config.dataset.get("default_seconds", 30) / 2)}
+    if config["n_samples"] is None and config["max_seconds"] is None:
+        return {"repeats": "1", "max_seconds": str(config["dataset"].get("default_seconds", 30) / 2)}
     return {"repeats": "1"}
 
 
@@ -105,7 +103,7 @@ def _check_searchable(grid: Plan) -> None:
 def _print_winner(findings: Findings, cases: dict[str, Case], root: Path, only_for_the_search: Sequence[str]) -> int:
     answers = [(answer.best, answer.text) for answer in findings.answers if answer.best]
     if not answers:
-        print(
+        show(
             "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
         )
         return 1
@@ -113,8 +111,8 @@ def _print_winner(findings: Findings, cases: dict[str, Case], root: Path, only_f
     if len(winner.trials) < 2:
         warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
     overrides = [argument for argument in winner.arguments if argument not in only_for_the_search]
-    print(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
-    print(f"\nIn a training script:\n\n{redact(winning_script(cases[winner.key], winner, root))}")
+    show(f"\n{text}\n\nOverrides:\n  {shlex.join(overrides)}")
+    show(f"\nIn a training script:\n\n{redact(winning_script(cases[winner.key], winner, root))}")
     if winner.dataset.whole_n_obs:
-        print("\nThese paths are those of the sample. Give the script the whole dataset's, and keep its settings.")
+        show("\nThese paths are those of the sample. Give the script the whole dataset's, and keep its settings.")
     return exit_status(findings.cases.values())

@@ -2,6 +2,7 @@
 
 import posixpath
 import zipfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,11 @@ import zarr
 
 from bench.contracts import InputError
 from bench.io.anndata import filters  # noqa: F401 (registers blosc and zstd with HDF5)
-from bench.io.remote import is_remote, locate
+from bench.io.remote import ZARR_MARKERS, is_folder, is_remote, is_web, locate
 
 type Node = Any  # A group or an array of h5py or zarr, whose interfaces agree in all that is used here.
 
 _REMOTE_BLOCK_BYTES = 2**20
-ZARR_MARKERS = ("zarr.json", ".zgroup")
 # The attributes that mark a zarr group as an annbatch collection.
 COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version": "0.1.0"}
 # The attribute that marks a `zarr_compact`, whose rows are shuffled. anndata drops it when it writes the file anew.
@@ -24,10 +24,20 @@ ROW_COLUMN = "source_row"  # The column of obs in which a shuffled store keeps e
 
 # The Rust pipeline is several times faster on local disks, and hands back to Python what it cannot read.
 zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+PYTHON_PIPELINE = {"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}
+
+
+class _WebStore(zarr.storage.FsspecStore):  # type: ignore[misc]
+    """A group on a server without index pages lists no members, but gives those that are asked for by name."""
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        if await self.fs._exists(f"{self.path}/{prefix}"):
+            async for name in super().list_dir(prefix):
+                yield name
 
 
 def is_zarr_folder(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in ZARR_MARKERS)
+    return is_folder(path) and any((path / marker).is_file() for marker in ZARR_MARKERS)
 
 
 def open_group(path: Path) -> Node:
@@ -47,16 +57,38 @@ def open_group(path: Path) -> Node:
 
 def _open_remote(url: Path) -> Node:
     path: Any = locate(str(url))  # Anew, since a file system's connections do not survive a fork.
-    if path.is_dir():
-        return zarr.open_group(str(path), mode="r")
+    if is_folder(path):
+        return zarr.open_group(_WebStore.from_url(str(path), read_only=True) if is_web(path) else str(path), mode="r")
     if path.suffix == ".zip":
         raise InputError(f"{path} is zipped, and cannot be read where it lies. Download it, and give its path.")
+    if is_web(path):
+        _check_ranges(path)
     # fsspec would read 50 MB ahead at each seek.
     return h5py.File(path.fs.open(path.path, "rb", block_size=_REMOTE_BLOCK_BYTES, cache_type="blockcache"), "r")
 
 
+def _check_ranges(url: Any) -> None:
+    """A server that ignores a range sends the whole file, so only its start is taken."""
+    with url.fs.open(url.path, "rb", block_size=0, headers={"Range": "bytes=0-0"}) as stream:
+        if len(stream.read(2)) > 1:
+            raise InputError(f"The server of {url} does not send parts of a file. Download it, and give its path.")
+
+
 def is_array(node: Node) -> bool:
     return isinstance(node, h5py.Dataset | zarr.Array)
+
+
+def trips_zarrs(array: Node) -> bool:
+    """zarrs 0.2 raises on an array in Fortran's order, and on one with blosc after another compressor."""
+    return isinstance(array, zarr.Array) and (len(array.compressors) > 1 or (array.ndim > 1 and array.order == "F"))
+
+
+def readable(array: Node) -> Node:
+    """The array, opened anew with zarr's own pipeline if it needs that."""
+    if not trips_zarrs(array):
+        return array
+    with zarr.config.set(PYTHON_PIPELINE):
+        return zarr.open_array(array.store, path=array.path, mode="r")
 
 
 def text_attr(node: Node, name: str) -> str | None:

@@ -1,6 +1,7 @@
 """Read chosen rows of an on-disk matrix, in memory that is bounded by those rows."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.core.sync import sync
 
-from bench.io.anndata.groups import Node, is_array, text_attr
+from bench.io.anndata.groups import Node, is_array, readable, text_attr, trips_zarrs
 
 type Rows = NDArray[np.int64]
 type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.
@@ -21,6 +22,10 @@ _MOST_CHUNKS_IN_READ = 32
 _READS_IN_FLIGHT = 16
 
 
+class BadOffsets(ValueError):
+    """A sparse matrix's indptr is wrong. That is mostly the doing of the program that wrote it."""
+
+
 class Matrix:
     """A dense, CSR or CSC matrix. `cache_indptr` trades 8 bytes a row for quicker scattered reads."""
 
@@ -28,19 +33,21 @@ class Matrix:
         if is_array(node):
             self.layout = "dense"
             shape = node.shape
-            self._data = node
+            self._data = readable(node)
         else:
             encoding = text_attr(node, "h5sparse_format") or text_attr(node, "encoding-type") or ""
             self.layout = encoding.removesuffix("_matrix")
             if self.layout not in ("csr", "csc"):
                 raise ValueError("it is neither an array nor a sparse matrix")
             shape = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
-            self._data, self._indices = node["data"], node["indices"]
-            self._indptr = node["indptr"][...] if cache_indptr else node["indptr"]
+            self._data, self._indices = readable(node["data"]), readable(node["indices"])
+            indptr = readable(node["indptr"])
+            self._indptr = indptr[...] if cache_indptr else indptr
         if len(shape) != 2 or self._data.dtype.kind not in "biuf":
             raise ValueError(f"it is not a two-dimensional matrix of real numbers, but {self._data.dtype} {shape}")
         self.shape = (int(shape[0]), int(shape[1]))
         self.n_values = int(np.prod(self._data.shape, dtype=np.int64))
+        self.trips_zarrs = trips_zarrs(self._data)
         self.stored_dtype = np.dtype(self._data.dtype)
         # SciPy holds neither half precision nor a foreign byte order.
         native = self.stored_dtype.newbyteorder("=")
@@ -51,8 +58,18 @@ class Matrix:
         if self.layout == "dense":
             return
         major = self.shape[1] if self.layout == "csc" else self.shape[0]
-        if self._indptr.shape != (major + 1,) or self._indptr[major] > min(self.n_values, self._indices.shape[0]):
-            raise ValueError("its indptr does not match its shape and its data")
+        if self._indptr.shape != (major + 1,) or self._indices.shape != (self.n_values,):
+            raise ValueError("its indptr or its indices do not match its shape and its data")
+        end = int(self._indptr[major])
+        if end < 0 or self.n_values > np.iinfo(self._indptr.dtype).max:
+            raise BadOffsets("its indptr has wrapped around, as 32-bit offsets do past 2^31 values")
+        if end != self.n_values:
+            raise BadOffsets(f"its indptr ends at {end:,}, and it has {self.n_values:,} values")
+
+    def check_offsets(self) -> None:
+        """Raise unless a sparse matrix's indptr ascends from 0. This reads all of it."""
+        if self.layout != "dense":
+            deque(self._indptr_steps(), maxlen=0)
 
     def row_lengths(self) -> Iterator[NDArray[np.int64]]:
         """The number of values in each row of a sparse matrix, some rows at a time. Raises if its indptr is damaged."""
@@ -77,7 +94,7 @@ class Matrix:
             edges = np.asarray(self._indptr[start : start + _INDPTR_ENTRIES], np.int64)
             steps = np.diff(edges, prepend=last)
             if steps.min() < 0 or (start == 0 and edges[0] != 0):
-                raise ValueError("its indptr is damaged")
+                raise BadOffsets("its indptr does not ascend from 0")
             yield steps if start else steps[1:]
             last = edges[-1]
 

@@ -1,5 +1,6 @@
 """Write an AnnData file from a stream of row blocks, holding no more than a shard of it."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
 # Creates an array to fill, from its name, the shape of one item, its dtype, and the items for each row of the matrix.
 # An item is a whole row of a dense matrix, and a single value or index of a sparse one.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
+
+_ITEM_BYTES, _SPARE_BYTES = 80, 2**20  # For the name and the offset of a row or a gene, and for all else.
 
 
 @dataclass(frozen=True)
@@ -115,11 +118,37 @@ def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[
             lengths.append(np.diff(block.indptr))
         data.flush()
         indices.flush()
+    if isinstance(root, h5py.File):
+        _check_room_for_the_rest(Path(root.filename), content)
+    if content.values_per_row is not None:
         anndata.io.write_elem(root["X"], "indptr", np.cumsum(np.concatenate(lengths), dtype=np.int64))
     # Rows are named by their number: the names in the source would cost more memory than they are worth here.
     names = pd.Index(content.rows.astype(str), dtype=object)
-    anndata.io.write_elem(root, "obs", pd.DataFrame(content.columns, index=names))
+    _write_obs(root, pd.DataFrame(content.columns, index=names))
     anndata.io.write_elem(root, "var", pd.DataFrame(index=pd.Index(content.genes, dtype=object)))
+
+
+def _write_obs(root: Node, obs: pd.DataFrame) -> None:
+    """anndata 0.13 refuses a name such as CD4/CD8. It reads one as its earlier versions wrote it, in nested groups."""
+    nested = [name for name in obs.columns if "/" in name]
+    anndata.io.write_elem(root, "obs", obs.drop(columns=nested))
+    for name in nested:
+        group, _, last = name.rpartition("/")
+        anndata.io.write_elem(root["obs"].require_group(group), last, obs[name].array)
+        root["obs"].attrs["column-order"] = list(obs.columns)
+
+
+def _check_room_for_the_rest(path: Path, content: Content) -> None:
+    """Raise what the disk, a quota or a limit on a file's size would, once `X` is written.
+
+    HDF5 2.0 writes small arrays only as it closes them, and crashes later if that fails.
+    """
+    n_bytes = (
+        _SPARE_BYTES + _ITEM_BYTES * len(content.genes) + (_ITEM_BYTES + 4 * len(content.columns)) * len(content.rows)
+    )
+    with tempfile.TemporaryFile(dir=path.parent) as probe:
+        probe.seek(path.stat().st_size)
+        probe.write(bytes(n_bytes))
 
 
 class Appender:

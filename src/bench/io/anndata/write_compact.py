@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 
 from bench.io.anndata.columns import TEXT, Kind, Values
-from bench.io.anndata.groups import Node
+from bench.io.anndata.groups import PYTHON_PIPELINE, Node
 from bench.io.anndata.matrix import Block
 from bench.io.anndata.write import Appender, mark
 
@@ -96,7 +96,7 @@ def _appender(
     shard = chunk * max(1, shard_values // (chunk * math.prod(row_shape)))
     # zarrs 0.2 would put a shard's chunks in the order in which its threads finish them. In their own order, a block
     # of rows is one read.
-    with zarr.config.set({"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}):
+    with zarr.config.set(PYTHON_PIPELINE):
         array = group.create_array(
             name,
             shape=(0, *row_shape),

@@ -1,0 +1,53 @@
+"""sbatch's environment variables, which win over the options in a script."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from bench.console import warn
+
+# These say where a user's jobs go. They stand in for the settings that are not given.
+_DEFAULTS = ("account", "partition", "qos", "constraint", "clusters")
+# These would change a job's size or its logs, hide the environment from it, or make sbatch wait for its end.
+_HARMFUL = (
+    "ARRAY_INX", "CPUS_PER_GPU", "ERROR", "EXPORT", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GRES", "JOB_NAME",
+    "MEM_PER_CPU", "MEM_PER_GPU", "MEM_PER_NODE", "OPEN_MODE", "OUTPUT", "SIGNAL", "TIMELIMIT", "WAIT",
+)  # fmt: skip
+
+
+def default_for(option: str) -> str | None:
+    """What the environment has for one of sbatch's options."""
+    own = os.environ.get(f"SBATCH_{option.upper()}")
+    return own or (os.environ.get("SLURM_CLUSTERS") if option == "clusters" else None) or None
+
+
+def warn_of_ignored(options: Mapping[str, Any]) -> None:
+    """Name the variables that a job with these options will not follow."""
+    given = _as_variables(options)
+    ignored = [f"{name}={value}" for name, value in _overriding(options).items() if str(given.get(name)) != value]
+    if ignored:
+        warn(f"The jobs follow the settings under hardware, and not {', '.join(ignored)}.")
+
+
+@contextmanager
+def options_hold(options: Mapping[str, Any]) -> Iterator[None]:
+    """Take the variables that would override these options out of the environment, which submitit gives to sbatch."""
+    taken = _overriding(options)
+    for name in taken:
+        del os.environ[name]
+    try:
+        yield
+    finally:
+        os.environ.update(taken)
+
+
+def _overriding(options: Mapping[str, Any]) -> dict[str, str]:
+    names = {*_as_variables(options), *(f"SBATCH_{name.upper()}" for name in (*_DEFAULTS, *_HARMFUL))}
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
+
+
+def _as_variables(options: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {**options, **options["additional_parameters"]}
+    variables = {f"SBATCH_{key.upper().replace('-', '_')}": value for key, value in flat.items()}
+    return variables | {"SLURM_CLUSTERS": flat["clusters"]} if "clusters" in flat else variables
