@@ -37,7 +37,7 @@ lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter
 install: | $(UV)  ## Set up VENV. EXTRAS=cuda13 adds an extra, and TORCH=cpu or cu126 picks torch's build
 	@test -x $(BIN)/python || $(UV) venv --quiet --python "$(PYTHON)" $(VENV)
 	@echo "Installing into $(VENV). The first time takes a few minutes."
-	@$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS) --group dev \
+	@$(UV) pip install --quiet $(if $(CI),,--compile-bytecode) --python $(BIN)/python $(PINS) --group dev \
 		--editable ".[lamin$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	@touch $(VENV)/.installed
 

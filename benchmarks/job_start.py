@@ -7,6 +7,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -33,6 +34,8 @@ def annotate(path, rng):
 def start(paths, with_job):
     """Seconds to the first batch, and the process's peak memory in bytes after 200 batches."""
     from bench.direct import DirectLoader
+
+    warnings.simplefilter("ignore")
 
     # The user's own arrays, which both runs hold.
     rng = np.random.default_rng(0)

@@ -15,7 +15,14 @@ from bench.trial.server import SERVER
 from support import CONF, ROOT, Outcome, results_in
 
 # These take longest. Started last, one of them would keep a single worker busy at the end.
-FIRST = ["test_cluster.py", "test_remote.py", "test_running.py", "test_conformance.py", "test_hydra.py"]
+FIRST = [
+    "test_cluster.py",
+    "test_remote.py",
+    "test_running.py",
+    "test_conformance.py",
+    "test_hydra.py",
+    "test_lamin.py",
+]
 
 gc.set_threshold(100_000)  # As the command line does for itself.
 

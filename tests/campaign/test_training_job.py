@@ -21,7 +21,9 @@ def files():
 
 @pytest.mark.slow
 def test_the_training_sweep_says_how_each_loader_did_each_job(bench):
-    outcome = bench(*QUICK, "sweep=training", "genes=100", "batch_size=32", "loader=direct,annbatch,scdataset")
+    outcome = bench(
+        *QUICK, "sweep=training", "genes=100", "batch_size=32", "dataset.n_obs=1500", "loader=direct,annbatch,scdataset"
+    )
     assert outcome.statuses == ["ok", "ok", "ok", "ok", "skipped", "ok", "ok", "skipped", "skipped"]
     assert [result["conditions"]["job_methods"] for result in (outcome.results[1], outcome.results[5])] == [
         {"genes": "after reading", "extras": "looked up by row"},
@@ -50,6 +52,10 @@ def test_direct_joins_files_where_they_lie_and_others_get_a_store(bench, files):
     direct, other = bench(*files, *arguments, "loader=direct,scdataset", "-m").all_ok(2)
     assert (direct["conditions"]["in_place"], other["conditions"]["in_place"]) == (True, False)
     assert direct["dataset"]["n_selected"] == 200
+
+
+def test_the_training_sweep_asks_for_a_label(bench, files):
+    assert bench(*files, "sweep=training", "genes=2").refused("Add dataset.label=")
 
 
 def test_a_continuous_label_gets_a_warning(bench, files):

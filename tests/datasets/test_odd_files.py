@@ -17,6 +17,7 @@ from bench.contracts import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
 from support import counts, loader_named, write
+from support.formats import in_order
 from support.loading import built, one_epoch
 from support.planning import planned
 
@@ -38,6 +39,13 @@ def test_a_wrong_indptr_is_the_files_fault_for_any_loader(bench, change, words):
     assert bench("dataset=files", "dataset.path=a.h5ad", "loader=scdataset").refused("a.h5ad", words)
     with pytest.raises(InputError, match=words):
         DirectLoader("a.h5ad")
+
+
+def test_spare_values_after_a_last_row_that_has_some_are_ignored_as_in_anndata():
+    with h5py.File(write("a.h5ad", X), "a") as file:
+        for name in ("data", "indices"):
+            file["X"][name].resize((X.nnz + 5,))
+    assert np.array_equal(in_order(DirectLoader("a.h5ad")), X.toarray())
 
 
 def test_a_file_that_is_matched_twice_is_named(bench):

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from fsspec.implementations.http import HTTPFileSystem
 
 from bench.contracts import InputError
 from bench.datasets.files import Files
@@ -74,6 +75,11 @@ def test_an_absent_file_and_a_server_without_ranges_are_named(url, folder):
         with pytest.raises(InputError, match="does not send parts of a file"):
             DirectLoader(f"http://127.0.0.1:{server.server_port}/a.h5ad")
         server.shutdown()
+
+
+def test_a_file_is_not_searched_for_links_which_can_mean_reading_all_of_it(url, monkeypatch):
+    monkeypatch.setattr(HTTPFileSystem, "_ls_real", None)
+    assert DirectLoader(f"{url}/indexed/a.h5ad").shape == X.shape
 
 
 def test_azures_container_is_no_credential():

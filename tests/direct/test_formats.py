@@ -16,14 +16,16 @@ from hypothesis import strategies as st
 from bench.contracts import InputError
 from bench.direct import DirectLoader, blosc
 from bench.direct.hdf5_index import list_chunks
-from support import counts, write
+from support import SEEDS, counts, write
 from support.formats import KINDS, anndata_reads, in_order, random_case, write_as
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are read in chunks")]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=8, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=2 * SEEDS, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(seed=st.integers(0, 2**32))
 def test_each_route_equals_anndata(kind, seed):
     with tempfile.TemporaryDirectory(dir=".") as folder:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from bench.datasets.files import Files
 from bench.io.cache import Cache
-from support import write
+from support import SEEDS, write
 from support.loading import built, loaders_for, one_epoch
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ LABELS = {
 
 
 @settings(
-    max_examples=15,
+    max_examples=3 * SEEDS,
     derandomize=True,
     deadline=None,
     database=None,

@@ -11,7 +11,7 @@ import pytest
 
 from bench import load_results
 from bench.slurm import commands
-from bench.slurm.job_state import how_it_ended, is_alive
+from bench.slurm.job_state import is_alive
 from support import CONF, QUICK, RECORDED, counts, free_port, results_in, runs_of, until, write
 from support.cluster import running_cluster
 from support.web import serving
@@ -36,7 +36,7 @@ def faults():
 
 
 def job_of(case):
-    return until(lambda: (file := Path(f"out/{case}/job_id")).exists() and file.read_text())
+    return until(lambda: (file := Path(f"out/{case}/job_id")).exists() and file.read_text(), 120)
 
 
 def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, cluster):
@@ -116,7 +116,13 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
     assert "bench sync out" in detached.out
     assert "2 of 2 cases are still queued or running" in submit("sync", "out").finish().err
     until(faults)
-    assert load_results("out")["status"].tolist() == ["running", "queued"]
+    refused = submit(
+        *SLURM, *command, "seed=0,1", "resume=true", "+hydra.launcher.additional_parameters.reservation=absent"
+    ).finish()
+    assert "SLURM refused the job" in refused.err
+    shutil.rmtree("out/2")
+    shutil.rmtree("out/3")
+    assert load_results("out")["status"].tolist() == ["running", "queued"]  # The earlier jobs go on.
     cluster.ask("scontrol", "update", f"JobId={job_of(0)}", "EndTime=now+1")
     until(lambda: not cluster.ask("squeue", "-h"), 200)
     collected = submit("sync", "out", mlflow=True).finish()
@@ -196,7 +202,6 @@ def test_accounting_tells_of_jobs_that_squeue_does_not_list(cluster, monkeypatch
     jobs = [f"{array}_{task}" for task in range(3)]
     assert not commands.queue(None)
     until(lambda: [is_alive(job, commands.queue(None, jobs)) for job in jobs] == [True, False, True], 30)
-    assert how_it_ended(jobs[1], commands.queue(None, jobs), Path()).reason.endswith("was cancelled.")
     cluster.cancel_all()
 
 

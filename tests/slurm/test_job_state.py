@@ -41,6 +41,8 @@ def test_a_colleagues_job_is_not_given_up_for_being_absent_from_ones_own_queue(b
     folder.begin(made_up([], status=None, state="queued", collected=False))
     folder.record_job("7")
     monkeypatch.setattr(commands, "queue", lambda *_: {})
+    assert bench("sync", ".").statuses == []  # Accounting may not have heard of it yet.
+    os.utime("0/job_id", (0, 0))
     with monkeypatch.context() as colleague:
         colleague.setattr(os, "getuid", lambda: 12345)
         assert bench("sync", ".").statuses == []

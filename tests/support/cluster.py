@@ -43,7 +43,7 @@ CLUSTERS = {
     "test": """\
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=500
-AccountingStorageEnforce=limits,qos
+AccountingStorageEnforce=limits
 AccountingStorageTRES=gres/gpu
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
@@ -71,9 +71,12 @@ StorageType=accounting_storage/mysql
 StorageHost=127.0.0.1
 StorageUser=root
 """
+# SLURM 22.05 on MariaDB 10.11 reads root's own limits, which are not set, as 0. Those of a QOS win over them.
+ROOMY = "MaxJobsPerUser=99 MaxJobsAccruePerUser=99 MaxWall=120"
 ACCOUNTS = [
-    "add qos two MaxSubmitJobsPerUser=2",
-    "add cluster test qos=normal,two",
+    f"modify qos normal set MaxSubmitJobsPerUser=99 {ROOMY}",
+    f"add qos two MaxSubmitJobsPerUser=2 {ROOMY}",
+    "add cluster test",
     "add cluster other",
 ]
 

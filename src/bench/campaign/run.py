@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from bench.campaign import folders, jobs, preview, summary
 from bench.campaign.app import HydraApp
@@ -101,7 +102,10 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
             summary.tell_how_to_resume(plan.root)
             raise KeyboardInterrupt from None
         except Exception as error:
-            _abandon(plan, runners, explained(error))
+            # The jobs of an earlier command are not to blame, and go on.
+            _abandon(
+                replace(plan, cases=tuple(case for case in plan.cases if not case.kept)), runners, explained(error)
+            )
             raise
     return plan
 

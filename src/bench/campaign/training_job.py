@@ -34,6 +34,8 @@ def check_job(case: Case, outline: Outline) -> None:
         return
     if outline.item_shape or outline.images or outline.extras:
         raise InputError(f"{case.job.parts[0]} is for a matrix of cells and genes, which {outline.description} is not.")
+    if "obs/None" in case.job.extras and outline.label is None:  # What obs/${dataset.label} comes to.
+        raise InputError("This job takes its column from dataset.label, which is not set. Add dataset.label=COLUMN.")
     dataset = original(case.data.dataset)
     dataset = dataset.uncut if isinstance(dataset, Cut) else case.data.dataset
     recipe = dataset.recipe()

@@ -93,6 +93,11 @@ def is_collection(path: Path) -> bool:
         return is_zarr_folder(path) and open_group(path).attrs.get("encoding-type") == COLLECTION_ATTRS["encoding-type"]
 
 
+def in_collection(path: Path) -> bool:
+    """Whether the path is a part of an annbatch collection. For any other name, its folder need not be readable."""
+    return path.name.startswith("dataset_") and is_collection(path.parent)
+
+
 def in_order(paths: list[Path]) -> list[Path]:
     """The paths in natural order, in which plate2 comes before plate10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))

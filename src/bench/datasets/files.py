@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource, Join
 from bench.datasets.base import Dataset
-from bench.datasets.file_search import find, is_collection, repeated
+from bench.datasets.file_search import find, in_collection, repeated
 from bench.datasets.part import Part, check_offsets, inspect
 from bench.datasets.source import Outline, Source
 from bench.datasets.whole import whole_of
@@ -36,7 +36,7 @@ class Files(Dataset):
         source = _source(self, paths, stamp(paths))
         used = source.paths
         formats: tuple[str, ...] = (source.format,) if source.format else ()
-        if formats == ("zarr",) and all(is_collection(path.parent) for path in used):
+        if formats == ("zarr",) and all(map(in_collection, used)):
             formats = ("zarr_shuffled", "zarr")
         formats_in_place = () if source.ends_inside_file else formats
         columns = frozenset.intersection(*(part.categoricals for part in source.parts))

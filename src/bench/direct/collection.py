@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from bench import host
 from bench.contracts import InputError
 from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.file_search import is_collection
+from bench.datasets.file_search import in_collection
 from bench.datasets.part import Part, reading
 from bench.direct.bucket import Bucket
 from bench.direct.buffers import Room
@@ -180,8 +180,7 @@ def _shuffled_together(parts: Sequence[Part]) -> bool:
     """Whether the files are one shuffled store. Files that were each shuffled alone still differ from each other."""
     if len(parts) == 1 and parts[0].shuffled:
         return True
-    folders = {part.path.parent for part in parts}
-    return len(folders) == 1 and is_collection(folders.pop())
+    return len({part.path.parent for part in parts}) == 1 and in_collection(parts[0].path)
 
 
 def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:

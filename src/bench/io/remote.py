@@ -17,6 +17,7 @@ _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts
 _S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 _ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
+_FILE_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zip")
 _WEB_CURE = "Check the address, and that it needs no login."
 _CURES = {  # The first that matches is given.
     FileNotFoundError: "Check the bucket and the key.",
@@ -80,7 +81,7 @@ def is_folder(path: Path) -> bool:
     """As `is_dir`, but it needs no right to list a bucket, and no index pages on a web server."""
     remote: Any = path
     if is_web(path):
-        return bool(_zarr_metadata(remote) or children(remote))
+        return not path.name.endswith(_FILE_SUFFIXES) and bool(_zarr_metadata(remote) or children(remote))
     if not is_remote(path):
         return path.is_dir()
     with suppress(FileNotFoundError):
@@ -96,7 +97,8 @@ def children(folder: Path) -> list[Path]:
     if not is_remote(folder):
         return list(folder.iterdir())
     with suppress(FileNotFoundError):
-        if is_web(folder) and not remote.fs.exists(remote.path):  # Servers answer 403 or 404 for a folder.
+        # fsspec would search any answer without a type for links, and hold it in memory for that.
+        if is_web(folder) and remote.fs.info(remote.path).get("mimetype") != "text/html":
             return []
         inside = remote.path.rstrip("/") + "/"
         names = {name.removeprefix(inside).strip("/") for name in remote.fs.ls(remote.path, detail=False)}

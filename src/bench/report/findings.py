@@ -14,7 +14,7 @@ from bench.results.schema import Result
 from bench.results.settings import renamed
 from bench.results.stats import tied
 
-MIN_MIXING = 0.8
+MIN_MIXING = 0.8  # From benchmarks/enough_mixing.py.
 _MOST_EPOCH_REPEAT = 0.5
 
 

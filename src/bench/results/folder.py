@@ -47,6 +47,10 @@ class CaseFolder:
         return (self.path / "job_id").stat().st_uid == os.getuid()
 
     @property
+    def seconds_since_submitted(self) -> float:
+        return time.time() - (self.path / "job_id").stat().st_mtime
+
+    @property
     def job_id(self) -> str | None:
         """The SLURM job. It has a file to itself, since the job may be writing its result before sbatch returns."""
         file = self.path / "job_id"

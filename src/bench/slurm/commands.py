@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from bench.host import UNDECLARED_MEMORY_MB
 
+ONLY_ACCOUNTED = "only sacct lists it"  # The reason in such a job's entry.
+
 
 class SlurmUnreachable(Exception):
     """The message is the reason, without a full stop."""
@@ -67,18 +69,28 @@ def queue(cluster: str | None, expected: Sequence[str] = ()) -> Queue:
 
 
 def _accounted(cluster: str | None, job_ids: Sequence[str]) -> Queue:
-    """Nothing, on a cluster without accounting. An array's tasks that have not begun share a line, as in 7_[2-9]."""
+    """Nothing, on a cluster without accounting."""
     arrays = ",".join(sorted(set(map(array_of, job_ids))))
     try:
         lines = _run(cluster, "sacct", "-n", "-X", "-P", "-j", arrays, "-o", "JobID,State") if job_ids else []
     except SlurmUnreachable:
         return {}
-    states = {}
+    jobs = {}
     for line in lines:
-        job_id, state = line.split("|")
-        states[array_of(job_id) if "[" in job_id else job_id] = state.partition(" ")[0]  # As in "CANCELLED by 1000".
-    found = {job_id: states.get(job_id) or states.get(array_of(job_id)) for job_id in job_ids}
-    return {job_id: QueueEntry(state, "only sacct lists it") for job_id, state in found.items() if state}
+        named, state = line.split("|")
+        entry = QueueEntry(state.partition(" ")[0], ONLY_ACCOUNTED)  # As in "CANCELLED by 1000".
+        jobs |= dict.fromkeys(_each_job(named), entry)
+    return {job_id: jobs[job_id] for job_id in job_ids if job_id in jobs}
+
+
+def _each_job(named: str) -> list[str]:
+    """An array's tasks that have not begun share a line, as in 7_[0,2-9%1]."""
+    array, bracket, tasks = named.partition("_[")
+    if not bracket:
+        return [named]
+    ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", tasks.partition("%")[0])
+    numbers = (range(int(first), int(last or first) + 1, int(step or 1)) for first, last, step in ranges)
+    return [f"{array}_{number}" for own in numbers for number in own]
 
 
 def array_of(job_id: str) -> str:
@@ -96,6 +108,7 @@ def _run(cluster: str | None, program: str, *arguments: str) -> list[str]:
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
     }
+    environment["SLURM_BITSTR_LEN"] = "0"  # Or a long list of an array's tasks is cut short.
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment, check=True)
     except FileNotFoundError:

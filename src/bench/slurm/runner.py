@@ -4,8 +4,10 @@ It submits through submitit itself, because hydra-submitit-launcher's `launch` h
 its jobs end, and hangs if a job dies on a cluster without accounting.
 """
 
+import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -170,7 +172,7 @@ class SlurmRunner(Runner):
         executor = submitit.SlurmExecutor(_logs(plan))
         executor.update_parameters(**options)
         try:
-            with variables.options_hold(options):
+            with variables.options_hold(options), redirect_stderr(io.StringIO()):  # submitit prints what it raises.
                 jobs = executor.submit_array(calls)
         except FailedJobError as error:
             refusal = f"SLURM refused the job: {' '.join(str(error).split())}"

@@ -58,7 +58,7 @@ def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, workin
 def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
     node = machine.node_limits(case, tasks)
     earlier_host, result.host = result.host, host.describe(node)
-    if result.trials and earlier_host != result.host:
+    if result.trials and earlier_host["name"] != result.host["name"]:
         result.warnings.append(
             f"Its job was requeued, and its first {len(result.trials)} trials ran on {earlier_host['name']}. "
             "If that node is unlike this one, measure the case again."
@@ -114,7 +114,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
         )
 
     with measuring_alone() if tasks.is_leader else nullcontext():
-        result.started = result.started or time.time()
+        result.started = time.time()
         if cache_state == "warm":
             page_cache.warm(prepared.stored.paths)
         if tasks.is_leader:

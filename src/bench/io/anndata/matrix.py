@@ -58,12 +58,14 @@ class Matrix:
         if self.layout == "dense":
             return
         major = self.shape[1] if self.layout == "csc" else self.shape[0]
-        if self._indptr.shape != (major + 1,) or self._indices.shape != (self.n_values,):
-            raise ValueError("its indptr or its indices do not match its shape and its data")
+        if self._indptr.shape != (major + 1,):
+            raise ValueError("its indptr does not match its shape")
         end = int(self._indptr[major])
         if end < 0 or self.n_values > np.iinfo(self._indptr.dtype).max:
             raise BadOffsets("its indptr has wrapped around, as 32-bit offsets do past 2^31 values")
-        if end != self.n_values:
+        # SciPy allows spare values at the end. After rows that are empty, they are rather those rows' own.
+        ends_early = major > 0 and end < self.n_values and self._indptr[major - 1] == end
+        if ends_early or end > min(self.n_values, self._indices.shape[0]):
             raise BadOffsets(f"its indptr ends at {end:,}, and it has {self.n_values:,} values")
 
     def check_offsets(self) -> None:
