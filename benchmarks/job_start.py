@@ -1,6 +1,7 @@
 """What a training job adds to `DirectLoader`'s start and memory, at 20 million rows.
 
 The files are hollow, as in atlas.py. Buffers take the same memory at any number of rows, so they are kept small.
+Blocks have the size that they get by default.
 """
 
 import multiprocessing
@@ -52,7 +53,9 @@ def start(paths, with_job):
     }
     started = time.perf_counter()
     batches = iter(
-        DirectLoader(paths, label="cell_line", buffer_size=1024, direct_io=True, **(job if with_job else {}))
+        DirectLoader(
+            paths, label="cell_line", block_size=27, buffer_size=1024, direct_io=True, **(job if with_job else {})
+        )
     )
     next(batches)
     seconds = time.perf_counter() - started

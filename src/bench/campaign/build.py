@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import logging
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,9 +108,17 @@ def checked_section(section: str, node: Config) -> Config:
 
 def build(section: str, node: Config) -> Any:
     """The object that a section's `_target_` names, with its base class's defaults for any member that it lacks."""
+    return _built(section, pickle.dumps(node), _target(section, node))
+
+
+@functools.lru_cache(maxsize=64)
+def _built(section: str, pickled_node: bytes, target: object) -> Any:
+    """The cases of a grid share most of their objects. With `target` in the key, none outlasts its module."""
+    node = pickle.loads(pickled_node)
     arguments = _arguments(section, node)
     try:
-        instance = _constructor(node["_target_"], _target(section, node))(**arguments)
+        # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
+        instance = instantiate({"_target_": node["_target_"], "_partial_": True})(**arguments)
     except (HydraException, TypeError, ValueError, Unsupported) as error:
         raise InputError(f"Cannot build the {section} {node['_target_']}: {one_line(error)}") from None
     base = TARGETED[section]
@@ -198,15 +207,6 @@ def _target(section: str, node: Mapping[Any, Any]) -> Any:
         raise InputError(
             f"Cannot import {section}._target_ {node['_target_']} ({cause}). Is its module in --config-dir?"
         ) from None
-
-
-@functools.cache
-def _constructor(name: str, target: object) -> Any:
-    """A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
-
-    `target` is what the name stands for now, so that the cache does not outlast a module.
-    """
-    return instantiate({"_target_": name, "_partial_": True})
 
 
 def _arguments(section: str, node: Config) -> Config:

@@ -30,6 +30,13 @@ class Selection:
     def __init__(self, source: Source, job: TrainingJob) -> None:
         check_extras(job.extras)
         self.source, self.job = source, job
+        self._columns_read: dict[str, pd.Categorical] = {}
+
+    def column(self, name: str) -> pd.Categorical:
+        """A column of `obs`. One that several parts of the job name is read once."""
+        if name not in self._columns_read:
+            self._columns_read[name] = self.source.column(name)
+        return self._columns_read[name]
 
     def check(self) -> None:
         """Raise if the job names a gene, column or matrix that the source lacks. This reads none of their values."""
@@ -66,7 +73,7 @@ class Selection:
             return None
         mask = np.ones(self.source.shape[0], bool)
         for name, values in self.job.where.items():
-            mask &= _matching(self.source, name, values)
+            mask &= _matching(self, name, values)
         if not mask.any():
             raise InputError(f"No row has all that `where` asks of {' and '.join(self.job.where)}. Allow more values.")
         return mask
@@ -78,12 +85,12 @@ class Selection:
     @cached_property
     def classes(self) -> Codes | None:
         """The codes of `balance`."""
-        return None if self.job.balance is None else class_codes(self.source, self.job.balance)
+        return None if self.job.balance is None else class_codes(self.column(self.job.balance))
 
     @cached_property
     def groups(self) -> Codes | None:
         """The codes of `group_by`."""
-        return None if self.job.group_by is None else class_codes(self.source, self.job.group_by)
+        return None if self.job.group_by is None else class_codes(self.column(self.job.group_by))
 
     @cached_property
     def _obs(self) -> dict[str, Any]:
@@ -95,7 +102,7 @@ class Selection:
                 numbers = self.source.numbers(name)
                 if numbers is not None and numbers.dtype.kind == "f":
                     numbers = numbers.astype(np.float32, copy=False)
-                columns[path] = self.source.column(name) if numbers is None else numbers
+                columns[path] = self.column(name) if numbers is None else numbers
         return columns
 
     @property
@@ -129,9 +136,9 @@ def check_column(source: Source, name: str, setting: str) -> None:
         raise InputError(f"obs has no column {name}, which {setting} asks for. {suggest(name, source.obs_columns)}")
 
 
-def class_codes(source: Source, name: str) -> Codes:
+def class_codes(column: pd.Categorical) -> Codes:
     """A column as small numbers from 0 on. The rows that lack a value are a class too, the class 0."""
-    return np.asarray(source.column(name).codes + 1)  # pandas leaves room for one more code in the dtype.
+    return np.asarray(column.codes + 1)  # pandas leaves room for one more code in the dtype.
 
 
 def continuous_label_warning(source: Source) -> str | None:
@@ -175,19 +182,19 @@ def _find_genes(names: Sequence[str], known: Sequence[str]) -> NDArray[np.intp]:
     return np.array([column_of[name] for name in names])
 
 
-def _matching(source: Source, name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
+def _matching(selection: Selection, name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
     """The rows whose column has one of these values. Values are compared as text, so that 1 finds "1" and 1.0."""
     if not values:
         raise InputError(f"where has no values for {name}, so no row would be left. List those to keep.")
     texts = [None if pd.isna(value) else label_text(value) for value in values]
-    numbers = source.numbers(name)
+    numbers = selection.source.numbers(name)
     if numbers is not None and numbers.dtype.kind == "f":  # As text, 0.1 would not find the float32 nearest to it.
         wanted = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").to_numpy(numbers.dtype)
         present = np.isin(wanted, numbers)
         if unknown := [text for text, found in zip(texts, present, strict=True) if text is not None and not found]:
             raise InputError(f"No row has {_some(unknown)} as its {name}, which `where` asks for. Leave that out.")
         return np.isin(numbers, wanted) | (np.isnan(numbers) & (None in texts))
-    column = source.column(name)
+    column = selection.column(name)
     if unknown := [text for text in texts if text is not None and text not in column.categories]:
         raise InputError(
             f"No row has {_some(unknown)} as its {name}, which `where` asks for. It has {_some(column.categories)}."

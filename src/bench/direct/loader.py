@@ -251,7 +251,7 @@ class DirectLoader:
         """Loaders like this one, with about these shares of its rows. No two have the same value in the column `by`."""
         if by is not None:
             check_column(self._source, by, "split")
-        units = None if by is None else class_codes(self._source, by)
+        units = None if by is None else class_codes(self._source.column(by))
         parts = []
         for rows in split_rows(self.rows.astype(row_dtype(self._source.shape[0])), shares, units, seed):
             parts.append(copy.copy(self))

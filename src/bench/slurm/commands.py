@@ -75,7 +75,7 @@ def _accounted(cluster: str | None, job_ids: Sequence[str]) -> Queue:
         lines = _run(cluster, "sacct", "-n", "-X", "-P", "-j", arrays, "-o", "JobID,State") if job_ids else []
     except SlurmUnreachable:
         return {}
-    jobs = {}
+    jobs: Queue = {}
     for line in lines:
         named, state = line.split("|")
         entry = QueueEntry(state.partition(" ")[0], ONLY_ACCOUNTED)  # As in "CANCELLED by 1000".
