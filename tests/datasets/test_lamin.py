@@ -35,6 +35,16 @@ print(json.dumps([
     for artifact in ln.Artifact.filter(key="loaderbench/results.parquet").order_by("created_at")
 ]))
 """
+MAIN = "import sys; from bench.cli import main; sys.exit(main())"
+# A job gets the collection's files, so that it needs no LaminDB.
+AS_ON_A_NODE = """
+import sys
+from bench.campaign import cases, composer, expand, jobs
+with composer.open_composer() as own:
+    [planned] = cases.plan_cases(own, expand.expand(own, [*sys.argv[1:], "dataset.key=atlas"]))
+section = jobs._for_a_node(planned, downloads=False)["dataset"]
+print(section["_target_"], len(section["path"]))
+"""
 
 
 def python(code, *arguments):
@@ -52,7 +62,7 @@ def test_two_campaigns_read_a_collection_and_leave_two_versions_of_the_results(m
     assert status == 0, output
 
     def bench(*arguments):
-        return python("import sys; from bench.cli import main; sys.exit(main())", *arguments)
+        return python(MAIN, *arguments)
 
     dataset = ["dataset=lamin", f"dataset.instance={instance}", "dataset.label=kind", "repeats=1", "n_samples=-1"]
     tracked = [*dataset, "dataset.key=atlas", f"lamin.instance={instance}", "lamin.project=loading"]
@@ -65,5 +75,6 @@ def test_two_campaigns_read_a_collection_and_leave_two_versions_of_the_results(m
     assert (first["rows"], second["rows"]) == (2, 3)
     assert second["run_uids"] == sorted([first["run"], second["run"]])
     assert (second["inputs"], second["projects"], second["repeats"]) == (["atlas"], ["loading"], 1)
-    status, _, output = bench(*dataset, "dataset.key=atlsa")
+    status, _, output = python(AS_ON_A_NODE + MAIN, *dataset, "dataset.key=atlsa")
+    assert "bench.datasets.files.Files 2" in output
     assert (status, "It has: atlas" in output) == (2, True)
