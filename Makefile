@@ -14,7 +14,7 @@ comma := ,
 # Deep Lake calls home, so outside CI it is tested only if you have installed it.
 TESTED := cellstream,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
-.PHONY: help run check test lint install constraints
+.PHONY: help run check test thorough lint install constraints
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -23,9 +23,12 @@ run: $(VENV)/.installed  ## Compare the main loaders. ARGS="key=value ..." passe
 	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
 
 check: lint  ## Lint, and run the quick tests
-	$(PYTEST) -n 2 -m "not slow" $(ARGS)
+	$(PYTEST) -n 2 -m "not slow and not thorough" $(ARGS)
 
-test: $(VENV)/.tested  ## Install the other loaders, and run all tests. ARGS goes to pytest
+test: $(VENV)/.tested  ## Install the other loaders, and test them too. ARGS goes to pytest
+	$(PYTEST) -n 3 -m "not thorough" $(ARGS)
+
+thorough: $(VENV)/.tested  ## Run all tests, with the longest ones that `test` leaves out
 	$(PYTEST) -n 3 $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter

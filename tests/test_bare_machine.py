@@ -46,6 +46,7 @@ def test_a_campaign_finishes_and_another_machine_logs_it_to_its_own_store(bare, 
     ("host", "job", "expected"),
     [(None, None, "first/mlflow.db"), ("node7", "12", "first/mlflow.db"), ("another", None, "mlflow.db")],
 )
+@pytest.mark.thorough
 def test_a_database_that_is_gone_is_made_anew_only_on_the_machine_that_had_it(bench, monkeypatch, host, job, expected):
     need_module("mlflow")
     monkeypatch.delenv("MLFLOW_TRACKING_URI")

@@ -20,6 +20,7 @@ BRIEF = {
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
     "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
     "sweep=workers": ["dry_run=true"],
+    "sweep=training": ["dry_run=true"],
     "--help": [],
 }
 

@@ -118,7 +118,7 @@ def random_zarr_options(pick, shape):
 
 def test_zarr_with_any_codecs_in_any_order_is_read_right():
     routes = set()
-    for seed in range(15 * SEEDS):
+    for seed in range(25 * SEEDS):
         pick = picker(seed)
         x = pick(sp.csr_matrix, np.asarray)(X)
         key, values = ("X/data", x.data) if sp.issparse(x) else ("X", x)

@@ -54,7 +54,8 @@ def test_the_example_of_a_plain_loop(atlas):
 
 def test_the_example_of_lightning_learns(atlas, monkeypatch):
     # Its logger would import TensorFlow, after which Deep Lake 4.7 aborts the process when it is first used.
-    monkeypatch.setattr("lightning.pytorch.trainer.connectors.logger_connector._TENSORBOARD_AVAILABLE", False)
+    connector = "lightning.pytorch.trainer.connectors.logger_connector.logger_connector"
+    monkeypatch.setattr(f"{connector}._TENSORBOARD_AVAILABLE", False)
     names = run(LIGHTNING)
     guesses = names["model"].linear(torch.tensor(atlas.X.toarray()).log1p()).argmax(1)
     assert (np.array(names["loader"].categories)[guesses] == atlas.obs["cell_type"]).mean() > 0.95

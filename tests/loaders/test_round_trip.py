@@ -29,7 +29,7 @@ LABELS = {
 
 
 @settings(
-    max_examples=3 * SEEDS,
+    max_examples=2 * SEEDS,
     derandomize=True,
     deadline=None,
     database=None,

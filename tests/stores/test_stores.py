@@ -143,7 +143,7 @@ def test_a_write_that_fails_midway_names_the_folder_and_leaves_nothing(cache, la
     started = [launch(*command, f"store={name}", prefix=["prlimit", "--fsize=200000"]) for name in ("h5ad", "zarr")]
     for outcome in [process.finish() for process in started]:
         assert "Could not write generated 6,000 x 1,000 as" in outcome.err
-        assert (outcome.status, "quota" in outcome.err) == (2, True)
+        assert (outcome.status, "ulimit -f" in outcome.err) == (2, True)
     assert [entry.name.partition("-")[0] for entry in cache.entries()] == ["generated"]
 
 

@@ -53,6 +53,7 @@ def test_a_sweep_gives_flat_runs_that_the_comparison_page_shows(bench, launch, m
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 
 
+@pytest.mark.thorough
 def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_once(launch, bench, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")

@@ -50,6 +50,7 @@ def test_a_broken_torch_gives_its_error_and_a_log(launch, code, cause):
     assert "torch.py" in Path("out/case.log").read_text()
 
 
+@pytest.mark.thorough
 def test_a_library_that_crashes_on_import_fails_only_its_own_case(launch):
     write_loader("preloads", PRELOADS_A_CRASH)
     Path("mine/crashes.py").write_text("import ctypes\nctypes.string_at(0)")
