@@ -11,7 +11,7 @@ from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, St
 from bench.datasets.cut import count_genes
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import FLOAT32_BYTES, chosen_genes, dense_row_bytes, epoch_seed, labels_at
+from bench.loaders.rows import FLOAT32_BYTES, chosen_genes, chosen_rows, dense_row_bytes, epoch_seed, labels_at
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
 from bench.schema import Count
@@ -49,7 +49,7 @@ class CellLoad(Loader):
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         dataset, labels = _dataset(stored, request), read_labels(stored)
-        rows = np.flatnonzero(request.selection.mask) if request.job.where else np.arange(stored.shape[0])
+        rows = chosen_rows(stored.shape[0], request)
         split = dataset.to_subset_dataset("train", rows[:0], rows)
         sampler = _Sets(split, request) if _suits_its_sampler(request) else JobBatches(stored.shape[0], request)
         loader = data_loader(_Collated(dataset, chosen_genes(request)), self.num_workers, sampler)

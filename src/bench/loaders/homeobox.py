@@ -13,7 +13,7 @@ from bench.datasets.cut import cut_columns
 from bench.io.anndata.groups import ROW_COLUMN
 from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
-from bench.loaders.rows import chosen_genes, labels_at, order_after_query
+from bench.loaders.rows import chosen_genes, chosen_rows, labels_at, order_after_query
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
 from bench.schema import Count, Positive
@@ -86,7 +86,7 @@ class Homeobox(Loader):
         return numbered
 
     def _iterable(self, query: Any, n_obs: int, request: Request) -> _Numbered:
-        rows = np.flatnonzero(request.selection.mask) if request.job.where else np.arange(n_obs)
+        rows = chosen_rows(n_obs, request)
         rows = rows[rows % request.world_size == request.rank]
         if conditions := _conditions(request):
             query = query.where(" AND ".join(conditions))

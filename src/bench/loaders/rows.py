@@ -66,6 +66,11 @@ def chosen_genes(request: Request) -> NDArray[np.intp] | None:
     return None if request.selection is None else request.selection.columns
 
 
+def chosen_rows(n_obs: int, request: Request) -> Rows:
+    """The numbers of the rows that `where` keeps, or of all."""
+    return np.flatnonzero(request.selection.mask) if request.job.where else np.arange(n_obs)
+
+
 def order_after_query(columns: NDArray[np.intp] | None) -> NDArray[np.intp] | None:
     """A query gives its genes in the store's order. These of its columns are the job's, or None if that is the same."""
     return np.argsort(np.argsort(columns)) if columns is not None and (np.diff(columns) < 0).any() else None

@@ -15,7 +15,7 @@ from bench.datasets.cut import cut_columns
 from bench.io.anndata.groups import open_group
 from bench.io.anndata.matrix import Block
 from bench.loaders.base import Loader
-from bench.loaders.rows import chosen_genes, dense_row_bytes, numbering
+from bench.loaders.rows import chosen_genes, chosen_rows, dense_row_bytes, numbering
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
 from bench.schema import Count
@@ -123,7 +123,7 @@ def _sampling(sampler: JobBatches) -> dict[str, Any]:
     request = sampler.request
     if request.job.balance is not None or request.job.group_by is not None:
         return {"sampler": sampler, "collate_fn": _only_item}
-    rows = np.flatnonzero(request.selection.mask) if request.job.where else np.arange(sampler.n_obs)
+    rows = chosen_rows(sampler.n_obs, request)
     return {
         "indices": rows[request.rank :: request.world_size],  # Its own sharding would repeat rows.
         "batch_size": request.batch_size,
