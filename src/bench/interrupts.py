@@ -28,6 +28,11 @@ def ctrl_c_never_lost() -> Iterator[None]:
         sys.unraisablehook = earlier
 
 
+def let_ctrl_c_interrupt() -> None:
+    """Call this before a wait without a timeout. Importing polars makes the system resume such waits after Ctrl-C."""
+    signal.siginterrupt(signal.SIGINT, True)
+
+
 @contextmanager
 def ctrl_c_held_back() -> Iterator[None]:
     """Raise `KeyboardInterrupt` only at the end of the block. Commands that it runs inherit the signal mask."""

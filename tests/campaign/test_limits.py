@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from bench.contracts import InputError
 from bench.interrupts import ctrl_c_never_lost
 from bench.trial.lock import measuring_alone
-from support import CONF, QUICK, ROOT, counts, need, write
+from support import CONF, QUICK, ROOT, counts, need, need_module, until, write
 
 
 @pytest.mark.parametrize("dry_run", ["true", "false"])
@@ -68,6 +68,17 @@ def test_ctrl_c_within_a_finaliser_still_stops_the_command():
 
     with ctrl_c_never_lost(), pytest.raises(KeyboardInterrupt):
         work()
+
+
+def test_ctrl_c_ends_the_wait_for_another_measurement_after_polars_was_imported(monkeypatch):
+    need_module("polars")
+    monkeypatch.setenv("BENCH_LOCK_DIR", ".")
+    script = "import polars; from bench.trial.lock import measuring_alone; measuring_alone().__enter__()"
+    with measuring_alone():
+        waiting = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
+        until(lambda: f" {waiting.pid} " in Path("/proc/locks").read_text(), 60)
+        waiting.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in waiting.communicate(timeout=30)[1]
 
 
 def test_a_missing_folder_for_the_lock_is_named(bench, monkeypatch):

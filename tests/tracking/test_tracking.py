@@ -1,3 +1,4 @@
+import signal
 import time
 from pathlib import Path
 
@@ -40,6 +41,17 @@ def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(benc
     finally:
         ui.terminate()
     assert ui.finish().status == 0
+    until(lambda: all(is_gone(server.pid) for server in servers), 30)
+
+
+@pytest.mark.thorough
+def test_ctrl_c_stops_the_ui_and_its_server(bench, launch):
+    bench(*QUICK).all_ok(1)
+    ui = launch("ui", "--port", free_port(), mlflow=True)
+    assert any("Ctrl-C stops it" in line for line in ui.stderr)
+    servers = psutil.Process(ui.pid).children(recursive=True)
+    ui.send_signal(signal.SIGINT)
+    assert ui.wait(60) == 0
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 
 

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 
 from bench.console import say, show
 from bench.contracts import InputError
+from bench.interrupts import let_ctrl_c_interrupt
 from bench.tracking.tracker import Tracker
 
 _HOST = "127.0.0.1"
@@ -49,6 +50,7 @@ def main(arguments: Sequence[str]) -> int:
             if server.poll() is None:
                 _print_links(f"http://{_HOST}:{port}", pages)
                 say(f"From another machine: ssh -N -L {port}:{_HOST}:{port} {socket.gethostname()}\nCtrl-C stops it.")
+                let_ctrl_c_interrupt()
                 server.wait()
             log.seek(0)
             say(f"MLflow's server stopped: {(log.read().strip().splitlines() or ['no message'])[-1]}")

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from bench.console import say
 from bench.contracts import InputError
+from bench.interrupts import let_ctrl_c_interrupt
 
 
 def lock_folder() -> Path:
@@ -29,6 +30,7 @@ def measuring_alone() -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 say("(waiting for another measurement on this host) ", end="")
+                let_ctrl_c_interrupt()
                 fcntl.flock(file, fcntl.LOCK_EX)
         except OSError as error:
             raise InputError(
