@@ -58,6 +58,20 @@ def test_cases_that_differ_in_a_condition_are_answered_apart_and_it_is_named(con
     assert all(condition in answer.conditions.lower() and "only case" in answer.headline for answer in answers(found))
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ([8, 8], [8, 8], True),
+        ([8, 8], [4, 4], False),
+        ([8], [8], False),
+        ([8], [4, 16], False),
+        ([8, 8], [4, 16], True),
+    ],
+)
+def test_a_tie_needs_noise_or_equal_rates_and_more_than_one_trial(first, second, expected):
+    assert tied(first, second) == tied(second, first) == expected
+
+
 def test_a_noisy_leader_does_not_tie_cases_that_differ_from_each_other():
     noisy, steady, slow = made_up([200, 1000, 4000], "noisy"), made_up([500, 501], "steady"), made_up([99, 100], "slow")
     assert tied(noisy.rates, slow.rates)
@@ -137,6 +151,12 @@ def test_an_epoch_is_projected_only_from_a_rate_that_holds_at_that_size(fields, 
     assert ("17 min" in page.render(findings_of(result)).partition("<script>")[0]) == projected
     if not projected and not result.warnings:
         assert said(result)[1]["At scale"].endswith("bench loader=annbatch page_cache=out_of_core")
+
+
+def test_a_winner_that_holds_the_dataset_is_not_sent_to_a_case_that_would_be_skipped():
+    result = made_up([100_000])
+    result.conditions.holds_dataset = True
+    assert said(result)[1]["At scale"].endswith("cannot read one that is larger.")
 
 
 def test_converting_pays_once_the_time_saved_covers_it():

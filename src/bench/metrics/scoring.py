@@ -32,6 +32,7 @@ def add_conditions(result: Result, case: Case, selection: Selection, gpus: Seque
     conditions = result.conditions
     conditions.in_place = case.data.in_place
     conditions.writer_stood_in_for = None if case.data.in_place else case.data.store.stands_in_for
+    conditions.holds_dataset = case.loader is not None and case.loader.holds_dataset()
     conditions.staged = bool(case.hardware.stage_dir)
     conditions.streamed = case.streams
     conditions.device = "cuda" if case.on_gpu else "cpu"

@@ -46,10 +46,13 @@ def best_in_place(group: Group) -> Result | None:
 
 def epochs_to_pay(result: Result, rival: Result) -> float | None:
     """The epochs after which a case's conversion has saved its own time against a rival, or None if it never does."""
-    seconds_saved_per_row = 1 / rival.metrics["samples_per_sec"] - 1 / result.metrics["samples_per_sec"]
-    if seconds_saved_per_row <= 0:
-        return None
-    return result.metrics["conversion_seconds"] / (result.dataset.epoch_rows * seconds_saved_per_row)
+    own_rate, rival_rate = (case.metrics["samples_per_sec"] for case in (result, rival))
+    return epochs_to_save(result.metrics["conversion_seconds"], result.dataset.epoch_rows, own_rate, rival_rate)
+
+
+def epochs_to_save(seconds: float, epoch_rows: int, own_rate: float, rival_rate: float) -> float | None:
+    saved_in_an_epoch = epoch_rows * (1 / rival_rate - 1 / own_rate)
+    return seconds / saved_in_an_epoch if saved_in_an_epoch > 0 else None
 
 
 def payback(group: Group, result: Result) -> str:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from bench.results.schema import Result
-from bench.results.stats import tied
+from bench.results.stats import log_moments, ties_with_all
 
 WINDOW_TOO_SHORT = "window too short"
 
@@ -44,8 +46,9 @@ class Group:
         A tie with the fastest alone would not do: a noisy one ties with cases that clearly differ from each other.
         """
         tiers: list[list[Result]] = []
-        for result in self.ranked:
-            if tiers and all(tied(other.rates, result.rates) for other in tiers[-1]):
+        moments = np.array([log_moments(result.rates) for result in self.ranked])
+        for place, result in enumerate(self.ranked):
+            if tiers and ties_with_all(moments[place], moments[place - len(tiers[-1]) : place]):
                 tiers[-1].append(result)
             else:
                 tiers.append([result])

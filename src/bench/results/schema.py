@@ -60,6 +60,7 @@ class Conditions(BaseModel):
     store: str
     in_place: bool | None = None
     writer_stood_in_for: str | None = None  # The library whose own converter was not the one that wrote the store.
+    holds_dataset: bool | None = None  # Whether the loader reads all the rows into memory.
     staged: bool | None = None
     streamed: bool | None = None
     device: str | None = None

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtr, stdtrit  # Student's t and its inverse, without the slow import of scipy.stats.
 
 from bench.results.schema import Result, Trial
@@ -42,14 +43,21 @@ def pooled(results: Sequence[Result]) -> Result:
 
 def tied(first: Sequence[float], second: Sequence[float]) -> bool:
     """Whether Welch's test finds no difference at 5%. A single trial shows no noise, and so no tie."""
-    if min(len(first), len(second)) < 2:
-        return False
-    a, b = np.log(first), np.log(second)
-    gap = abs(a.mean() - b.mean())
-    variance_a, variance_b = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)  # Those of the two means.
-    variance = variance_a + variance_b
-    if variance == 0:
-        return bool(gap == 0)
-    degrees_of_freedom = variance**2 / (variance_a**2 / (len(a) - 1) + variance_b**2 / (len(b) - 1))
-    p_value = 2 * stdtr(degrees_of_freedom, -gap / np.sqrt(variance))
-    return bool(p_value > _SIGNIFICANCE)
+    return ties_with_all(log_moments(first), np.array([log_moments(second)]))
+
+
+def log_moments(rates: Sequence[float]) -> NDArray[np.float64]:
+    """The mean of the rates' logarithms, the variance of that mean, and its degrees of freedom."""
+    logs = np.log(rates)
+    variance = logs.var(ddof=1) / len(logs) if len(logs) > 1 else np.nan
+    return np.array([logs.mean(), variance, len(logs) - 1])
+
+
+def ties_with_all(own: NDArray[np.float64], others: NDArray[np.float64]) -> bool:
+    """As `tied`, for one case's `log_moments` and a row of them for each of many others."""
+    (mean, variance, freedom), (means, variances, freedoms) = own, others.T
+    gaps, joint = np.abs(means - mean), variances + variance
+    with np.errstate(invalid="ignore", divide="ignore"):  # Where a variance is unknown, or both are 0.
+        joint_freedoms = joint**2 / (variance**2 / freedom + variances**2 / freedoms)
+        p_values = 2 * stdtr(joint_freedoms, -gaps / np.sqrt(joint))
+    return bool(np.where(joint == 0, gaps == 0, p_values > _SIGNIFICANCE).all())
