@@ -4,7 +4,6 @@ Each function takes a store's paths, and returns one that runs an epoch and yiel
 """
 
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,16 +16,6 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 BATCH, LABEL = 1024, "cell_line"
 TWO_WORKERS = {"num_workers": 2, "persistent_workers": True}
-
-
-def rate(name, paths, seconds):
-    """Rows a second over whole epochs, after a first one."""
-    epoch = globals()[name](paths)
-    sum(epoch())
-    rows, started = 0, time.perf_counter()
-    while time.perf_counter() - started < seconds:
-        rows += sum(epoch())
-    return rows / (time.perf_counter() - started)
 
 
 def random_batches(n_obs):

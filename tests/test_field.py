@@ -3,6 +3,8 @@
 import importlib
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -69,6 +71,14 @@ def test_the_best_shuffles_well_and_a_conversion_pays_against_the_best_in_place(
 def test_every_loader_has_a_plain_loop(script):
     assert sorted(script("adapters").ROWS) == EVERY_LOADER
     assert all(callable(getattr(script("plain_loops"), name)) for name in EVERY_LOADER)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_an_adapter_and_its_plain_loop_take_turns_and_each_gets_a_rate():
+    command = [sys.executable, ROOT / "benchmarks/adapters.py", "1", "anndata_backed", "dataset=tiny"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.fullmatch(r"\| `anndata_backed` \| [\d.]+k? \| [\d.]+k? \| [\d.]+ \(.*\) \|", table.splitlines()[-1])
 
 
 @pytest.mark.slow
