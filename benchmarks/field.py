@@ -19,45 +19,58 @@ from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
 from bench.results.folder import load_cases
 
 PBMC_COPIES = 12
+EVERY_LOADER = "glob(*)"
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("settings", nargs="*", metavar="key=value")
-    parser.add_argument("--rounds", type=int, default=2, help="each measures every case once (default: 2)")
-    parser.add_argument("--folder", type=Path, default=Path("multirun/field"), help="default: multirun/field")
-    parser.add_argument("--config-dir", type=Path, help="your own configs, such as those of a cluster")
-    parser.add_argument("--publish", action="store_true", help="replace the results that the manual shows")
-    options = parser.parse_intermixed_args(arguments)
-    folder, typed = options.folder.absolute(), dict(setting.partition("=")[::2] for setting in options.settings)
+    options = parse(arguments)
+    folder = options.folder.absolute()
     if options.config_dir:  # Hydra takes only one such folder, and the sweeps are written to this one.
         shutil.copytree(options.config_dir.expanduser(), folder / "conf", dirs_exist_ok=True)
-    if "dataset" not in typed:
-        files = pbmc.copies(PBMC_COPIES, typed.get("data_dir"))
-        typed = {"dataset": "files", "dataset.path": files, "dataset.label": "copy"} | typed
-    loaders = typed.pop("loader", "glob(*)")
-    typed = {"dataset.default_seconds": 3} | typed | {"repeats": 1, "resume": "true"}
-    job = {"genes": typed.pop("genes", 2000)} | (
-        {"extras": f"obs/{typed['dataset.label']}"} if "dataset.label" in typed else {}
-    )
+    settings = shared_settings(options.settings)
+    loaders = settings.pop("loader", EVERY_LOADER)
+    job = {"genes": settings.pop("genes", 2000)}
+    if "dataset.label" in settings:
+        job["extras"] = f"obs/{settings['dataset.label']}"
 
-    tried = yaml.safe_load(Path(CONF, "sweep/field.yaml").read_text())["grids"]
-    tried = [
-        grid | {"page_cache": list(CACHES)}
-        for grid in tried
-        if loaders == "glob(*)" or grid["loader"] in loaders.split(",")
-    ]
-    searched = run(folder, "search", tried, typed) if tried else []
+    searched = search(folder, loaders, settings)
     grids = []
     for cache in CACHES:
         chosen = [{"loader": loaders}, *best_settings(searched, cache)]
         grids += [grid | asked | {"page_cache": cache} for asked in ({}, job) for grid in chosen]
     results = []
     for seed in range(1, options.rounds + 1):
-        results += run(folder, f"round{seed}", grids, typed | {"seed": seed})
+        results += run(folder, f"round{seed}", grids, settings | {"seed": seed})
     trials = field_table.write(results, folder)
     if options.publish:
         field_table.publish(trials)
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("--rounds", type=int, default=3, help="each measures every case once (default: 3)")
+    parser.add_argument("--folder", type=Path, default=Path("multirun/field"), help="default: multirun/field")
+    parser.add_argument("--config-dir", type=Path, help="your own configs, such as those of a cluster")
+    parser.add_argument("--publish", action="store_true", help="replace the results that the manual shows")
+    return parser.parse_intermixed_args(arguments)
+
+
+def shared_settings(typed):
+    """What every campaign gets: the defaults, what was typed over them, and what a round needs."""
+    settings = dict(setting.partition("=")[::2] for setting in typed)
+    if "dataset" not in settings:
+        files = pbmc.copies(PBMC_COPIES, settings.get("data_dir"))
+        settings = {"dataset": "files", "dataset.path": files, "dataset.label": "copy"} | settings
+    return {"dataset.default_seconds": 3} | settings | {"repeats": 1, "resume": "true"}
+
+
+def search(folder, loaders, settings):
+    """The results of one trial of each setting that the sweep `field` lists for these loaders."""
+    grids = yaml.safe_load(Path(CONF, "sweep/field.yaml").read_text())["grids"]
+    if loaders != EVERY_LOADER:
+        grids = [grid for grid in grids if grid["loader"] in loaders.split(",")]
+    return run(folder, "search", [grid | {"page_cache": list(CACHES)} for grid in grids], settings) if grids else []
 
 
 def run(folder, name, grids, settings):

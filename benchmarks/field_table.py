@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from bench.io.disk import human_size
+from bench.report.costs import epochs_to_save
 from bench.report.formatting import duration, short
 from bench.report.plotting import axis, layout, scale
 from bench.results.claims import MIN_MIXING, SMALL_SAMPLE, has_short_window, shuffle_fault
@@ -115,8 +116,8 @@ def conversion_table(cases):
 def epochs_to_pay(case, rivals):
     if rivals.empty:
         return ""
-    seconds_saved = case.n_obs * (1 / rivals["rate"].max() - 1 / case.rate)
-    return f"{math.ceil(case.conversion_seconds / seconds_saved):,}" if seconds_saved > 0 else "never"
+    epochs = epochs_to_save(case.conversion_seconds, case.n_obs, case.rate, rivals["rate"].max())
+    return "never" if epochs is None else f"{math.ceil(epochs):,}"
 
 
 def tables(trials):
