@@ -59,7 +59,6 @@ def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
         loaders,
         "store_url=s3://atlas/stores",
         "-m",
-        AWS_ALLOW_HTTP="true",
         **s3[1],
     ).finish()
     for result in outcome.all_ok(7):

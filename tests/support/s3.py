@@ -46,7 +46,8 @@ def running_s3(folder, volume_mb=64):
     try:
         until(ready)
         keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
-        yield server, keys | {"AWS_ENDPOINT_URL": endpoint}, files
+        # homeobox's libraries refuse an endpoint without TLS unless told otherwise.
+        yield server, keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true"}, files
     finally:
         server.kill()
         server.wait()
