@@ -1,17 +1,17 @@
 """Where a library would give wrong rows, the adapter prevents it, or the case says so."""
 
-import threading
+import json
+import subprocess
+import sys
 
 import numpy as np
-import psutil
 import pytest
 import scipy.sparse as sp
 
 from bench.contracts import InputError
 from bench.datasets.files import Files
-from bench.loaders.scvi import joined
 from bench.stores.prepare import Data
-from support import LOADERS, QUICK, counts, dense, loader_named, need, need_disk, write
+from support import LOADERS, QUICK, ROOT, counts, loader_named, need, need_disk, write
 from support.loading import built, one_epoch
 
 pytestmark = pytest.mark.slow
@@ -60,23 +60,12 @@ def test_homeobox_refuses_values_that_are_no_counts(cache):
         Data(Files(write("a.h5ad", counts() / 2)), built("store", "homeobox"), cache).prepare()
 
 
-@pytest.mark.parametrize("layout", [sp.csr_matrix, np.asarray])
+@pytest.mark.parametrize("layout", ["sparse", "dense"])
 def test_scvi_joins_its_files_without_holding_them_twice(layout):
-    """Memory that NumPy has reserved counts only once it is written, so this watches the resident size."""
-    blocks = [layout(np.full((2000, 5000), number + 1, np.float32)) for number in range(6)]
-    process, peak, done = psutil.Process(), [0], threading.Event()
-
-    def watch():
-        while not done.wait(0.001):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    before, watcher = process.memory_info().rss, threading.Thread(target=watch)
-    watcher.start()
-    whole = joined(blocks)
-    done.set()
-    watcher.join()
-    assert peak[0] - before < 120e6  # The values alone take 240 MB.
-    assert dense(whole[::2000, -1]).ravel().tolist() == [1, 2, 3, 4, 5, 6]
+    command = [sys.executable, ROOT / "tests/support/joining.py", layout]
+    joined, stacked = (json.loads(subprocess.check_output([*command, method])) for method in ("joined", "stacked"))
+    assert joined["growth"] < 120e6 < stacked["growth"]  # The values alone take 240 MB.
+    assert joined["values"] == [1, 2, 3, 4, 5, 6]
 
 
 def test_annbatch_reads_past_the_page_cache_if_it_is_told_to(bench):
