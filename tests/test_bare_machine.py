@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from support import QUICK, counts, need_module, runs_of, write
+from support import QUICK, ROOT, counts, need_module, runs_of, write
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +61,15 @@ def test_a_database_that_is_gone_is_made_anew_only_on_the_machine_that_had_it(be
     Path("out/result.json").write_text(json.dumps(result))
     assert bench("sync", "out").status == 0
     assert [str(path) for path in Path().rglob("mlflow.db")] == [expected]
+
+
+def test_the_gpu_tests_can_be_collected(monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    code = f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT})); sys.exit(pytest.main())"
+    command = [sys.executable, "-c", code, "-m", "gpu", "--collect-only", "-q"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "test_every_loader_feeds_the_gpu" in done.stdout
 
 
 @pytest.mark.thorough

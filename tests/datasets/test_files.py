@@ -4,14 +4,14 @@ from pathlib import Path
 
 import anndata
 import h5py
-import hdf5plugin
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from support import counts, dense, write
+from support import counts, dense, need_module, write
+from support.formats import BLOSC, ZSTD
 from support.loading import auto_store, loaders_for, one_epoch
 
 pytestmark = pytest.mark.slow
@@ -38,8 +38,8 @@ def rewrite(path, name, change=lambda values: values, **options):
     [
         ("X/data", {"compression": "gzip"}),
         ("X/data", {"compression": "lzf"}),
-        ("X/data", dict(hdf5plugin.Zstd())),
-        ("X/data", dict(hdf5plugin.Blosc())),
+        ("X/data", ZSTD),
+        ("X/data", BLOSC),
         ("X/data", {"dtype": "float16"}),
         ("X/data", {"dtype": ">f4"}),
         ("X/indices", {"dtype": "int64"}),
@@ -48,6 +48,7 @@ def rewrite(path, name, change=lambda values: values, **options):
     ],
 )
 def test_filters_and_types_on_disk(name, options, cache):
+    need_module("hdf5plugin")
     rewrite(write("a.h5ad", sp.csr_matrix(counts())), name, **options)
     assert_all_loaders_give(Files("a.h5ad"), cache, counts())
 

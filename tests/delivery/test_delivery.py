@@ -59,6 +59,17 @@ def test_what_is_there_already_passes_through(name, pinned):
         assert deliver(delivery, x) is x
 
 
+@pytest.mark.parametrize(("name", "pinned"), DEVICES)
+@pytest.mark.parametrize("output", ["dense", "native"])
+def test_a_scripts_default_device_changes_nothing(name, pinned, output):
+    for form, convert in FORMS.items():
+        given = convert(counts())
+        with torch.device("meta" if name == "cpu" else name):
+            tensor = deliver(open_delivery(name, output, pinned=pinned), given)
+        assert tensor.device == torch.device(name), form
+        assert np.array_equal(tensor.to_dense().cpu(), counts()), form
+
+
 @pytest.mark.gpu
 def test_cupy_arrays_pass_through_without_a_copy():
     cupy = pytest.importorskip("cupy")

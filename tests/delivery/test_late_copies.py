@@ -16,7 +16,7 @@ from bench import Batch, delivery
 from bench.contracts import Invalid, TrainingJob
 from bench.datasets.files import Files
 from bench.datasets.selection import Selection
-from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT
+from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
 from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
 from bench.direct import DirectLoader
@@ -129,7 +129,7 @@ def check_everything(cuda):
 
 def test_the_checks_pass_with_every_wait_in_place(cuda):
     check_everything(cuda)
-    assert len(WAITS) >= 7
+    assert len(WAITS) >= 8
 
 
 @pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{Path(wait[0]).name}:{wait[1]}")
@@ -286,6 +286,20 @@ def test_direct_leaves_the_gpu_alone_until_its_first_pass(cuda):
     loader = DirectLoader(write("a.h5ad", X), SIZE, device="cuda")
     assert (cuda.streams, cuda.pinned) == ([cuda.default], [])
     assert next(iter(loader)).x.device.type == "cuda"
+
+
+def test_a_loader_for_another_gpu_opens_no_context_on_the_first():
+    path = write("a.h5ad", sp.csr_matrix(X))
+    with late_cuda(gpu=1) as cuda:
+        batches = [*DirectLoader(path, SIZE, device="cuda:1"), *open_delivery("cuda:1", "dense").deliver(fresh())]
+        assert {str(batch.x.device) for batch in batches} == {"cuda:1"}
+        assert (cuda.contexts, cuda.current_device()) == ({1}, 0)
+
+
+def test_pinned_buffers_stay_on_the_host_whatever_the_default_device(cuda):
+    cuda.default_device = "meta"  # Any but the CPU, as after `torch.set_default_device("cuda")`.
+    memory = Pool(pinned_for="cuda:0").take(64)
+    assert torch.from_numpy(memory).is_pinned()
 
 
 def test_direct_saves_its_place_by_what_it_has_delivered_and_not_by_what_it_has_fetched(cuda):

@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 
 import h5py
-import hdf5plugin
 import numcodecs
 import numpy as np
 import pytest
@@ -19,11 +18,12 @@ from bench.contracts import InputError
 from bench.direct import DirectLoader, hdf5
 from bench.direct import zarr as direct_zarr
 from bench.io.anndata.groups import PYTHON_PIPELINE
-from support import SEEDS, counts, write
+from support import SEEDS, counts, need_module, write
 from support.formats import anndata_reads, in_order, write_as
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are read in chunks")]
 
+hdf5plugin = need_module("hdf5plugin")
 X = counts(90, 30)
 HDF5_FILTERS = {
     "shuffle": lambda settings, pick: settings.set_shuffle(),

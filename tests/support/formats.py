@@ -4,7 +4,6 @@ from pathlib import Path
 
 import anndata
 import h5py
-import hdf5plugin
 import numcodecs
 import numpy as np
 import scipy.sparse as sp
@@ -12,7 +11,11 @@ import torch
 import zarr
 from zarr import codecs
 
-from support import dense
+from support import dense, need_module
+
+# hdf5plugin's filters by their registered numbers, so that the tests can be collected on a machine that lacks it.
+BLOSC = {"compression": 32001, "compression_opts": (0, 0, 0, 0, 5, 1, 1)}
+ZSTD = {"compression": 32015, "compression_opts": (3,)}
 
 # By name: the file's suffix, how its arrays are created, and the route that should read them.
 KINDS = {
@@ -20,8 +23,8 @@ KINDS = {
     "chunked": (".h5ad", {}, "mmap"),
     "gzip": (".h5ad", {"compression": "gzip"}, "gzip"),
     "shuffled gzip": (".h5ad", {"compression": "gzip", "shuffle": True}, "gzip"),
-    "blosc": (".h5ad", {**hdf5plugin.Blosc()}, "blosc"),
-    "zstd": (".h5ad", {**hdf5plugin.Zstd()}, "zstd"),
+    "blosc": (".h5ad", BLOSC, "blosc"),
+    "zstd": (".h5ad", ZSTD, "zstd"),
     "lzf": (".h5ad", {"compression": "lzf"}, "general"),
     "v2 blosc": (".zarr", {"compressors": numcodecs.Blosc()}, "blosc"),
     "v2 zlib": (".zarr", {"compressors": numcodecs.Zlib()}, "gzip"),
@@ -38,6 +41,8 @@ KINDS = {
 def write_as(folder, name, kind, x, chunk=(7, 3), index_type="int32", fill=0):
     """Chunks that hold only `fill` are never written."""
     suffix, options, _ = KINDS[kind]
+    if kind in ("blosc", "zstd"):
+        need_module("hdf5plugin")
     path = Path(folder, name + suffix)
     root = h5py.File(path, "w") if suffix == ".h5ad" else zarr.open_group(path, zarr_format=2 if "v2" in kind else 3)
     anndata.io.write_elem(root, "obs", anndata.AnnData(shape=x.shape).obs)

@@ -113,5 +113,5 @@ class Delivery:
         """
         if len(self._in_flight) >= BATCHES_IN_FLIGHT:
             finish_ended, _ = self._in_flight[0]
-            finish_ended.synchronize()
+            self.device.wait_for(finish_ended)
             self._in_flight.popleft()

@@ -23,10 +23,13 @@ def aligned(n_bytes: int) -> int:
 
 
 class Pool:
-    """Lends out blocks of host memory, pinned or not, and keeps a few returned ones to lend again."""
+    """Lends out blocks of host memory, and keeps a few returned ones to lend again.
 
-    def __init__(self, pinned: bool) -> None:
-        self._pinned = pinned
+    `pinned_for` names the GPU that will read them, such as "cuda:1". Without one they are ordinary memory.
+    """
+
+    def __init__(self, pinned_for: str | None = None) -> None:
+        self._pinned_for = pinned_for
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=BATCHES_HELD)
 
     def take(self, n_bytes: int) -> NDArray[np.uint8]:
@@ -43,10 +46,13 @@ class Pool:
                 memory = self._free.pop()
                 if len(memory) >= n_bytes:  # One that is too small is dropped.
                     return memory
-        if self._pinned:
+        if self._pinned_for:
             import torch  # Not at the top: footprints use this module while planning, which does without torch.
 
-            return torch.empty(pinned_size(max(1, n_bytes)), dtype=torch.uint8, pin_memory=True).numpy()
+            # Pinning opens a context on the thread's current GPU, and the script may have changed the default device.
+            with torch.cuda.device(self._pinned_for):
+                size = pinned_size(max(1, n_bytes))
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
         # With room for rows that are a little longer. NumPy asks for huge pages, but does not align to cache lines.
         memory = np.empty(n_bytes + n_bytes // 8 + _CACHE_LINE, np.uint8)
         padding = -memory.ctypes.data % _CACHE_LINE

@@ -28,6 +28,9 @@ class Device:
         seconds: float = end - start
         return seconds
 
+    def wait_for(self, mark: Mark) -> None:
+        """Sleep until the device has reached a mark."""
+
     def synchronize(self) -> None:
         """Wait for all work on the device."""
 
@@ -46,12 +49,16 @@ class CudaDevice(Device):
         self.mark = self._record_event
 
     def _record_event(self) -> Mark:
-        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        # Without `blocking`, a wait for the event spins on a core that the loader's readers need.
+        event: Any = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.torch_device))
         return event
 
     def seconds_between(self, start: Mark, end: Mark) -> float:
         return float(start.elapsed_time(end)) / 1000
+
+    def wait_for(self, mark: Mark) -> None:
+        mark.synchronize()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -63,7 +70,7 @@ class CudaDevice(Device):
             start = self.mark()
             spin(_CALIBRATION_CYCLES)
             end = self.mark()
-        end.synchronize()
+        self.wait_for(end)
         cycles = round(_CALIBRATION_CYCLES * seconds / self.seconds_between(start, end))
         return lambda: spin(cycles)
 

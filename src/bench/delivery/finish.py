@@ -65,9 +65,9 @@ def _working_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
             raise ImportError("import triton before tensorflow")
         from bench.delivery.kernel import densify
 
-        indptr = torch.tensor([0, 1], dtype=torch.int32).to(device)
+        indptr = torch.tensor([0, 1], dtype=torch.int32, device=device)
         with torch.cuda.device(device):
-            densify(Csr(indptr, indices=indptr[:1], values=torch.ones(1).to(device), shape=(1, 2)), dtype)
+            densify(Csr(indptr, indices=indptr[:1], values=torch.ones(1, device=device), shape=(1, 2)), dtype)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         cause = f"{type(error).__name__}: {first_line}"

@@ -49,12 +49,12 @@ class OverlappedDelivery(Delivery):
     def __init__(self, device: Device, finish: Finish, *, with_labels: bool) -> None:
         super().__init__(device, finish, with_labels=with_labels)
         self._side: Any = torch.cuda.Stream(device.torch_device)  # type: ignore[no-untyped-call]
-        self._pool = Pool(pinned=True)
+        self._pool = Pool(pinned_for=str(device.torch_device))
 
     def deliver(self, batches: Iterable[Batch]) -> Generator[Delivered]:
         """Yield each batch on the device. Closing the generator waits until its thread has left the loader's code."""
         iterator = iter(batches)
-        # Each thread has a current GPU of its own, and a new one starts on GPU 0.
+        # Each thread has a current GPU of its own. A new one starts on GPU 0, which the loader's code would then use.
         thread = ThreadPoolExecutor(
             max_workers=1,
             thread_name_prefix="delivery",
@@ -88,13 +88,15 @@ class OverlappedDelivery(Delivery):
         if given_labels is not None:
             arrays.append(given_labels)
         to_copy = [array for array in arrays if not self._is_on_device(array)]
-        on_host = self._pinned([part for array in to_copy for part in parts_of(array)])
-        pinned = time.perf_counter()
 
-        with torch.cuda.stream(self._side):
-            copy_began = self.device.mark()
-            on_device = [part.to(self.device.torch_device, non_blocking=True) for part in on_host]
-            copy_ended = self.device.mark()
+        # Asking whether memory is pinned, and leaving a stream, would each open a context on the current GPU.
+        with torch.cuda.device(self.device.torch_device):
+            on_host = self._pinned([part for array in to_copy for part in parts_of(array)])
+            pinned = time.perf_counter()
+            with torch.cuda.stream(self._side):
+                copy_began = self.device.mark()
+                on_device = [part.to(self.device.torch_device, non_blocking=True) for part in on_host]
+                copy_ended = self.device.mark()
         self.passed_through = self._is_on_device(given)
         self.copied_bytes += sum(part.nbytes for part in on_host)
 

@@ -45,7 +45,9 @@ def as_tensor(x: Any) -> Tensor:
     indptr, indices, values, shape = array
     if not values.numel():  # NumPy gives an empty array a stride of 0, which torch refuses here.
         indices, values = indices.new_empty(0), values.new_empty(0)
-    return torch.sparse_csr_tensor(indptr, indices.to(indptr.dtype), values, tuple(shape), check_invariants=False)
+    parts = indptr, indices.to(indptr.dtype), values
+    # Without `device`, torch would move it to the script's default device.
+    return torch.sparse_csr_tensor(*parts, tuple(shape), device=values.device, check_invariants=False)
 
 
 def as_csr(x: Tensor) -> Csr:
@@ -70,7 +72,8 @@ def with_parts(x: Array, parts: Iterator[Tensor]) -> Array:
     if isinstance(x, Tensor) and x.layout == torch.strided:
         return next(parts)
     if isinstance(x, Tensor) and x.layout == torch.sparse_coo:
-        return torch.sparse_coo_tensor(next(parts), next(parts), x.shape, check_invariants=False)
+        indices, values = next(parts), next(parts)
+        return torch.sparse_coo_tensor(indices, values, x.shape, device=values.device, check_invariants=False)
     return Csr(next(parts), next(parts), next(parts), x.shape)
 
 

@@ -31,14 +31,14 @@ class Buffers:
     They hold float32 values and int32 indices. With `narrow`, both stay as narrow as they can, for a GPU to widen them.
     """
 
-    def __init__(self, source: Source, width: int, *, narrow: bool, pinned: bool) -> None:
+    def __init__(self, source: Source, width: int, *, narrow: bool, pinned_for: str | None) -> None:
         self._value_dtype: np.dtype[Any] = np.dtype(np.float32)
         if narrow and source.dtype.itemsize < self._value_dtype.itemsize:
             self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
         self._index_dtype = np.dtype(np.uint16 if narrow and width <= 2**16 else np.int32)
         self._sparse = source.sparse
-        self.pinned = pinned
-        self._pool, self._scratch_pool = Pool(pinned), Pool(pinned=False)
+        self.pinned = pinned_for is not None
+        self._pool, self._scratch_pool = Pool(pinned_for), Pool()
 
     def take(self, count: int) -> Buffer:
         """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""

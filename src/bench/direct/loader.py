@@ -225,7 +225,8 @@ class DirectLoader:
     @cached_property
     def _feeds(self) -> dict[str, Feed]:
         on_gpu = self._device.type == "cuda"
-        return _feeds_of(self._collections, narrow=on_gpu, pinned=on_gpu)
+        gpu = str(self._delivery.device.torch_device) if on_gpu else None
+        return _feeds_of(self._collections, narrow=on_gpu, pinned_for=gpu)
 
     @property
     def direct_io(self) -> bool:
@@ -341,9 +342,9 @@ def size_for_atlas(loader: DirectLoader, n_obs: float, *, shuffled: bool) -> Non
     loader._choose_sizes(loader._plan, replace(layout, n_obs=n_selected, shuffled=shuffled or layout.shuffled))
 
 
-def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned: bool) -> Callable[[int], Iterator[Batch]]:
+def epochs_on_host(loader: DirectLoader, *, narrow: bool, pinned_for: str | None) -> Callable[[int], Iterator[Batch]]:
     """A function that gives an epoch's batches on the host, so that the harness can deliver them like any loader's."""
-    feeds = _feeds_of(loader._collections, narrow=narrow, pinned=pinned)
+    feeds = _feeds_of(loader._collections, narrow=narrow, pinned_for=pinned_for)
 
     def batches(epoch: int) -> Iterator[Batch]:
         loader._collections[X].check_unchanged(remote_too=True)
@@ -363,8 +364,8 @@ def _open_collections(source: AnnDataSource, selection: Selection, direct_io: bo
     return collections
 
 
-def _feeds_of(collections: Mapping[str, Collection], *, narrow: bool, pinned: bool) -> dict[str, Feed]:
+def _feeds_of(collections: Mapping[str, Collection], *, narrow: bool, pinned_for: str | None) -> dict[str, Feed]:
     return {
-        path: Feed(collection, Buffers(collection.source, collection.width, narrow=narrow, pinned=pinned))
+        path: Feed(collection, Buffers(collection.source, collection.width, narrow=narrow, pinned_for=pinned_for))
         for path, collection in collections.items()
     }

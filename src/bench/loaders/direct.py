@@ -63,7 +63,8 @@ class Direct(Loader):
             arguments["genes"] = selection.genes
         loader = DirectLoader(stored.paths, **arguments, rank=request.rank, world_size=request.world_size)
         size_for_atlas(loader, _atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED)
-        on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned=request.pin_memory)
+        pinned_for = request.device if request.pin_memory else None
+        on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned_for=pinned_for)
         rows_and_labels = numbering(stored)
 
         def batches(epoch: int) -> Iterator[Batch]:
