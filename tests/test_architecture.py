@@ -23,13 +23,13 @@ def test_a_command_reaches_the_loop_through_the_seven_modules_that_the_page_name
     Path("mine/loader").mkdir(parents=True)
     Path("mine/loader/tracing.yaml").write_text("_target_: tracing.Tracing")
     Path("mine/tracing.py").write_text(TRACING)
-    files, watch = [], parent.watch
+    files, watch = [], parent.supervise
 
     def watch_and_note(*arguments):
         files.extend(frame.filename for frame in traceback.extract_stack())
         return watch(*arguments)
 
-    monkeypatch.setattr(parent, "watch", watch_and_note)
+    monkeypatch.setattr(parent, "supervise", watch_and_note)
     bench("--config-dir", "mine", "loader=tracing", *QUICK, "hardware=cpu").all_ok(1)
     files += json.loads(Path("stack.json").read_text())
     on_the_way = list(dict.fromkeys(file for file in files if Path(file).is_relative_to(ROOT / "src")))

@@ -1,16 +1,17 @@
-"""An audited benchmark of data loaders: the names that code of your own needs, and `load_results`."""
+"""An audited benchmark of data loaders: `watch`, the names that code of your own needs, and `load_results`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from bench.contracts import Batch, Footprint, Request, Stored, Unsupported
+from bench.watch import watch
 
 if TYPE_CHECKING:
     from bench.loaders.base import Loader
     from bench.results.table import load_results
     from bench.stores.base import Store
 
-__all__ = ["Batch", "Footprint", "Loader", "Request", "Store", "Stored", "Unsupported", "load_results"]
+__all__ = ["Batch", "Footprint", "Loader", "Request", "Store", "Stored", "Unsupported", "load_results", "watch"]
 
 # Two of these need pandas, which neither `bench --help` nor a loader's `import bench` should wait for.
 _IMPORTED_ON_USE = {"Loader": "bench.loaders.base", "Store": "bench.stores.base", "load_results": "bench.results.table"}

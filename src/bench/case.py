@@ -20,7 +20,7 @@ from bench.loaders.base import Loader
 from bench.loaders.job import WithJob, harness_methods
 from bench.stores.prepare import Data
 from bench.workloads.base import StoreWorkload, Workload
-from bench.workloads.window import Window
+from bench.workloads.window import Window, seconds_for_limit
 
 type OpenEpochs = Callable[[Stored, Request], AbstractContextManager[Epochs]]
 
@@ -80,6 +80,10 @@ class Case:
     @property
     def on_gpu(self) -> bool:
         return self.request.device != "cpu"
+
+    @property
+    def has_step(self) -> bool:
+        return self.workload.model is not None or self.settings.step_ms > 0
 
     @property
     def streams(self) -> bool:
@@ -157,7 +161,7 @@ class Case:
         """The layout in which a batch counts as delivered."""
         if self.settings.output:
             return self.settings.output
-        if self.on_gpu:
+        if self.on_gpu or self.workload.model is not None:  # A model must get the same from every loader.
             return "dense"
         return "asis" if self.loader is None else "native"
 
@@ -204,6 +208,8 @@ class Case:
         window = self.window
         samples = self.data.outline.shape[0] / self.hardware.ranks if window.one_epoch else window.samples
         timed = min(window.seconds, samples / samples_per_sec)
+        if self.has_step:
+            timed += seconds_for_limit(timed)
         return self.settings.repeats * (timed + self.warmup_seconds + _TRIAL_OVERHEAD_SECONDS)
 
     def trial_seed(self, trial: int) -> int:

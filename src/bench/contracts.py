@@ -157,6 +157,8 @@ class Request:
         The ranks must split each epoch between them.
     out_of_core
         Whether the store stands for one that is far larger than memory, and is kept out of the page cache.
+    dense
+        Whether the script that `bench tune` prints must make its batches dense, as they were for the model.
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
         A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
@@ -177,6 +179,7 @@ class Request:
     rank: int = 0
     world_size: int = 1
     out_of_core: bool = False
+    dense: bool = False
     artifacts: Path = Path()
     job: TrainingJob = field(default_factory=TrainingJob)
     selection: Any = None
@@ -197,3 +200,4 @@ class Footprint:
 
 
 type Epochs = Callable[[int], Iterable[Batch]]
+type Step = Callable[[Batch], object]  # Trains on a batch that is on the device.

@@ -97,7 +97,7 @@ def check_that_a_batch_outlives_its_loader(cuda):
 def run(loader, window=None, pinned=True, step_ms=0, warmup_seconds=0, output="dense", **hooks):
     chosen = open_delivery("cuda", output, pinned=pinned)
     idle = chosen.device.idle_step(step_ms / 1000) if step_ms else None
-    loop = Loop(loader, chosen, Hooks(**hooks), idle and (lambda x, labels: idle()))
+    loop = Loop(loader, chosen, Hooks(**hooks), idle and (lambda batch: idle()))
     return loop.run(window or Window(samples=20 * SIZE), warmup_seconds)
 
 

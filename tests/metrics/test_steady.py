@@ -13,7 +13,7 @@ BURST = np.r_[0.32 - 63 * 1e-5, np.full(63, 1e-5)]
 def timed(latencies, seconds=4.0, seed=0, **options):
     latencies = latencies * np.random.default_rng(seed).normal(1, 0.02, len(latencies))
     latencies = latencies[: np.searchsorted(np.cumsum(latencies), seconds) + 1]
-    return time_trial([record([[np.arange(64)] * len(latencies)], latencies, **options)], has_step=False)
+    return time_trial([record([[np.arange(64)] * len(latencies)], latencies, **options)])
 
 
 @pytest.mark.parametrize("phase", range(0, 64, 7))
@@ -40,14 +40,14 @@ def test_a_slow_start_inside_the_window_is_not_mistaken_for_a_rhythm():
 
 def test_short_last_batches_count_for_their_rows():
     epoch = in_batches(np.arange(3 * 64 + 8), 64)
-    timing = time_trial([record([epoch[2:], epoch, epoch, epoch[:3]], np.full(13, 0.005))], has_step=False)
+    timing = time_trial([record([epoch[2:], epoch, epoch, epoch[:3]], np.full(13, 0.005))])
     assert (timing.basis, timing.cycles, timing.samples) == ("epochs", 2, 72 + 400 + 192)
     assert timing.metrics["samples_per_sec"] == pytest.approx(200 / 0.02)
 
 
 def test_one_whole_epoch_is_timed_from_end_to_end():
     whole = record([in_batches(np.arange(256), 64)], [1.0, 0.1, 0.1, 0.8], finished=[0], starts_with_epoch=True)
-    timing = time_trial([whole], has_step=False)
+    timing = time_trial([whole])
     assert (timing.metrics["samples_per_sec"], timing.too_short) == (pytest.approx(128), False)
 
 

@@ -169,5 +169,5 @@ def test_a_window_grows_until_it_holds_enough_refills_or_reaches_its_bound(
     device = Lagging()
     record = run(refilling(device, 30, refill_seconds), device, Window(seconds=20, grows_to_seconds=grows_to))
     assert least <= record.ends[-1] <= most
-    assert time_trial([record], has_step=False).too_short == too_short
+    assert time_trial([record]).too_short == too_short
     assert len(record.samples["x"].rows) == len(set(record.samples["x"].rows))

@@ -22,7 +22,7 @@ def test_what_the_system_cannot_tell_is_absent_and_the_rest_is_measured(monkeypa
     while time.process_time() < busy_until:
         pass
     monitor.mark_window()
-    assert monitor.metrics().keys() - {"other_cpus"} == {"cpu_seconds", "host_network_mb"}
+    assert monitor.metrics().keys() - {"other_cpus"} == {"cpu_seconds", "busy_cpus", "host_network_mb"}
     assert monitor.metrics()["cpu_seconds"] >= 0.08
 
 

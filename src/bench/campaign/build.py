@@ -212,11 +212,10 @@ def _target(section: str, node: Mapping[Any, Any]) -> Any:
 def _arguments(section: str, node: Config) -> Config:
     """The constructor's arguments. If the target is a dataclass, they are checked against its fields."""
     target = _target(section, node)
-    given = {
-        key: instantiate(value) if isinstance(value, dict) and "_target_" in value else value
-        for key, value in node.items()
-        if key != "_target_"
-    }
+    given = {key: value for key, value in node.items() if key != "_target_"}
+    for key, value in given.items():
+        if isinstance(value, dict) and "_target_" in value and key not in getattr(target, "called_in_trial", ()):
+            given[key] = instantiate(value)
     if isinstance(target, type) and dataclasses.is_dataclass(target):
         return checked(target, given, section)
     return given

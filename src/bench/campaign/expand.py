@@ -96,7 +96,17 @@ def _grids(composer: Composer, sweep: str | None, typed: Grid) -> list[Grid]:
     for entry in file.grids:
         settings = (file.common or {}) | params | entry
         grids.append(read_grid(composer, [_as_argument(key, value) for key, value in settings.items()]))
-    return _narrow(grids, typed, sweep)
+    return [_with_sections(grid) for grid in _narrow(grids, typed, sweep)]
+
+
+def _with_sections(grid: Grid) -> Grid:
+    """Beside `workload.model.hidden=64`, `workload.model=vae` names the `_target_` of that section."""
+    axes = []
+    for key, axis in grid.items():
+        has_arguments = any(other.startswith(f"{key}.") for other in grid)
+        is_name = axis.section in TARGETED and "." in key and all(isinstance(value_of(v), str) for v in axis.values)
+        axes.append(replace(axis, key=f"{key}._target_") if has_arguments and is_name else axis)
+    return {axis.key: axis for axis in axes}
 
 
 def _as_argument(key: str, value: Any) -> str:

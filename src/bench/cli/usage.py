@@ -19,6 +19,7 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
   bench loader=annbatch,scdataset,mapped_collection -m
   bench loader=annbatch loader.chunk_size=64,256 -m
   bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
+  bench loader=annbatch,direct workload.model=vae -m      # or your own: workload.model=train.make_step
   bench sweep=workers hardware=slurm_gpu hardware.partition=gpu dry_run=true
 
 {groups}

@@ -178,7 +178,7 @@ if __name__ == "__main__":
     obs = {obs}
     loader = {snippets.call("build_loader", arguments, "groups", "obs", depth=1)}
     for batch in loader:
-        x, labels = batch["X"].to({request.device!r}), batch["obs"]"""
+        x, labels = batch["X"].to({request.device!r}){".to_dense()" if request.dense else ""}, batch["obs"]"""
 
     def _zarr_settings(self) -> dict[str, Any]:
         """zarrs takes these from zarr's config whenever an array is opened."""

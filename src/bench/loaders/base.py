@@ -31,6 +31,8 @@ class Loader(ABC):
         Whether it can align files whose genes differ, as `Stored.join` then asks. Otherwise they are converted first.
     settling_seconds
         How long it takes to settle into its rate, if that is longer than `workload.warmup_seconds`.
+    changes_values
+        Whether it changes the values on purpose, as by log1p. The audit then leaves them out, and the result says so.
     """
 
     formats: ClassVar[tuple[str, ...]]
@@ -40,6 +42,7 @@ class Loader(ABC):
     streams: ClassVar[bool] = False
     joins: ClassVar[bool] = False
     settling_seconds: ClassVar[float] = 0
+    changes_values: bool = False
 
     @abstractmethod
     def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:

@@ -86,7 +86,7 @@ class Direct(Loader):
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""
         arguments = self._arguments(request) | _job_arguments(stored, request.job)
-        arguments |= {"label": stored.label, "device": request.device}
+        arguments |= {"label": stored.label, "device": request.device} | ({"dense": True} if request.dense else {})
         genes = [] if request.job.genes is None else [f"genes={snippets.genes_of(request)}"]
         return f"""\
 {"from pathlib import Path\n\n" if genes else ""}from bench.direct import DirectLoader

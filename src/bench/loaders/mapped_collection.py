@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
-from bench.datasets.cut import count_genes
 from bench.loaders.base import Loader
-from bench.loaders.rows import FLOAT32_BYTES
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
+from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
 from bench.schema import Count
 
 
@@ -31,16 +29,7 @@ class MappedCollection(Loader):
         return with_default_workers(self, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
-        """Each worker has two dense batches queued, and the rows of a third."""
-        workers = self.num_workers or 0
-        row_bytes = FLOAT32_BYTES * count_genes(request.job, stored.shape[1])
-        batch_bytes = min(request.batch_size, stored.shape[0]) * row_bytes
-        return Footprint(
-            workers=workers,
-            memory_bytes=max(2, (QUEUED_BATCHES + 1) * workers) * batch_bytes,
-            shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
-            row_bytes=row_bytes,
-        )
+        return dense_footprint(self.num_workers or 0, stored, request)
 
     def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
         own = {"genes": AFTER_READING} | BY_SAMPLER

@@ -32,7 +32,7 @@ def adapter_script(loader: object, stored: Stored, request: Request, job: JobCod
     """A script that opens a loader and delivers its batches, as a trial does. It need not be a `Loader`."""
     loader_class = type(loader)
     stored_fields = _changed_fields(stored, besides=("paths",))
-    request_fields = _changed_fields(request, besides=("artifacts", "job", "selection"))
+    request_fields = _changed_fields(request, besides=("dense", "artifacts", "job", "selection"))
     if any(is_remote(path) for path in stored.paths):
         path_class, upath_import = "UPath", "from upath import UPath\n\n"
     else:
@@ -54,7 +54,7 @@ loader = {call(loader_class.__name__, settings_of(loader))}
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # For any statistics that the loader saves.
         request = {call("Request", request_fields, "artifacts=Path(scratch)", *job_arguments, depth=2)}
-        delivery = open_delivery(request.device, output="native", with_labels=True)
+        delivery = open_delivery(request.device, output="{"dense" if request.dense else "native"}", with_labels=True)
         with {opener}(stored, request) as epochs:
             for batch in delivery.deliver(epochs(0)):
                 x, labels, extras = batch.x, batch.labels, batch.extras"""

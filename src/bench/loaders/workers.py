@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from bench.contracts import Request, Stored
+from bench.contracts import Footprint, Request, Stored
+from bench.datasets.cut import count_genes
+from bench.loaders.rows import FLOAT32_BYTES
 
 QUEUED_BATCHES = 2  # What each worker keeps ready in shared memory, by torch's default `prefetch_factor`.
 _MOST_WORKERS = 8
@@ -21,6 +23,18 @@ def with_default_workers[Adapter](loader: Adapter, stored: Stored, request: Requ
     with_one: Any = replace(loader, num_workers=1)  # type: ignore[type-var]
     workers = default_workers(request, with_one.footprint(stored, request).memory_bytes)
     return replace(loader, num_workers=workers)  # type: ignore[type-var]
+
+
+def dense_footprint(workers: int, stored: Stored, request: Request) -> Footprint:
+    """For a loader of dense rows. Each worker has two batches queued, and the rows of a third."""
+    row_bytes = FLOAT32_BYTES * count_genes(request.job, stored.shape[1])
+    batch_bytes = min(request.batch_size, stored.shape[0]) * row_bytes
+    return Footprint(
+        workers=workers,
+        memory_bytes=max(2, (QUEUED_BATCHES + 1) * workers) * batch_bytes,
+        shared_bytes=QUEUED_BATCHES * workers * batch_bytes,
+        row_bytes=row_bytes,
+    )
 
 
 def data_loader(dataset: Any, num_workers: int | None, sampler: Any = None, **worker_options: Any) -> Any:

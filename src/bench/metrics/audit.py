@@ -21,10 +21,13 @@ _OTHER_GENES_SHARE = 0.25
 _OTHER_GENES_PER_ROW = 2
 
 
-def audit(records: Sequence[Record], selection: Selection, may_drop: int, block_rows: int = 1) -> dict[str, int]:
+def audit(
+    records: Sequence[Record], selection: Selection, may_drop: int, block_rows: int = 1, *, values: bool = True
+) -> dict[str, int]:
     """Raise `Invalid`, or count what was checked.
 
     An epoch may miss `may_drop` rows, for the sake of `drop_last`. Under `balance`, `block_rows` are drawn at once.
+    Without `values`, only the width of `x` is checked.
     """
     source = selection.source
     for record in records:
@@ -37,7 +40,9 @@ def audit(records: Sequence[Record], selection: Selection, may_drop: int, block_
     sampled_rows = 0
     for record in records:
         for name, sample in record.samples.items():
-            if name == "x":
+            if name == "x" and not values:
+                _check_width(sample, len(selection.genes))
+            elif name == "x":
                 sampled_rows += _check_values(sample, source, selection.columns)
             elif name in source.extras:
                 sampled_rows += _check_values(sample, source.extras[name], None)
@@ -117,12 +122,16 @@ def _check_extra(record: Record, path: str, selection: Selection) -> int:
     return len(got)
 
 
-def _check_values(sample: Sampled, source: Source, genes: NDArray[np.intp] | None) -> int:
-    """The sampled rows must equal the source's, in these of its columns or in all. Returns how many were compared."""
-    n_vars = source.shape[1] if genes is None else len(genes)
+def _check_width(sample: Sampled, n_vars: int) -> None:
     wrong_widths = sample.widths[sample.widths != n_vars]
     if len(wrong_widths):
         raise Invalid(f"Wrong genes: a batch has {wrong_widths[0]} columns, and should have {n_vars}.")
+
+
+def _check_values(sample: Sampled, source: Source, genes: NDArray[np.intp] | None) -> int:
+    """The sampled rows must equal the source's, in these of its columns or in all. Returns how many were compared."""
+    n_vars = source.shape[1] if genes is None else len(genes)
+    _check_width(sample, n_vars)
     positions, columns = sample.where
     if ((columns < 0) | (columns >= n_vars)).any():
         raise Invalid(f"Wrong genes: a batch has values outside its {n_vars} columns.")
@@ -143,7 +152,10 @@ def _describe_mismatch(got: sp.csr_matrix, expected: sp.csr_matrix, where: str) 
     if _look_like_other_rows(got, expected):
         return f"Wrong row numbers: the values are not those of the rows named, {where}."
     column = (got[0] != expected[0]).indices[0]
-    return f"Wrong values {where}: column {column} is {got[0, column]:g}, not {expected[0, column]:g}."
+    return (
+        f"Wrong values {where}: column {column} is {got[0, column]:g}, not {expected[0, column]:g}. "
+        "A loader that changes them on purpose must say so with `changes_values`."
+    )
 
 
 def _look_like_other_rows(got: sp.csr_matrix, expected: sp.csr_matrix) -> bool:

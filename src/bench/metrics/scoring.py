@@ -33,6 +33,7 @@ def add_conditions(result: Result, case: Case, selection: Selection, gpus: Seque
     conditions.in_place = case.data.in_place
     conditions.writer_stood_in_for = None if case.data.in_place else case.data.store.stands_in_for
     conditions.holds_dataset = case.loader is not None and case.loader.holds_dataset()
+    conditions.changes_values = case.loader is not None and case.loader.changes_values
     conditions.staged = bool(case.hardware.stage_dir)
     conditions.streamed = case.streams
     conditions.device = "cuda" if case.on_gpu else "cpu"
@@ -61,14 +62,12 @@ def add_trial(
 
     Raises `Invalid` if the audit fails.
     """
-    settings, source = case.settings, selection.source
+    settings, source, conditions = case.settings, selection.source, result.conditions
     reported = _reported(artifacts / "conditions.json")
     may_drop, block_rows = _rows_that_may_be_dropped(case, selection), int(reported.get("block_rows", 1))
-    for name, count in audit(records, selection, may_drop, block_rows).items():
+    for name, count in audit(records, selection, may_drop, block_rows, values=not conditions.changes_values).items():
         result.audit[name] = result.audit.get(name, 0) + count
-    timing = time_trial(
-        records, has_step=bool(settings.step_ms or case.workload.model), fixed_work=settings.n_samples is not None
-    )
+    timing = time_trial(records, fixed_work=settings.n_samples is not None)
 
     # Every metric of a trial is gathered here. The case's value is the median over its trials.
     own_metrics = _reported(artifacts / "metrics.json").items()
@@ -96,11 +95,11 @@ def add_trial(
             metrics=metrics,
         )
     )
-    _add_reported(result.conditions, reported)
-    result.conditions.layout = records[0].layout
-    result.conditions.densifier = records[0].densifier or None
+    _add_reported(conditions, reported)
+    conditions.layout = records[0].layout
+    conditions.densifier = records[0].densifier or None
     if case.on_gpu:
-        result.conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
+        conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
     found = warnings.of_timing(timing)
     if case.loader is not None:
         found += warnings.of_batches(records, source)
@@ -133,7 +132,8 @@ def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits,
         result.warnings += warnings.of_sample_size(result, _stored_row_mb(prepared), case.rows_held)
     whole_rows = result.dataset.whole_n_obs
     out_of_memory = str(result.conditions.page_cache).startswith(("out_of_core", "remote"))
-    if case.loader is not None and (out_of_memory or (whole_rows and case.whole_fits(node))):
+    holds_for_whole = case.whole_fits(node) if whole_rows else case.has_step
+    if case.loader is not None and (out_of_memory or holds_for_whole):
         epoch_rows = result.dataset.epoch_rows * (whole_rows or result.dataset.n_obs) / result.dataset.n_obs
         result.metrics["epoch_hours"] = epoch_rows / result.metrics["samples_per_sec"] / 3600
 

@@ -25,7 +25,7 @@ class Timing:
     too_short: bool
 
 
-def time_trial(records: Sequence[Record], *, has_step: bool, fixed_work: bool = False) -> Timing:
+def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing:
     """Compute a trial's figures from one record for each rank, using only the steady stretch of each.
 
     `fixed_work` says that the window was a number of rows. A rank that is done early then counts as idle until the
@@ -59,9 +59,11 @@ def time_trial(records: Sequence[Record], *, has_step: bool, fixed_work: bool = 
         metrics[f"latency_p{percent}_ms"] = 1000 * np.percentile(latencies, percent)
     for phase in ("fetch", "transfer", "densify"):
         metrics[f"{phase}_ms"] = 1000 * spent[phase] / len(latencies)
-    if has_step:
+    if alone := sum(record.model_limit for record in records):
+        limit = max(alone, total_rate)  # Only noise can make the step slower alone than with a loader.
+        metrics["model_limit_samples_per_sec"] = limit
         metrics["compute_ms"] = 1000 * spent["step"] / len(latencies)
-        metrics["compute_share"] = min(1.0, spent["step"] / latencies.sum())
+        metrics["compute_share"] = total_rate / limit
         metrics["wait_share"] = 1 - metrics["compute_share"]
     if len(records) > 1:
         metrics["slowest_rank_samples_per_sec"] = min(rates)

@@ -1,14 +1,16 @@
 """Which case to choose, how sure that is, and what it costs, in words for the page, the terminal and Markdown."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from bench.console import command_line
+from bench.report import model_answer
 from bench.report.costs import ATLAS_ROWS, atlas_epoch, cost_in_words
 from bench.report.findings import Findings
-from bench.report.formatting import METRIC_COLUMNS, capitalised, percent, rate, some_of, times
+from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, rate, some_of, times
 from bench.report.groups import WINDOW_TOO_SHORT, Group
+from bench.report.points import Answer, Point
+from bench.results.claims import has_model_limit
 from bench.results.comparable import listed, worth_saying
 from bench.results.limits import nearest
 from bench.results.schema import Result
@@ -17,26 +19,8 @@ _LIMITS = {
     "copy": "this machine can copy these rows in memory",
     "disk": "this machine's disk can read these rows",
     "bus": "the bus can carry these rows to the GPU",
+    "model": "the model alone can take them",
 }
-
-
-@dataclass(frozen=True)
-class Point:
-    """One line of an answer. A command, if there is one, follows the text."""
-
-    topic: str
-    text: str
-    command: str = ""
-
-
-@dataclass(frozen=True)
-class Answer:
-    """`best` is the case to choose under these conditions, if there is one."""
-
-    headline: str
-    conditions: str = ""
-    points: Sequence[Point] = ()
-    best: Result | None = None
 
 
 def answers(findings: Findings) -> list[Answer]:
@@ -59,8 +43,7 @@ def _answer(findings: Findings, group: Group) -> Answer:
     best = group.ranked[0]
     points = [
         Point("Measured", _measured(best)),
-        *_lead(group),
-        *_passed_over(group),
+        *(() if group.busy else (*_lead(group), *_passed_over(group))),
         *_not_ranked(group),
         *(Point("Warning", warning) for warning in best.warnings),
         Point("Cost", cost_in_words(best)),
@@ -68,6 +51,8 @@ def _answer(findings: Findings, group: Group) -> Answer:
         *_at_scale(best),
         Point("To repeat it", "", command_line(["bench", *best.arguments])),
     ]
+    if has_model_limit(best):
+        return Answer(model_answer.headline(group), conditions, points, best, list(model_answer.points(group)))
     return Answer(f"{_verdict(group)}: {_rate(best)}.", conditions, points, best)
 
 
@@ -91,7 +76,8 @@ def _measured(best: Result) -> str:
     cells = {name: METRIC_COLUMNS[name].cell(best) for name in ("95% interval", "MB/s", "mixing")}
     facts = {"store": best.conditions.store, "layout": best.conditions.layout or "", **cells}
     trials = f"the median of {len(best.trials)} trials" if len(best.trials) > 1 else "a single trial"
-    return f"{capitalised(trials)}, with {listed({name: fact for name, fact in facts.items() if fact})}."
+    text = f"{capitalised(trials)}, with {listed({name: fact for name, fact in facts.items() if fact})}."
+    return f"{text} {NOT_AUDITED}" if best.conditions.changes_values else text
 
 
 def _lead(group: Group) -> Iterator[Point]:
@@ -127,8 +113,6 @@ def _not_ranked(group: Group) -> Iterator[Point]:
 
 
 def _headroom(best: Result) -> Iterator[Point]:
-    if "wait_share" in best.metrics:
-        yield Point("Waiting", f"The training step waited for data {percent(best.metrics['wait_share'])} of the time.")
     if limit := nearest(best):
         name, share = limit
         yield Point("Limit", f"It reaches {percent(share)} of the rate at which {_LIMITS[name]}.")

@@ -25,6 +25,8 @@ def cost_in_words(result: Result) -> str:
     if memory := size(result, "peak_memory_mb"):
         on_gpu = size(result, "peak_gpu_memory_mb")
         sentences.append(f"It used {memory} of memory{f', and {on_gpu} on the GPU' if on_gpu else ''}.")
+    if job_memory := size(result, "job_memory_mb"):
+        sentences.append(f"With Python, its libraries and any model, the whole job used {job_memory}.")
     return " ".join(sentences)
 
 
@@ -63,5 +65,7 @@ def payback(group: Group, result: Result) -> str:
         return WINDOW_TOO_SHORT
     if (rival := best_in_place(group)) is None:
         return "every case needs a conversion"
+    if rival in group.busy:
+        return f"never: {rival.name} keeps the model busy"
     epochs = epochs_to_pay(result, rival)
     return f"never: {rival.name} is faster" if epochs is None else f"{rate(epochs)} epochs, against {rival.name}"

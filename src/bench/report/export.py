@@ -17,6 +17,7 @@ from bench.report import page
 from bench.report.answers import answers
 from bench.report.findings import Findings
 from bench.report.formatting import capitalised
+from bench.report.points import Answer
 from bench.report.ranking import Table, problems, remarks, tables
 from bench.results.table import as_frame
 
@@ -77,14 +78,17 @@ def write_report(findings: Findings, folder: Path, formats: Sequence[str] = DEFA
     return files
 
 
+def as_markdown(answer: Answer) -> str:
+    blocks = [f"**{_escape_markdown(answer.headline)}**", _escape_markdown(answer.conditions)]
+    for point in answer.all_points:
+        blocks.append(f"- {point.topic}: {_escape_markdown(point.text)}".rstrip())
+        if point.command:
+            blocks.append(textwrap.indent(point.command, " " * 6))
+    return "\n\n".join(block for block in blocks if block)
+
+
 def _markdown(findings: Findings) -> str:
-    blocks = ["# loaderbench report"]
-    for answer in answers(findings):
-        blocks += [f"**{_escape_markdown(answer.headline)}**", _escape_markdown(answer.conditions)]
-        for point in answer.points:
-            blocks.append(f"- {point.topic}: {_escape_markdown(point.text)}".rstrip())
-            if point.command:
-                blocks.append(textwrap.indent(point.command, " " * 6))
+    blocks = ["# loaderbench report", *map(as_markdown, answers(findings))]
     blocks += ["## All cases", _escape_markdown(capitalised(findings.shared))]
     for table in tables(findings):
         blocks += [f"### {_escape_markdown(table.heading)}" if table.heading else "", _markdown_table(table)]

@@ -25,7 +25,7 @@ from bench.results.schema import Result
 _MOST_GROUPS = 4
 _MOST_RANKED = 24
 _CROWDED_POINTS = 60  # A scatter plot with this many points gets smaller markers.
-_LIMIT_SYMBOLS = {"copy": "line-ns-open", "disk": "x-thin-open", "bus": "y-right-open"}
+_LIMIT_SYMBOLS = {"copy": "line-ns-open", "disk": "x-thin-open", "bus": "y-right-open", "model": "diamond-tall-open"}
 
 
 def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
@@ -49,7 +49,7 @@ def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
         figure["margin"]["r"] = 80  # Room for those.
         explanation = "Each mark is the median of a case's trials, and its bar is the 95% interval."
         if limit_traces:
-            explanation += " A limit is the most that this machine could do with that case's bytes."
+            explanation += " A limit is the most that this machine could do with that case's bytes, or the model."
         yield Figure("ranking", "Throughput", _noted(group, explanation + note), traces + limit_traces, figure)
 
 

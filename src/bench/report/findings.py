@@ -103,6 +103,7 @@ class Findings:
             cases=told_apart(_without_shared_settings(alike)),
             barred={key: reason for key, reason in barred.items() if reason},
             shuffle_faults={key: fault for key, fault in faults.items() if fault},
+            is_search=alike[0].campaign in self._searches,
         )
 
     def _reason_to_bar(self, result: Result) -> str:

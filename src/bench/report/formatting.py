@@ -7,6 +7,7 @@ from bench.contracts import AFTER_READING, IN_THE_STORE
 from bench.results.limits import nearest
 from bench.results.schema import Result
 
+NOT_AUDITED = "It changes the values on purpose, so its rows were audited and its values were not."
 _HOST_ACTIONS = {"copy": "copies memory", "disk": "reads its disk", "bus": "sends to the GPU"}
 
 
@@ -58,6 +59,10 @@ def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 2 else 1}f} times"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -80,6 +85,8 @@ METRIC_COLUMNS = {
     "waiting": _column("wait_share", "{:.0%}".format),
     "mixing": _column("mixing", "{:.2f}".format),
     "memory": _column("peak_memory_mb", "{:,.0f} MB".format),
+    "job memory": _column("job_memory_mb", "{:,.0f} MB".format),
+    "busy CPUs": _column("busy_cpus", "{:.1f}".format),
     "epoch": _column("epoch_hours", lambda hours: duration(3600 * hours)),
 }
 

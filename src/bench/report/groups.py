@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
+from bench.results.claims import at_the_limit
+from bench.results.needs import needs_of
 from bench.results.schema import Result
 from bench.results.stats import log_moments, ties_with_all
 
@@ -26,16 +29,32 @@ class Group:
         By a case's id, why it can have no rank.
     shuffle_faults
         By a case's id, how it shuffles badly. Such a case has a rank only if no other could have one.
+    is_search
+        Whether `bench tune` chose the cases.
     """
 
     title: str
     cases: Sequence[Result]
     barred: Mapping[str, str]
     shuffle_faults: Mapping[str, str]
+    is_search: bool = False
+
+    @cached_property
+    def busy(self) -> list[Result]:
+        """The cases with a rank that keep the model busy, the cheapest first. More speed would gain them nothing."""
+        return at_the_limit(self._eligible)
 
     @cached_property
     def ranked(self) -> list[Result]:
         """The cases that have a rank. The first is the group's answer."""
+        return self.busy_first(self._eligible)
+
+    def busy_first(self, cases: Sequence[Result]) -> list[Result]:
+        busy = {result.id for result in self.busy}
+        return [*self.busy, *(result for result in cases if result.id not in busy)]
+
+    @cached_property
+    def _eligible(self) -> list[Result]:
         allowed = [result for result in self.cases if result.id not in self.barred]
         return [result for result in allowed if result.id not in self.shuffle_faults] or allowed
 
@@ -44,15 +63,17 @@ class Group:
         """The cases that share each rank. A case joins a tier only if it ties with every case in it.
 
         A tie with the fastest alone would not do: a noisy one ties with cases that clearly differ from each other.
+        Cases that keep the model busy tie if a job would need the same for them.
         """
         tiers: list[list[Result]] = []
-        moments = np.array([log_moments(result.rates) for result in self.ranked])
-        for place, result in enumerate(self.ranked):
+        by_rate = self.ranked[len(self.busy) :]
+        moments = np.array([log_moments(result.rates) for result in by_rate])
+        for place, result in enumerate(by_rate):
             if tiers and ties_with_all(moments[place], moments[place - len(tiers[-1]) : place]):
                 tiers[-1].append(result)
             else:
                 tiers.append([result])
-        return tiers
+        return [*(list(alike) for _, alike in groupby(self.busy, needs_of)), *tiers]
 
     @cached_property
     def ranks(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from bench.console import shown
 from bench.report.findings import Findings
 from bench.report.formatting import (
     METRIC_COLUMNS,
+    NOT_AUDITED,
     bytes_read,
     capitalised,
     host_limits,
@@ -15,9 +16,11 @@ from bench.report.formatting import (
     share_of_limit,
     some_of,
 )
+from bench.results.claims import has_model_limit
 from bench.results.folder import CaseFolder
 from bench.results.limits import nearest
 from bench.results.schema import Result
+from bench.waiting import BUSY_WAIT_SHARE
 
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
 
@@ -50,9 +53,10 @@ def tables(findings: Findings) -> list[Table]:
     """A ranking for each group, then the cases that have nothing to be compared with, and those without a rate."""
     groups = findings.groups
     if len(groups) <= 1:
-        cases = [result for group in groups for result in group.cases]
+        cases = [result for group in groups for result in group.busy_first(group.cases)]
         return [_table(findings, "", [*cases, *findings.unmeasured], {})]
-    found = [_table(findings, capitalised(group.title), group.cases, {}) for group in groups if len(group.cases) > 1]
+    compared = [group for group in groups if len(group.cases) > 1]
+    found = [_table(findings, capitalised(group.title), group.busy_first(group.cases), {}) for group in compared]
     if alone := [group.cases[0] for group in groups if len(group.cases) == 1]:
         found.append(_table(findings, "Not ranked: each ran under conditions of its own", alone, findings.unshared))
     if findings.unmeasured:
@@ -95,8 +99,11 @@ def _numbers(result: Result) -> dict[str, Cell]:
     if result.status != "ok":
         return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": Cell(result.outcome)}
     metrics, limit = result.metrics, nearest(result)
+    # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
+    left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")
     return {
         **{title: Cell(column.cell(result), metrics.get(column.metric)) for title, column in METRIC_COLUMNS.items()},
+        **dict.fromkeys(left_out, Cell("")),
         "read": Cell(bytes_read(result), metrics.get("bytes_read_per_byte")),
         "of limit": Cell(share_of_limit(result), limit[1] if limit else None),
     }
@@ -105,7 +112,12 @@ def _numbers(result: Result) -> dict[str, Cell]:
 def remarks(findings: Findings) -> Iterator[str]:
     """What a reader needs to know about the tables."""
     measured, groups = findings.measured, findings.groups
-    if any(len(tier) > 1 for group in groups for tier in group.tiers):
+    if any(len(group.busy) > 1 for group in groups):
+        yield (
+            f"A case keeps the model busy if it waits {BUSY_WAIT_SHARE:.0%} of the time or less. "
+            "Such cases rank by the CPUs and then the GB that a job needs, and tie (=) if those are the same."
+        )
+    if any(len(tier) > 1 and tier[0] not in group.busy for group in groups for tier in group.tiers):
         yield "= marks a tie: the difference is within the noise."
     if any(len(group.ranked) < len(group.cases) for group in groups):
         yield f"{NO_RANK} marks a case with no rank, and its note says why."
@@ -142,8 +154,10 @@ def _problems_of(folder: CaseFolder, result: Result) -> list[tuple[str, str]]:
     if result.status is None:  # It has not ended, and its row says so.
         return []
     if result.status == "ok":
-        return [("Warning", warning) for warning in result.warnings]
+        notes = [("Note", NOT_AUDITED)] if result.conditions.changes_values else []
+        return notes + [("Warning", warning) for warning in result.warnings]
     reason = str(result.reason)
     if result.status != "skipped" and folder.log.exists() and folder.log.stat().st_size:
-        reason += f" (log: {shown(folder.log)})"
+        first_line, newline, traceback = reason.partition("\n")
+        reason = f"{first_line} (log: {shown(folder.log)}){newline}{traceback}"
     return [(result.status.capitalize(), reason)]

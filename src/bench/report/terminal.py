@@ -8,9 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from bench.console import printable, show
-from bench.report.answers import Answer
+from bench.report.answers import answers
 from bench.report.findings import Findings
 from bench.report.formatting import capitalised, rate
+from bench.report.points import Answer, Point
 from bench.report.ranking import problems, remarks, tables
 from bench.results.schema import Result
 
@@ -24,9 +25,15 @@ def outcome(result: Result) -> str:
 
 
 def print_results(findings: Findings) -> None:
-    """Print the ranked tables, and below them the remarks, reasons and warnings."""
+    """Print whether a model was kept busy, the ranked tables, and below them the remarks, reasons and warnings."""
     if not findings.cases:
         return
+    for answer in answers(findings):
+        if answer.on_model:
+            show(f"\n{answer.headline}")
+            if findings.unshared:
+                show(f"  {answer.conditions}.")
+            _print_points(answer.on_model)
     if findings.shared:
         show(f"\n{capitalised(findings.shared)}")
     for table in tables(findings):
@@ -39,10 +46,15 @@ def print_results(findings: Findings) -> None:
 
 
 def print_answer(answer: Answer) -> None:
+    """Without the points on the model, which `print_results` has printed."""
     show(answer.headline)
     if answer.conditions:
         show(f"  {answer.conditions}.")
-    for point in answer.points:
+    _print_points(answer.points)
+
+
+def _print_points(points: Sequence[Point]) -> None:
+    for point in points:
         show(f"  {point.topic}: {point.text}".rstrip())
         if point.command:
             show(f"      {point.command}")

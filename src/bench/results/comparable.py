@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.results.schema import Result
+from bench.results.schema import Result, as_typed
 
 type Describe = Callable[[Result], str]
 
@@ -16,12 +16,15 @@ def _data(result: Result) -> str:
 
 
 def _output(result: Result) -> str:
-    default = "dense" if result.conditions.device == "cuda" else "native"
+    default = "dense" if result.conditions.device == "cuda" or result.config["workload"].get("model") else "native"
     return "default" if result.config["output"] in (None, default) else str(result.config["output"])
 
 
 def _step(result: Result) -> str:
     step_ms, model = result.config["step_ms"], result.config["workload"].get("model")
+    if isinstance(model, dict):
+        arguments = [f"{key}={as_typed(value)}" for key, value in sorted(model.items()) if not key.startswith("_")]
+        model = " ".join([model["_target_"], *arguments])
     return " + ".join(filter(None, [model, f"{step_ms:g} ms" if step_ms else None])) or "none"
 
 

@@ -1,8 +1,8 @@
-"""Which of the machine's limits apply to a case, and how near it came to the lowest."""
+"""Which limits of the machine and of the model apply to a case, and how near it came to the lowest."""
 
 from bench.results.schema import Result
 
-_LIMITS = ("copy", "disk", "bus")
+_LIMITS = ("copy", "disk", "bus", "model")
 _LEAST_READ_SHARE = 0.5  # The disk limits a case that reads at least this share of what it delivers from there.
 
 

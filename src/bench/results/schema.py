@@ -61,6 +61,7 @@ class Conditions(BaseModel):
     in_place: bool | None = None
     writer_stood_in_for: str | None = None  # The library whose own converter was not the one that wrote the store.
     holds_dataset: bool | None = None  # Whether the loader reads all the rows into memory.
+    changes_values: bool | None = None  # Whether it does so on purpose, so that its values were not audited.
     staged: bool | None = None
     streamed: bool | None = None
     device: str | None = None
@@ -165,6 +166,7 @@ class Result(BaseModel):
         names = {"loader": self.loader, "workload": self.workload, "dataset": self.dataset.name, "store": found.store}
         reached = {"device": found.device, "layout": found.layout, "page_cache_reached": found.page_cache}
         optional = {"route": found.route, "transfer": found.transfer, "densifier": found.densifier}
+        optional["values_not_audited"] = "true" if found.changes_values else None
         optional |= {"job": found.job, **flatten(found.job_methods, "job_methods.")}
         reached |= {name: value for name, value in optional.items() if value}
         asked = {key: value for key, value in asked.items() if (key, value) not in NO_JOB.items()}

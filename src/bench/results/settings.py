@@ -27,7 +27,7 @@ def measured(result: Result) -> Settings:
     asked = {
         key: value
         for key, value in flatten(NO_JOB | result.config).items()
-        if key not in INCIDENTAL and not key.endswith("_target_")
+        if key not in INCIDENTAL and key.partition(".")[2] != "_target_"
     }
     return {"loader": result.loader, "dataset": result.dataset.name, "store": result.conditions.store} | asked
 

@@ -19,6 +19,9 @@ def summarise(trials: Sequence[Trial]) -> dict[str, float]:
         for name, value in trial.metrics.items():
             values_by_metric.setdefault(name, []).append(value)
     summary = {name: statistics.median(values) for name, values in values_by_metric.items()}
+    if limit := summary.get("model_limit_samples_per_sec"):  # So that the figures that are shown together agree.
+        summary["compute_share"] = summary["samples_per_sec"] / limit
+        summary["wait_share"] = 1 - summary["compute_share"]
     rates = [trial.metrics["samples_per_sec"] for trial in trials]
     if len(rates) > 1:
         logs = np.log(rates)
@@ -36,9 +39,10 @@ def pooled(results: Sequence[Result]) -> Result:
         return not_ok[0]
     trials = [trial for result in results for trial in result.trials]
     warnings = list(dict.fromkeys(warning for result in results for warning in result.warnings))
-    return results[0].model_copy(
-        update={"trials": trials, "metrics": results[0].metrics | summarise(trials), "warnings": warnings}
-    )
+    metrics = results[0].metrics | summarise(trials)
+    if "epoch_hours" in metrics:
+        metrics["epoch_hours"] *= results[0].metrics["samples_per_sec"] / metrics["samples_per_sec"]
+    return results[0].model_copy(update={"trials": trials, "metrics": metrics, "warnings": warnings})
 
 
 def tied(first: Sequence[float], second: Sequence[float]) -> bool:

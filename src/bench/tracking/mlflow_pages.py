@@ -9,6 +9,8 @@ from urllib.parse import quote
 from bench.results.settings import INCIDENTAL, varying
 
 REPORT = "campaign/report.html"  # Among a run's artifacts.
+KEEPS_MODEL_BUSY = "keeps_model_busy"  # A tag of each run that had a training step.
+_ON_MODEL = ("wait_share", "epoch_hours", "busy_cpus", "job_memory_mb")
 _FOR_TRAINING = "workflowType=machine_learning"  # Otherwise an empty GenAI page opens.
 _MOST_SETTINGS = 8
 _LONGEST_KEY = 250
@@ -53,6 +55,10 @@ def save_view(client: Any, experiment_id: str, campaign: str, runs: Sequence[Any
     measured = [run for run in runs if _RATE in run.data.metrics]
     settings = _swept([run.data.params for run in measured])
     charts: list[dict[str, Any]] = [{"type": "BAR", "metricKey": _RATE}]
+    columns = ["metrics.`mixing`", f"metrics.`{_RATE}`", *(f"params.`{key}`" for key in settings)]
+    if any(KEEPS_MODEL_BUSY in run.data.tags for run in measured):
+        charts.insert(0, {"type": "BAR", "metricKey": "wait_share"})
+        columns += [f"tags.`{KEEPS_MODEL_BUSY}`", *(f"metrics.`{name}`" for name in _ON_MODEL)]
     # This chart leaves out a run that lacks one of its axes.
     if axes := [key for key in settings if all(key in run.data.params for run in measured)]:
         charts.append({"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [_RATE]})
@@ -60,15 +66,15 @@ def save_view(client: Any, experiment_id: str, campaign: str, runs: Sequence[Any
         "searchFilter": _filter(campaign),
         "orderByKey": f"metrics.`{_RATE}`",
         "orderByAsc": False,
-        "selectedColumns": ["metrics.`mixing`", f"metrics.`{_RATE}`", *(f"params.`{key}`" for key in settings)],
+        "selectedColumns": columns,
         "isAccordionReordered": True,  # Or the monitor's charts would come first.
         "runsHiddenMode": "SHOW_ALL",
         "compareRunSections": [
             {"uuid": "rates", "name": "Samples a second", "display": True, "isReordered": True, "columns": 1}
         ],
         "compareRunCharts": [
-            chart | {"uuid": chart["type"], "metricSectionId": "rates", "deleted": False, "isGenerated": False}
-            for chart in charts
+            chart | {"uuid": f"chart-{number}", "metricSectionId": "rates", "deleted": False, "isGenerated": False}
+            for number, chart in enumerate(charts)
         ],
     }
     client.set_experiment_tag(experiment_id, view_tag(campaign), json.dumps(view))
@@ -87,4 +93,4 @@ def _swept(parameters: Sequence[dict[str, str]]) -> list[str]:
     keys = {key for varied in varying(parameters) for key in varied}
     if len({own.get("loader") for own in parameters}) > 1:
         keys.add("loader")
-    return sorted(key for key in keys - INCIDENTAL if not key.endswith("_target_"))[:_MOST_SETTINGS]
+    return sorted(key for key in keys - INCIDENTAL if key.partition(".")[2] != "_target_")[:_MOST_SETTINGS]

@@ -14,9 +14,10 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run
 
 from bench.redact import redact
+from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.folder import ARTIFACTS, RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
-from bench.tracking.mlflow_pages import REPORT, as_key
+from bench.tracking.mlflow_pages import KEEPS_MODEL_BUSY, REPORT, as_key
 
 _LACKS_FILES = "lacks_files"  # A run has this tag until its artifacts are logged.
 _REPLACED = "replaced"
@@ -83,12 +84,14 @@ def _retire(client: MlflowClient, run: Run, left_out: LeftOut) -> None:
     client.set_tag(run.info.run_id, "status", _REPLACED)
 
 
-def attach(client: MlflowClient, experiment_id: str, result: Result, files: Sequence[Path]) -> None:
-    """Add the report's files to a case's run, since a campaign has no run of its own."""
+def attach(client: MlflowClient, experiment_id: str, result: Result, files: Sequence[Path], description: str) -> None:
+    """Add the report's files and its answer to a case's run, since a campaign has no run of its own."""
     for run in _runs_of(client, experiment_id, result):
         for file in files:
             client.log_artifact(run.info.run_id, str(file), "campaign")
         client.set_tag(run.info.run_id, "report", REPORT)
+        if description:
+            client.set_tag(run.info.run_id, "mlflow.note.content", description[:_LONGEST_TAG])
 
 
 def _runs_of(client: MlflowClient, experiment_id: str, result: Result) -> list[Run]:
@@ -102,6 +105,7 @@ def _tags(result: Result) -> dict[str, str]:
         "case_key": result.key,
         "status": result.status,
         "reason": result.reason,
+        KEEPS_MODEL_BUSY: as_typed(keeps_model_busy(result)) if has_model_limit(result) else None,
         "warnings": " ".join(result.warnings) or None,
         "job_id": result.job_id,
         "overlapping_jobs": result.overlapping_jobs,

@@ -3,18 +3,23 @@
 from pathlib import Path
 
 from bench.console import warn
-from bench.report.export import write_report
+from bench.report.answers import answers
+from bench.report.export import as_markdown, write_report
 from bench.report.findings import Findings
 from bench.tracking.tracker import Tracker
 
 
 def publish(findings: Findings, folder: Path, tracker: Tracker) -> Path | None:
-    """Returns the report's page. It goes to the run of the fastest case, since a campaign has no run of its own."""
+    """Returns the report's page. It goes to the run of the leading case, since a campaign has no run of its own."""
     try:
         files = write_report(findings, folder)
     except OSError as error:  # A full disk must not hide the results.
         warn(f"Cannot write the report to {folder}: {error.strerror}. Try `bench report` with --output.")
         return None
-    fastest_first = findings.measured or list(findings.cases.values())
-    tracker.attach(fastest_first[0], files)
+    if answer := next((answer for answer in answers(findings) if answer.on_model), None):
+        assert answer.best is not None
+        tracker.attach(answer.best, files, description=as_markdown(answer))
+    else:
+        fastest_first = findings.measured or list(findings.cases.values())
+        tracker.attach(fastest_first[0], files)
     return files[0]

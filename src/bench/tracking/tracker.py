@@ -91,13 +91,13 @@ class Tracker:
         if folder not in self._logged:
             self._attempt(f"the case in {shown(folder.path)}", act)
 
-    def attach(self, result: Result, files: Sequence[Path]) -> None:
+    def attach(self, result: Result, files: Sequence[Path], description: str = "") -> None:
         """Add a campaign's report to the run of one of its cases, and save a view of the campaign's runs."""
 
         def act() -> None:
             from bench.tracking.mlflow_run import attach
 
-            attach(self._client, self._experiment_id, result, files)
+            attach(self._client, self._experiment_id, result, files, description)
 
         self._attempt("the report", act)
         self._attempt("a view of the runs", lambda: self._save_view(result.campaign))

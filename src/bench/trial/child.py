@@ -27,11 +27,12 @@ from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
 from bench.trial import page_cache
 from bench.trial.loop import Loop
+from bench.trial.model_limit import measure_limit
 from bench.trial.monitors.idle import wait_until_idle
 from bench.trial.spec import Event, TrialSpec, record_path
 from bench.trial.steps import make_step
 from bench.trial.unmapping import serve_evictor
-from bench.workloads.window import Hooks
+from bench.workloads.window import Hooks, seconds_for_limit
 
 _MOST_IDLE_WAIT_SECONDS = 15
 
@@ -41,6 +42,7 @@ def main(spec: TrialSpec, environment: dict[str, str], parent: Connection, progr
         _detach(spec, environment)
         serve_evictor()
         _import(spec.preload)
+        sys.path.insert(0, str(spec.command_dir))  # As Python does for a script.
         _measure(spec, parent, progress)
     except Unsupported as error:
         parent.send((Event.FAILED, ("skipped", str(error))))
@@ -98,9 +100,12 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
         parent.send((event, value))
         parent.recv()
 
+    def wait_for_loader() -> None:
+        wait_until_idle(min(_MOST_IDLE_WAIT_SECONDS, spec.timeout_seconds / 2))
+
     hooks = Hooks(
         before_epoch=functools.partial(page_cache.evict, spec.stored.paths) if spec.cold else None,
-        epoch_abandoned=lambda: wait_until_idle(min(_MOST_IDLE_WAIT_SECONDS, spec.timeout_seconds / 2)),
+        epoch_abandoned=wait_for_loader,
         window_starts=lambda: parent.send((Event.STARTED, None)),
         window_ended=lambda: send_and_wait(Event.STOPPED),
         progress=functools.partial(setattr, progress, "value"),
@@ -116,8 +121,19 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
     started = time.perf_counter()
     with spec.open_epochs(spec.stored, request) as epochs:
         open_seconds = time.perf_counter() - started
-        record = Loop(epochs, delivery, hooks, step).run(spec.window, spec.warmup_seconds)
-        replace(record, open_seconds=open_seconds).save(record_path(spec.scratch, request.rank))
+        loop = Loop(epochs, delivery, hooks, step)
+        record = replace(loop.run(spec.window, spec.warmup_seconds), open_seconds=open_seconds)
+    if step:
+
+        def show_progress() -> None:
+            progress.value += 1
+
+        wait_for_loader()  # Its threads and workers may still be filling their queues, at the step's expense.
+        hooks.meet_ranks()
+        seconds = seconds_for_limit(record.ends[-1])
+        limit = measure_limit(step, loop.resident, delivery.device, seconds, show_progress)
+        record = replace(record, model_limit=limit)
+    record.save(record_path(spec.scratch, request.rank))
     with suppress(OSError):
         os.removedirs(request.artifacts)  # If it is empty.
     parent.send((Event.DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.

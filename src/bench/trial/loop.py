@@ -11,19 +11,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.contracts import Batch, Epochs, Unsupported
+from bench.contracts import Batch, Epochs, Step, Unsupported
 from bench.delivery.blocking import Delivered, Delivery
 from bench.metrics.record import Record
 from bench.metrics.steady import cuts_between, find_steady
+from bench.trial.model_limit import resident_copy
 from bench.trial.number_log import Numbers
 from bench.trial.sample import Sample
-from bench.trial.steps import Step
 from bench.trial.timeline import COLUMNS, Timeline, start_timeline
 from bench.workloads.window import Hooks, Window
 
 # The batches of a window that the audit samples. However long it turns out to be, they lie all over it, and are few.
 _SAMPLED = frozenset(3**power for power in range(10))
 _BATCHES_AFTER, _SECONDS_AFTER = 4, 0.25  # The most to spend on looking past the window's end.
+_MOST_KEPT_VALUES = 2**25
 _GROWTH = 0.25  # A window that is too short grows by this share of itself at a time.
 _COUNTS_PER_BATCH = 3  # Its epoch, its rows, and how many row numbers came with it.
 _NUMBER_BYTES = 8
@@ -33,7 +34,8 @@ _BYTES_PER_BATCH = _NUMBER_BYTES * (_COUNTS_PER_BATCH + len(COLUMNS))
 class Loop:
     """Runs one rank of one trial: the first batch, the warm-up and the timed window.
 
-    `epochs` gives the loader's batches for each epoch. `step`, if any, stands in for training after each batch.
+    `epochs` gives the loader's batches for each epoch. `step`, if any, trains on each batch. With one, `run` leaves a
+    few batches in `resident`, on which the step can be timed alone.
     """
 
     def __init__(
@@ -48,8 +50,10 @@ class Loop:
         self._delivery = delivery
         self._device = delivery.device
         self._hooks = hooks
-        self._step = step
+        self._train = step
+        self._step: Step | None = None  # The same, but only from the second batch to the window's end.
         self._clock = clock
+        self.resident: list[Batch] = []
 
         self._batches: Generator[Delivered] | None = None  # The rest of the current epoch. None between epochs.
         self._n_batches = 0
@@ -80,6 +84,9 @@ class Loop:
         self._sample_latest()
         assert self._latest is not None
         layout = "dense" if self._latest.x.layout == torch.strided else "sparse"
+        if self._train:  # A model's first step may take minutes, which are not the loader's.
+            self._step = self._train
+            self._step(_for_step(self._latest))
         gc.freeze()  # Later collections pass over all that was set up so far, and stay short.
         self._hooks.meet_ranks()
 
@@ -113,7 +120,10 @@ class Loop:
         times = _times(timeline, seconds)
 
         n_timed = self._n_batches - self._window_start
-        if n_timed - 1 not in _SAMPLED:  # The window's last batch is always sampled, but only once.
+        if self._step:
+            self._step = None
+            self._keep_resident(seconds / n_timed)
+        elif n_timed - 1 not in _SAMPLED:  # The window's last batch is always sampled, but only once.
             self._sample_latest()
         self._look_past_window(seconds / n_timed)
         epochs, sizes, numbered = np.array(self._counts).reshape(-1, _COUNTS_PER_BATCH).T
@@ -154,10 +164,6 @@ class Loop:
             if self._batches is None:
                 self._batches = self._begin_epoch()
             for batch in self._batches:
-                if step:
-                    step(batch.x, batch.labels)
-                if timeline:
-                    timeline.add(batch.times, mark(), self._paused_seconds)
                 n_rows = batch.x.shape[0]
                 n_numbers = self._rows.append(batch.rows)
                 n_labels = 0 if batch.given_labels is None else self._labels.append(batch.given_labels)
@@ -165,6 +171,10 @@ class Loop:
                 self._latest = batch
                 if timeline and self._n_batches - self._window_start in _SAMPLED:
                     self._sample_latest()
+                if step:  # After the notes, since it may write to the batch.
+                    step(_for_step(batch))
+                if timeline:
+                    timeline.add(batch.times, mark(), self._paused_seconds)
                 self._n_batches += 1
                 self._kept_bytes += _NUMBER_BYTES * (n_numbers + n_labels) + _BYTES_PER_BATCH
                 progress(self._kept_bytes)
@@ -174,6 +184,27 @@ class Loop:
             self._end_epoch()
             if window.one_epoch:
                 return
+
+    def _keep_resident(self, seconds_per_batch: float) -> None:
+        """Copy the next few batches, cut to the window's mean size. The last is sampled in place of the window's last.
+
+        A step has a cost for each batch besides that for each row. So on full batches alone, it would seem faster than
+        it can be on an epoch that has short ones too.
+        """
+        sizes = self._counts[_COUNTS_PER_BATCH * self._window_start + 1 :: _COUNTS_PER_BATCH]
+        n_rows = round(sum(sizes) / len(sizes))
+        deadline = self._now() + _SECONDS_AFTER
+        kept = []
+        for _ in range(_BATCHES_AFTER):
+            self._pull(Window(samples=1))
+            assert self._latest is not None
+            kept.append(resident_copy(self._latest, n_rows))
+            is_costly = self._now() + seconds_per_batch > deadline or len(kept) * kept[-1].x.numel() > _MOST_KEPT_VALUES
+            if is_costly and kept[-1].x.shape[0] == n_rows:
+                break
+        self._sample_latest()
+        largest = max(batch.x.shape[0] for batch in kept)
+        self.resident = [batch for batch in kept if batch.x.shape[0] == largest]
 
     def _look_past_window(self, seconds_per_batch: float) -> None:
         """Take a few more batches if they are cheap, to learn whether the epoch had ended and the next repeats it.
@@ -234,6 +265,10 @@ class Loop:
         """The time once the device has done all its work."""
         self._device.synchronize()
         return self._now()
+
+
+def _for_step(batch: Delivered) -> Batch:
+    return Batch(batch.x, batch.rows, batch.labels, batch.extras)
 
 
 def _times(timeline: Timeline, seconds: float) -> dict[str, NDArray[np.float64]]:

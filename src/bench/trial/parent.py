@@ -29,8 +29,9 @@ from bench.trial.lock import measuring_alone
 from bench.trial.monitors.monitor import Monitor
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
 from bench.trial.spec import TrialFailed, TrialSpec, record_path
+from bench.trial.supervise import RankProcess, supervise
 from bench.trial.tasks import Tasks
-from bench.trial.watch import RankProcess, watch
+from bench.workloads.base import model_of
 
 
 def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
@@ -101,7 +102,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             request=request,
             window=case.window,
             warmup_seconds=case.warmup_seconds,
-            model=case.workload.model,
+            model=model_of(case.workload),
             output=case.output,
             step_ms=case.settings.step_ms,
             cold=cache_state == "cold",
@@ -109,6 +110,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             one_node=case.hardware.nodes == 1,
             timeout_seconds=case.settings.timeout_seconds,
             working_dir=working_dir,
+            command_dir=Path.cwd(),
             scratch=scratch,
             log=folder.log,
         )
@@ -156,7 +158,7 @@ def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks, evictor: Evictor | None
                 process = SERVER.fork(_enter_child, spec, environment, theirs, progress)
             processes.append(RankProcess(spec, process, ours, progress))
             cleanup.callback(processes[-1].end)
-        return watch(processes, tasks)
+        return supervise(processes, tasks)
 
 
 def _enter_child(*arguments: Any) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from bench.case import OpenEpochs
 from bench.contracts import Request, Stored
 from bench.results.schema import Status
+from bench.user_code import UserCall
 from bench.workloads.window import Window
 
 
@@ -32,6 +33,8 @@ class TrialSpec:
         Whether to evict the store from the page cache before each epoch.
     cpus
         The CPUs that it may run on.
+    command_dir
+        The folder in which the command was typed, where the user's own modules are found.
     scratch
         A folder that all ranks of the trial can reach.
     """
@@ -42,7 +45,7 @@ class TrialSpec:
     request: Request
     window: Window
     warmup_seconds: float
-    model: str | None
+    model: UserCall | None
     output: str
     step_ms: float
     cold: bool
@@ -50,6 +53,7 @@ class TrialSpec:
     one_node: bool
     timeout_seconds: float
     working_dir: Path
+    command_dir: Path
     scratch: Path
     log: Path
 

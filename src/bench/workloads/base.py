@@ -6,6 +6,9 @@ from typing import ClassVar
 
 from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.stores.prepare import Data
+from bench.user_code import Named, UserCall
+
+_BUILT_IN_MODELS = {"mlp": "bench.workloads.models.mlp", "vae": "bench.workloads.models.vae"}
 
 
 class Workload:
@@ -16,17 +19,21 @@ class Workload:
     warmup_seconds
         How long batches are taken before the clock starts.
     model
-        The model that is trained on each batch: "mlp", or None.
+        The function that makes the training step, or the short name of a built-in one, or None.
     reads_store
         Whether the dataset must be converted to the store before the trial.
     """
 
     warmup_seconds: float = 0
-    model: str | None = None
+    model: Named | None = None
     reads_store: ClassVar[bool] = True
 
     def check(self, stored: Stored, request: Request) -> None:
         """Raise `Unsupported` if this workload cannot run as asked. By default it always can."""
+
+
+def model_of(workload: Workload) -> UserCall | None:
+    return None if workload.model is None else UserCall.of("workload.model", workload.model, _BUILT_IN_MODELS)
 
 
 class StoreWorkload(Workload, ABC):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+_MOST_LIMIT_SECONDS = 5
+
 
 @dataclass(frozen=True)
 class Window:
@@ -17,6 +19,11 @@ class Window:
     one_epoch: bool = False
     fresh_epoch: bool = False
     grows_to_seconds: float = 0
+
+
+def seconds_for_limit(window_seconds: float) -> float:
+    """How long the training step is timed alone, after a window of this length."""
+    return min(window_seconds / 2, _MOST_LIMIT_SECONDS)
 
 
 def _nothing(*_: object) -> None:

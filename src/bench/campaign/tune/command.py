@@ -24,7 +24,10 @@ from bench.io.disk import CONF
 from bench.plan import Plan
 from bench.redact import redact
 from bench.report.answers import answers
+from bench.report.formatting import percent
+from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
+from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.comparable import differing
 from bench.results.schema import Result, exit_status
 from bench.schema import checked
@@ -37,7 +40,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
         raise InputError(
             "`bench tune` needs Optuna. Run `pip install optuna`, or measure a whole grid with sweep=NAME."
         )
-    from bench.campaign.tune.study import Study
+    from bench.campaign.tune.study import Study, point_key
 
     goal = _goal([argument for argument in arguments if key_of(argument).startswith("tune.")])
     overrides = [argument for argument in arguments if not key_of(argument).startswith("tune.")]
@@ -71,7 +74,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     app.set_folder(study.root)
     cases = {planned.result.key: planned.case for planned in grid.cases}
     findings = summary.conclude(
-        study.root, tracker, goal.min_mixing, lambda result: result.key in cases and goal.allows(result)
+        study.root, tracker, goal.min_mixing, lambda result: point_key(result) in cases and goal.allows(result)
     )
     found = answers(findings)
     for answer in found:
@@ -87,7 +90,9 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
         return 1
     if not winner.repeat_of:
         warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
-    _print_winner(winner, cases[winner.key], study.root, [f"{key}={value}" for key, value in shortened.items()])
+    _print_winner(winner, cases[point_key(winner)], study.root, [f"{key}={value}" for key, value in shortened.items()])
+    if has_model_limit(winner):
+        _print_job(winner)
     return exit_status(findings.cases.values())
 
 
@@ -122,6 +127,14 @@ def _check_searchable(grid: Plan) -> None:
         )
     if any(planned.case.loader is None for planned in grid.cases):
         raise InputError("A search is over loaders' settings, and so needs workload=epoch.")
+
+
+def _print_job(winner: Result) -> None:
+    show()
+    if not keeps_model_busy(winner):
+        waiting = percent(winner.metrics["wait_share"])
+        show(f"The model still waits {waiting} of the time. More CPUs, another store or another loader may end that.")
+    show(job_line(winner))
 
 
 def _print_winner(winner: Result, case: Case, root: Path, only_for_the_search: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from bench.campaign.expand import expand, read_grid
 from bench.campaign.overrides import key_of
 from bench.report.findings import Findings
 from bench.report.formatting import rate, times
-from bench.results.claims import has_short_window
+from bench.results.claims import has_short_window, keeps_model_busy
 from bench.results.schema import Result, as_typed
 from bench.results.stats import tied
 
@@ -64,6 +64,8 @@ def _gain(findings: Findings, at_defaults: Result) -> str:
         return f"{gave}."
     if best.id == at_defaults.id:
         return f"{gave}, and the search found nothing better."
+    if best in group.busy and keeps_model_busy(at_defaults):
+        return f"{gave}, which keeps the model busy too."
     if min(len(best.trials), len(at_defaults.trials)) < 2:
         certainty = "by a single trial"
     else:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from bench.results.claims import has_short_window, shuffle_fault
+from bench.results.claims import has_short_window, keeps_model_busy, shuffle_fault
 from bench.results.schema import Result
 from bench.schema import Amount, Duration, Positive
 
@@ -28,7 +28,9 @@ class Goal:
     def score(self, result: Result) -> float:
         """Any allowed case beats any other. Among the others, nearer the limits is better, to lead the search back."""
         if self.allows(result):
-            return math.log(result.metrics["samples_per_sec"])
+            # Once the model is busy, the rates differ only by noise, and a case is better if it uses less CPU.
+            bonus = 1 + 1 / (1 + result.metrics["busy_cpus"]) if keeps_model_busy(result) else 0
+            return math.log(result.metrics["samples_per_sec"]) + bonus
         if result.status != "ok":
             return -3 * _PENALTY
         memory_over = max(0, result.metrics.get("peak_memory_mb", 0) / (self.max_memory_mb or math.inf) - 1)

@@ -26,7 +26,8 @@ def winning_script(case: Case, winner: Result, folder: Path) -> str:
         own = replace(own, **winner.conditions.loader_settings)
     loader = with_defaults(own, Loader)  # type: ignore[type-abstract]
     device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
-    request = replace(case.request, device=device, world_size=1)
+    dense = case.workload.model is not None and winner.conditions.layout == "dense"
+    request = replace(case.request, device=device, world_size=1, dense=dense)
     prepared = place_store(case) if case.streams else case.data.prepare()  # Not a node's staged copy.
     if not request.job.parts:
         return loader.snippet(prepared.stored, request)

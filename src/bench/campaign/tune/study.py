@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from bench.campaign.folders import earlier_cases
 from bench.campaign.local import write_stores
+from bench.campaign.overrides import key_of
 from bench.campaign.planning import Runners, plan_in_folder
 from bench.campaign.preview import GUESSED_SAMPLES_PER_SEC
 from bench.campaign.run import run_plan
@@ -15,12 +16,16 @@ from bench.campaign.tune.goal import Goal
 from bench.campaign.tune.search import Search
 from bench.console import say
 from bench.plan import Plan, PlannedCase
+from bench.report.formatting import plural
+from bench.results.claims import at_the_limit, keeps_model_busy
+from bench.results.needs import needs_of
 from bench.results.schema import Result
 from bench.tracking.tracker import Tracker
 
 type Picks = Callable[[Result], bool]
 
 _SECONDS_BETWEEN_CASES = 0.5
+_STEPS_FOR_CPUS = 2  # About how many cases it takes to find a finalist's fewest CPUs.
 
 
 class Study:
@@ -52,7 +57,7 @@ class Study:
         for index, result in self._results.items():
             search.tell(index, self._goal.score(result))
         at_once = self._points[0].case.hardware.max_jobs
-        n_finals = self._goal.finalists * self._rounds
+        n_finals = self._goal.finalists * (self._rounds + _STEPS_FOR_CPUS * self._points[0].case.has_step)
         while search.untried:
             chosen = [index for index in search.untried if first(self._points[index].result)][:at_once]
             kept_for_finals = min(n_finals * self._seconds_per_step / at_once, self._goal.budget_seconds / 2)
@@ -69,17 +74,23 @@ class Study:
     def measure_finalists(self, also: Picks) -> None:
         """In turns, so that drift in the machine hits all alike. The trial that chose a finalist does not count.
 
-        A point of the leading loader that `also` picks joins them, if there is time.
+        A point of the leading loader that `also` picks joins them, if there is time. Each that keeps a model busy goes
+        in with the fewest CPUs with which it still does.
         """
         allowed = [index for index, result in self._results.items() if self._goal.allows(result)]
         if not allowed:
             return
-        allowed.sort(key=lambda index: -self._results[index].metrics["samples_per_sec"])
+        allowed.sort(key=lambda index: -self._goal.score(self._results[index]))
         affordable = int(self._seconds_left / self._seconds_per_step / min(2, self._rounds))
         points = [self._points[index] for index in allowed]
         leader, others = points[0].result.loader, points[self._goal.finalists :]
         joining = [point for point in others if point.result.loader == leader and also(point.result)]
         finalists = [*points[: self._goal.finalists], *joining][: max(1, affordable)]
+        results = {self._points[index].result.key: self._results[index] for index in allowed}
+        with_fewer = [self._with_fewest_cpus(point, results[point.result.key]) for point in finalists]
+        if with_fewer[0] is not finalists[0]:
+            with_fewer.append(finalists[0])  # In case none of the others keeps the model busy a second time.
+        finalists = with_fewer
         steps_per_round = 1 if self._on_slurm else len(finalists)
         for turn in range(1, self._rounds + 1):
             if self._seconds_left < self._seconds_per_step * steps_per_round:
@@ -94,6 +105,24 @@ class Study:
         reason = "The search's time ran out before this loader had a turn. Raise tune.budget_seconds."
         if untried:
             self._run([replace(point, result=point.result.ended_as("skipped", reason)) for point in untried.values()])
+
+    def _with_fewest_cpus(self, point: PlannedCase, result: Result) -> PlannedCase:
+        """Bisect, starting from as many CPUs as the point kept busy."""
+        if not keeps_model_busy(result):
+            return point
+        needs = needs_of(result)
+        best, too_few, enough = point, 0, needs.cpus
+        cpus = min(needs.busy_cpus, enough - 1)
+        while too_few < cpus < enough and self._seconds_left > self._seconds_per_step * (1 + self._rounds):
+            say(f"Trying it with {plural(cpus, 'CPU')}")
+            held = _with_cpus(point, cpus)
+            [found] = self._run([held])
+            if self._goal.allows(found) and found in at_the_limit([result, found]) and needs_of(found).cpus == cpus:
+                best, enough = held, cpus
+            else:
+                too_few = cpus
+            cpus = (too_few + enough) // 2
+        return best
 
     def _earlier_results(self) -> dict[int, Result]:
         """Those that a resumed search need not measure again."""
@@ -125,6 +154,24 @@ class Study:
         if self._seconds_of_steps:
             return statistics.fmean(self._seconds_of_steps)
         return self._points[0].case.expected_seconds(GUESSED_SAMPLES_PER_SEC)
+
+
+def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
+    """The same point as a new case, held to so many CPUs for each rank."""
+    result = point.result.model_copy(deep=True)
+    result.id = uuid.uuid4().hex
+    result.key = f"{point.result.key}-cpus{cpus}"
+    result.varied["hardware.cpus"] = result.config["hardware"]["cpus"] = cpus
+    others = [argument for argument in result.arguments if key_of(argument) != "hardware.cpus"]
+    result.arguments = [*others, f"hardware.cpus={cpus}"]
+    case = replace(point.case, hardware=replace(point.case.hardware, cpus=cpus))
+    config = point.config | {"hardware": point.config["hardware"] | {"cpus": cpus}}
+    return replace(point, case=case, config=config, result=result, kept=False)
+
+
+def point_key(result: Result) -> str:
+    """The key of the grid's point, of which this may be a case with fewer CPUs."""
+    return result.key.partition("-cpus")[0]
 
 
 def _with_seed(point: PlannedCase, seed: int) -> PlannedCase:

@@ -9,7 +9,7 @@ from itertools import chain
 import psutil
 
 from bench.trial.monitors.gpus import GpuGauge
-from bench.trial.monitors.memory import MemoryGauge
+from bench.trial.monitors.memory import MemoryGauge, library_bytes
 from bench.trial.monitors.process_tree import process_tree
 
 type Reading = dict[str, float]
@@ -23,7 +23,8 @@ class Monitor:
     """Samples the resources that the processes `roots` and their descendants use.
 
     `server` is the process that they were forked from, and shares pages with. `own_bytes` tells what the harness
-    itself has come to hold inside them. Neither is charged to the loader.
+    itself has come to hold inside them. Neither is charged to the loader. The whole job's memory has the server's too,
+    since a script would import the same libraries.
 
     Attributes
     ----------
@@ -43,6 +44,7 @@ class Monitor:
         self._memory = MemoryGauge()
         self._gpus = GpuGauge(gpus)
         self._baseline = self._memory.read([server, *roots], exact=True)
+        self._library_bytes = 0
         self._began = time.perf_counter()
         self._due = 0.0
         self.series: list[Reading] = []
@@ -89,6 +91,8 @@ class Monitor:
         clock_stopped = bool(self._window)  # Then an exact reading disturbs nothing.
         reading = self.sample(exact=clock_stopped)
         self._window.append(reading | {"idle_seconds": idle_seconds, "monitor_seconds": time.process_time()})
+        if clock_stopped:
+            self._library_bytes = library_bytes([self._server, *(process.pid for process in self.processes)])
 
     def metrics(self) -> dict[str, float]:
         """The trial's use of resources.
@@ -100,6 +104,7 @@ class Monitor:
         if "host_network_mb" in spent:
             spent["host_network_mb"] = max(0, stop["host_network_mb"] - self.series[0]["host_network_mb"])
         metrics = {name: spent[name] for name in _COUNTERS if name in spent}
+        metrics["busy_cpus"] = spent["cpu_seconds"] / spent["seconds"]
         if spent["seconds"] >= 1:  # The kernel counts in hundredths of a second.
             busy_seconds = len(self._cpus) * spent["seconds"] - spent["idle_seconds"]
             other_seconds = max(0, busy_seconds - spent["cpu_seconds"] - spent["monitor_seconds"])
@@ -107,6 +112,8 @@ class Monitor:
         for name in ("memory_mb", "gpu_memory_mb"):
             if values := _values_of(name, self.series):
                 metrics[f"peak_{name}"] = max(values)
+        if self._baseline is not None and "peak_memory_mb" in metrics:
+            metrics["job_memory_mb"] = metrics["peak_memory_mb"] + (self._baseline + self._library_bytes) / 1e6
         in_window = [reading for reading in self.series if start["seconds"] < reading["seconds"] <= stop["seconds"]]
         if percents := _values_of("gpu_utilization_percent", in_window):
             metrics["gpu_utilization_percent"] = sum(percents) / len(percents)

@@ -1,4 +1,4 @@
-"""Watch a trial's processes from their parent: listen to them, monitor them, notice a hang, and end them."""
+"""Supervise a trial's processes from their parent: listen to them, monitor them, notice a hang, and end them."""
 
 import ctypes
 import os
@@ -90,7 +90,7 @@ class RankProcess:
         return f"The trial's process crashed: {signal.strsignal(-exit_code)} ({signal.Signals(-exit_code).name})."
 
 
-def watch(ranks: Sequence[RankProcess], tasks: Tasks) -> Monitor:
+def supervise(ranks: Sequence[RankProcess], tasks: Tasks) -> Monitor:
     """Follow the ranks until they are done, and return the monitor that saw what they used."""
     timeout = ranks[0].spec.timeout_seconds
     _wait_for(Event.READY, ranks, tasks, max(timeout, _LEAST_STARTUP_SECONDS))

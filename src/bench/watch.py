@@ -1,0 +1,193 @@
+"""`bench.watch`: how long a training script waits for its own loader. It needs only the standard library."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from bench.waiting import BUSY_WAIT_SHARE, Tally, start_tally
+
+type Count = Callable[[Any], int]
+
+_MOST_FIELDS = 16  # A longer list is taken for a batch's samples, and not for its fields, such as [x, y].
+# Python looks for these on the class, and so does Lightning when it decides whether to save a loader's state.
+_FOUND_ON_THE_CLASS = ("__len__", "__getitem__", "state_dict", "load_state_dict")
+
+
+def watch(loader: Iterable[Any], count: Count | None = None) -> Any:
+    """Return a stand-in for `loader` that gives the same batches, and prints after each epoch how long they took.
+
+    Its `summary()` returns the latest epoch's figures. `count` gives the number of samples in a batch. By default that
+    is the length of the first array in it.
+    """
+    watcher = _Watcher(count or _count_samples)
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data and isinstance(loader, torch_data.DataLoader):
+        return _watched_data_loader(type(loader), vars(loader), watcher)
+    return _watched_iterable(loader, watcher)
+
+
+class _Watcher:
+    """Times each pass, and keeps the latest that got past its first batch."""
+
+    def __init__(self, count: Count) -> None:
+        self._count = count
+        self._epochs = 0
+        self._latest: Tally | None = None
+        self._batch_size = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Watcher, (self._count,)  # CUDA's events cannot go to another process.
+
+    def start_pass(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """`start` is called at once, as `iter` would. It may start workers, which is waiting too."""
+        tally = start_tally()
+        asked = tally.mark()
+        batches = start()
+        tally.add(asked, tally.mark(), tally.mark(), samples=0)
+        return self._timed(batches, tally)
+
+    def _timed(self, batches: Iterator[Any], tally: Tally) -> Iterator[Any]:
+        epoch = 0
+        asked = tally.mark()
+        try:
+            for batch in batches:
+                given = tally.mark()
+                samples = self._count(batch)
+                yield batch
+                del batch  # Or it would stay in memory while the next is made.
+                used = tally.mark()
+                tally.add(asked, given, used, samples)
+                asked = used
+                if not epoch:
+                    epoch = self._epochs = self._epochs + 1
+                    self._latest, self._batch_size = tally, samples
+            tally.add(asked, tally.mark(), tally.mark(), samples=0)
+        except GeneratorExit:
+            pass  # The loop was left, as Lightning always does. Nothing tells when its last batch was used.
+        if epoch:
+            sys.stderr.write(f"{_line(epoch, _figures(tally), self._batch_size)}\n")
+
+    def summary(self) -> dict[str, float]:
+        if self._latest is None:
+            raise ValueError("No batch has been timed yet. Loop over what `bench.watch` returned, and then ask again.")
+        return _figures(self._latest)
+
+
+def _watched_iterable(loader: Any, watcher: _Watcher) -> Any:
+    """An object that passes everything but iteration on to `loader`."""
+
+    class Watched:
+        def __iter__(self) -> Iterator[Any]:
+            return watcher.start_pass(lambda: iter(loader))
+
+        def summary(self) -> dict[str, float]:
+            return watcher.summary()
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(loader, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(loader, name, value)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _watched_iterable, (loader, watcher)
+
+    for name in _FOUND_ON_THE_CLASS:
+        if hasattr(loader, name):
+            setattr(Watched, name, staticmethod(getattr(loader, name)))
+    return Watched()
+
+
+def _watched_data_loader(loader_class: type, attributes: dict[str, Any], watcher: _Watcher) -> Any:
+    """An instance of a subclass that shares the loader's attributes.
+
+    Lightning and Accelerate share out the rows between ranks only for a real DataLoader. Any other stand-in would
+    give each rank all of them. Lightning builds a new loader of the same class for that, which is then watched too.
+    """
+
+    class Watched(loader_class):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[Any]:
+            return watcher.start_pass(super().__iter__)
+
+        def summary(self) -> dict[str, float]:
+            return watcher.summary()
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _watched_data_loader, (loader_class, vars(self), watcher)
+
+        @property
+        def _is_accelerate_prepared(self) -> bool:
+            """Accelerate 1.16 asks this before it builds a loader of its own class in place of this one."""
+            if not (prepared := bool(vars(self).get("_is_accelerate_prepared"))):
+                warnings.warn(
+                    "Accelerate replaces this loader, so nothing is timed. "
+                    "Write bench.watch(accelerator.prepare(loader)).",
+                    stacklevel=2,
+                )
+            return prepared
+
+    watched: Any = object.__new__(Watched)
+    object.__setattr__(watched, "__dict__", attributes)
+    return watched
+
+
+def _count_samples(batch: Any) -> int:
+    rows = _rows_of_first_array(batch)
+    if rows is not None:
+        return rows
+    return len(batch) if isinstance(batch, list | tuple) else 1
+
+
+def _rows_of_first_array(batch: Any) -> int | None:
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0])
+    fields: Iterable[Any]
+    if isinstance(batch, Mapping):
+        fields = batch.values()
+    elif isinstance(batch, list | tuple):
+        if len(batch) > _MOST_FIELDS and not hasattr(batch, "_fields"):
+            return len(batch)
+        fields = batch
+    else:
+        fields = (getattr(batch, name, None) for name in getattr(batch, "__dataclass_fields__", ()))
+    for field in fields:
+        if (rows := _rows_of_first_array(field)) is not None:
+            return rows
+    return None
+
+
+def _figures(tally: Tally) -> dict[str, float]:
+    tally.settle()
+    # CUDA's clock ticks about once in a microsecond, so it may not move at all for a loop that does nothing.
+    work_seconds = max(tally.seconds - tally.wait_seconds, 1e-6)
+    seconds = work_seconds + tally.wait_seconds
+    return {
+        "samples": tally.samples,
+        "seconds": seconds,
+        "samples_per_sec": tally.samples / seconds,
+        "wait_share": tally.wait_seconds / seconds,
+        "most_speedup": seconds / work_seconds,
+    }
+
+
+def _line(epoch: int, figures: dict[str, float], batch_size: int) -> str:
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+    settings = f"dataset=files dataset.path=YOUR_FILES batch_size={batch_size} workload.model={_script()}.make_step"
+    if figures["wait_share"] > BUSY_WAIT_SHARE:
+        advice = f"To find one: bench {settings} loader=direct,annbatch,scdataset -m"
+    else:
+        advice = f"To see whether fewer CPUs would do: bench tune {settings} loader=direct"
+    return (
+        f"Epoch {epoch}{f', rank {rank}' if rank else ''}: {figures['samples_per_sec']:,.0f} samples/s, "
+        f"{figures['wait_share']:.0%} of the time waiting for data. "
+        f"A faster loader could make it up to {figures['most_speedup']:,.2f} times as fast. {advice}"
+    )
+
+
+def _script() -> str:
+    """The name under which the running script can be imported, or a stand-in for a notebook."""
+    name = Path(getattr(sys.modules["__main__"], "__file__", "")).stem
+    return name if name.isidentifier() and name != "__main__" else "train"
