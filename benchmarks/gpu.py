@@ -1,4 +1,4 @@
-"""Check the CUDA path on this machine's GPU in under 8 minutes, and write what was found to one small file.
+"""Check the CUDA path on this machine's GPU in under 10 minutes, and write what was found to one small file.
 
 Each part runs in a process of its own with a time limit, so that a crash or a hang costs only that part.
 """
@@ -18,9 +18,17 @@ import psutil
 from bench import host
 from bench.trial.cuda import probe_cuda
 
-MOST_SECONDS = 470
-# The parts in gpu_parts.py, and the seconds that each may take. The last one also gets what the others left.
-PARTS = {"known_rates": 90, "kernel": 50, "direct_against_its_limits": 230, "gpu_tests": MOST_SECONDS}
+MOST_SECONDS = 570
+# The parts in gpu_parts.py, and the seconds that each may take. Those that matter most come first, in case the run is
+# cut short. The last one gets what the others left.
+PARTS = {
+    "main_job": 150,
+    "delivered_values": 90,
+    "known_costs": 150,
+    "kernel": 50,
+    "direct_against_its_limits": 230,
+    "gpu_tests": MOST_SECONDS,
+}
 
 
 def main():

@@ -5,17 +5,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
+import anndata
 import numpy as np
 import scipy.sparse as sp
 import torch
-from calibration import BATCH, PACED, PERIOD
 from harness import measure
+from known_steps import in_trials, watch_microseconds, watched
 
 from bench.delivery.device import device_named
 from bench.delivery.tensors import Csr, as_tensor
+from bench.direct import DirectLoader
 
 
 def check(name, found, target="", met=None):
@@ -26,17 +29,53 @@ def hardware(rehearse):
     return "hardware=cpu" if rehearse else "hardware=gpu"
 
 
-def known_rates(rehearse):
-    """The loader makes a batch every 5 ms whatever the consumer does, so the slower of the two sets the rate."""
-    window = [f"max_seconds={1.5 if rehearse else 3}", "repeats=1", "dataset.n_obs=200000"]
-    for result in measure(*PACED, hardware(rehearse), *window, "loader.rhythm=steady,bursty", "step_ms=0,2,8"):
-        rhythm, step_ms = result["config"]["loader"]["rhythm"], result["config"]["step_ms"]
-        error = result["metrics"]["samples_per_sec"] * max(PERIOD, step_ms / 1000) / BATCH - 1
-        yield check(
-            f"error in a {rhythm} rate, `step_ms={step_ms:g}`", f"{error:+.1%}", "within 3%", abs(error) <= 0.03
-        )
-        if step_ms:
-            yield check("its `compute_ms`", f"{result['metrics']['compute_ms']:.2f}")
+def main_job(rehearse):
+    """The README's first command, without a model and with one. BENCH_GPU_FILES names real files to run it on."""
+    files = os.environ.get("BENCH_GPU_FILES")
+    data = ["dataset=files", f"dataset.path={Path(files).absolute()}"] if files else []
+    if rehearse:
+        data = ["dataset=tiny"]
+    command = ["loader=annbatch", "loader.chunk_size=64,256", "-m", hardware(rehearse), *data]
+    for result in measure(*command, "workload.model=null,vae", "repeats=1", f"max_seconds={0.5 if rehearse else 3}"):
+        config, metrics = result["config"], result["metrics"]
+        found = f"{metrics['samples_per_sec']:,.0f} rows/s"
+        if model := config["workload"]["model"]:
+            found += f", waiting {metrics['wait_share']:.0%}"
+        name = f"annbatch on `{result['dataset']['name']}`, `chunk_size={config['loader']['chunk_size']}`"
+        yield check(f"{name}, with the VAE" if model else name, found, "passes the audit", result["status"] == "ok")
+
+
+def delivered_values(rehearse):
+    """Every value of an epoch, read only after a slow step has let the loader run ahead as far as it can."""
+    device = device_named("cpu" if rehearse else "cuda")
+    rng = np.random.default_rng(0)
+    counts = sp.random_array((4000, 20_000), density=0.05, format="csr", dtype=np.float32, rng=rng)
+    counts.data = np.ceil(300 * counts.data)
+    step = device.idle_step(0.005)
+    with tempfile.TemporaryDirectory() as folder:
+        anndata.AnnData(counts).write_h5ad(Path(folder, "a.h5ad"), compression="gzip")
+        for dense in (True, False):
+            seen = []
+            for batch in DirectLoader(
+                folder, 100, buffer_size=400, block_size=4, device=device.torch_device, dense=dense
+            ):
+                step()
+                seen.append((batch.x.clone(), batch.rows))
+            right = sum((x.to_dense().cpu().numpy() == counts[rows].toarray()).all(axis=1).sum() for x, rows in seen)
+            name = f"rows from `DirectLoader(dense={dense})` that equal the file's"
+            yield check(name, f"{right:,}", f"{counts.shape[0]:,}", bool(right == counts.shape[0]))
+
+
+def known_costs(rehearse):
+    """The timed loop and `watch`, with a loader and steps whose costs are known."""
+    device = device_named("cpu" if rehearse else "cuda")
+    held = torch.ones(1, device=device.torch_device)  # `watch` follows the GPU that holds memory.
+    in_a_trial = in_trials(hardware(rehearse), f"max_seconds={0.5 if rehearse else 3}", "step_ms=8,32")
+    for name, limit_error, points in chain(in_a_trial, watched(device, n_batches=5 if rehearse else 100)):
+        found = f"limit {limit_error:+.1%}, waiting {points:+.1f} points"
+        yield check(f"errors in {name}", found, "within 3", bool(abs(limit_error) <= 0.03 and abs(points) <= 3))
+    cost = watch_microseconds(held, n_batches=5000)
+    yield check("the cost of `watch` for a batch", f"{cost:.1f} µs", "under 20", cost < 20)
 
 
 def kernel(rehearse):

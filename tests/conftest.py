@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -127,3 +129,14 @@ def launch(tmp_path):
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def clock():
+    """Time that passes only in `sleep`, so that a test of times gets the same figures on any machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        virtual = SimpleNamespace(now=0.0, stop=patch.undo)
+        virtual.sleep = lambda seconds: setattr(virtual, "now", virtual.now + seconds)
+        patch.setattr(time, "perf_counter", lambda: virtual.now)
+        patch.setattr(time, "sleep", virtual.sleep)
+        yield virtual

@@ -11,7 +11,12 @@ from support import ROOT
 PARTS = """
 import os, time
 
-def known_rates(rehearse):
+def delivered_values(rehearse):
+    return []
+
+known_costs = delivered_values
+
+def main_job(rehearse):
     yield {"check": "before the error", "found": "1", "target": "2", "met": False}
     raise ValueError("it broke")
 

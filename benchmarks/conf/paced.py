@@ -1,4 +1,4 @@
-"""Loaders whose true rate is known: one batch for each 5 ms, delivered in different rhythms."""
+"""Loaders whose true rate is known: one batch for each `period`, delivered in different rhythms."""
 
 import queue
 import threading
@@ -24,6 +24,7 @@ def wait_until(moment):
 @dataclass(frozen=True)
 class Paced:
     rhythm: Literal["steady", "bursty", "slow_start", "full_queue", "short_batches"] = "steady"
+    period: float = PERIOD
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad",)
     requires: ClassVar[tuple[str, ...]] = ()
@@ -43,7 +44,7 @@ class Paced:
             due = time.perf_counter()
             for index, batch in enumerate(ready()):
                 if index % size == 0:
-                    due = max(due + size * PERIOD, time.perf_counter())
+                    due = max(due + size * self.period, time.perf_counter())
                     wait_until(due)
                 yield batch
 
@@ -81,3 +82,8 @@ class Frugal:
                     offset += x.shape[0]
 
         yield batches
+
+
+def make_step(n_genes, n_classes, device, ms):
+    """A step of known cost. On a GPU, `step_ms` is one."""
+    return lambda batch: wait_until(time.perf_counter() + ms / 1000)

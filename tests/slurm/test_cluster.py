@@ -41,8 +41,10 @@ def job_of(case):
 
 def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, cluster):
     command = ["loader=annbatch", "loader.chunk_size=64,256", "hardware=slurm_cpu", "-m", *QUICK, "data_dir=data"]
-    outcome = submit(*command, "--config-dir", CONF, RECORDED, mlflow=True).finish()
+    Path("train.py").write_text("def make_step(n_genes, n_classes, device):\n    return lambda batch: batch.x.sum()")
+    outcome = submit(*command, "workload.model=train.make_step", "--config-dir", CONF, RECORDED, mlflow=True).finish()
     first, second = outcome.all_ok(2)
+    assert first["metrics"]["model_limit_samples_per_sec"] >= first["metrics"]["samples_per_sec"]
     array = first["job_id"].removesuffix("_0")
     assert second["job_id"] == f"{array}_1"
     assert (first["overlapping_jobs"], second["overlapping_jobs"]) == (0, 0)

@@ -54,9 +54,7 @@ def test_the_result_says_how_batches_crossed_the_bus_and_how_near_its_limit(on_t
     assert bench("report", campaign).status == 0
     text, figures = looked_at(campaign / "report.html")
     assert {"ranking", "batch-time", "gpu-utilization-percent"} <= set(figures)
-    assert all(
-        words in text for words in ("bus limit", "the bus can carry", "On a GPU these overlap", "waited for data")
-    )
+    assert all(words in text for words in ("bus limit", "the bus can carry", "On a GPU these overlap", "Model"))
 
 
 def test_ranks_on_gpus_meet_without_nccl_and_have_a_bus_each(on_the_double, monkeypatch):

@@ -1,4 +1,6 @@
+import mmap
 import os
+import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,6 +41,25 @@ def test_memory_that_grows_during_an_exact_reading_is_counted_once(monkeypatch):
     monkeypatch.setattr(memory, "_BUDGET", 1e-12)  # The second reading is a cheap one.
     gauge = memory.MemoryGauge()
     assert [gauge.read([1, 2]), gauge.read([1, 2])] == [400, 400]
+
+
+def test_a_batch_in_a_queue_counts_though_no_process_has_mapped_it():
+    gauge, pids = memory.MemoryGauge(), [os.getpid()]
+    before = gauge.read(pids, exact=True)
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        os.posix_fallocate(file.fileno(), 0, 200 * 10**6)
+        assert gauge.read(pids, exact=True) - before == pytest.approx(200e6, rel=0.1)
+        with mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE):
+            assert gauge.read(pids, exact=True) - before == pytest.approx(200e6, rel=0.1)
+
+
+def test_libraries_count_once_and_data_files_do_not():
+    own = memory.library_bytes([os.getpid()])
+    assert 50e6 < own < psutil.Process().memory_info().shared
+    with tempfile.TemporaryFile() as file:
+        file.write(bytes(200 * 10**6))
+        with mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE):
+            assert memory.library_bytes([os.getpid()] * 2) == pytest.approx(own, abs=20e6)
 
 
 @pytest.mark.parametrize("prefix", ["GPU", "MIG"])

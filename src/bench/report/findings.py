@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
-from bench.report.groups import WINDOW_TOO_SHORT, Group
+from bench.report.groups import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
 from bench.results.comparable import conditions_of, differing, listed, worth_saying
 from bench.results.folder import CaseFolder
@@ -111,7 +111,7 @@ class Findings:
             return WINDOW_TOO_SHORT
         if not self._allows(result):
             return "outside the limits"
-        return "not a finalist" if result.campaign in self._searches and not result.repeat_of else ""
+        return NOT_A_FINALIST if result.campaign in self._searches and not result.repeat_of else ""
 
 
 def _named(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:

@@ -13,6 +13,7 @@ from bench.results.schema import Result
 from bench.results.stats import log_moments, ties_with_all
 
 WINDOW_TOO_SHORT = "window too short"
+NOT_A_FINALIST = "not a finalist"
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,14 @@ def points(group: Group) -> Iterator[Point]:
         if case is not best and has_model_limit(case) and group.note(case) != WINDOW_TOO_SHORT
     ]
     if busy := [_noted(group, case) for case in others if keeps_model_busy(case)]:
-        yield Point("Also busy" if group.busy else "Busy, without a rank", f"{some_of(busy)}.")
+        yield Point("Busy", f"It is {'also ' if group.busy else ''}kept busy by {some_of(busy)}.")
     if slow := [case for case in others if not keeps_model_busy(case)]:
         shares = [f"{percent(case.metrics['wait_share'])} with {case.name}" for case in slow]
-        yield Point("Waiting", f"{some_of(shares)}.")
+        yield Point("Waiting", f"It waits {some_of(shares)}.")
     yield Point("Epoch", _epoch(best))
+    if not group.is_search and "job_memory_mb" in metrics:
+        memory = human_size(1e6 * metrics["job_memory_mb"])
+        yield Point("Job", f"It kept {metrics['busy_cpus']:.1f} CPUs busy, and used {memory} of memory in all.")
     if not group.is_search:
         aim = "fewest CPUs that keep it busy" if group.busy else "settings with which it waits least"
         yield Point("Next", f"Find the {aim}:", command_line(["bench", "tune", *best.arguments]))
@@ -59,7 +62,8 @@ def job_line(result: Result) -> str:
 
 
 def _noted(group: Group, case: Result) -> str:
-    return f"{case.name} ({note})" if (note := group.note(case)) else case.name
+    note = group.note(case) or ("" if case in group.busy else "which slows the model itself")
+    return f"{case.name} ({note})" if note else case.name
 
 
 def _epoch(best: Result) -> str:

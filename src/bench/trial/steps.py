@@ -1,6 +1,5 @@
 """The training step that follows each batch: a model's, an emulated one, or both."""
 
-
 from bench.contracts import Batch, InputError, Step
 from bench.delivery.device import Device
 from bench.user_code import UserCall, UserCodeFailed

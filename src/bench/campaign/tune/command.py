@@ -29,6 +29,7 @@ from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
 from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.comparable import differing
+from bench.results.needs import needs_of
 from bench.results.schema import Result, exit_status
 from bench.schema import checked
 
@@ -133,7 +134,9 @@ def _print_job(winner: Result) -> None:
     show()
     if not keeps_model_busy(winner):
         waiting = percent(winner.metrics["wait_share"])
-        show(f"The model still waits {waiting} of the time. More CPUs, another store or another loader may end that.")
+        needs = needs_of(winner)
+        cure = "More CPUs, another store" if needs.busy_cpus == needs.cpus else "Another store"
+        show(f"The model still waits {waiting} of the time. {cure} or another loader may end that.")
     show(job_line(winner))
 
 

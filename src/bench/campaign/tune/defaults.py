@@ -8,6 +8,7 @@ from bench.campaign.expand import expand, read_grid
 from bench.campaign.overrides import key_of
 from bench.report.findings import Findings
 from bench.report.formatting import rate, times
+from bench.report.groups import NOT_A_FINALIST
 from bench.results.claims import has_short_window, keeps_model_busy
 from bench.results.schema import Result, as_typed
 from bench.results.stats import tied
@@ -57,7 +58,7 @@ def _gain(findings: Findings, at_defaults: Result) -> str:
         return "Its defaults gave no rate that can be trusted."
     group, speed = findings.group_of(at_defaults), at_defaults.metrics["samples_per_sec"]
     gave = f"Its defaults gave {rate(speed)} samples/s"
-    if note := group.note(at_defaults):
+    if (note := group.note(at_defaults)) not in ("", NOT_A_FINALIST):
         gave += f" ({note})"
     best = next((result for result in group.ranked if result.loader == at_defaults.loader), None)
     if best is None:

@@ -21,6 +21,7 @@ from bench.results.claims import at_the_limit, keeps_model_busy
 from bench.results.needs import needs_of
 from bench.results.schema import Result
 from bench.tracking.tracker import Tracker
+from bench.waiting import BUSY_WAIT_SHARE
 
 type Picks = Callable[[Result], bool]
 
@@ -74,8 +75,8 @@ class Study:
     def measure_finalists(self, also: Picks) -> None:
         """In turns, so that drift in the machine hits all alike. The trial that chose a finalist does not count.
 
-        A point of the leading loader that `also` picks joins them, if there is time. Each that keeps a model busy goes
-        in with the fewest CPUs with which it still does.
+        A point of the leading loader that `also` picks joins them, if there is time. With a training step, each goes
+        in with the fewest CPUs with which it does as well.
         """
         allowed = [index for index, result in self._results.items() if self._goal.allows(result)]
         if not allowed:
@@ -86,11 +87,12 @@ class Study:
         leader, others = points[0].result.loader, points[self._goal.finalists :]
         joining = [point for point in others if point.result.loader == leader and also(point.result)]
         finalists = [*points[: self._goal.finalists], *joining][: max(1, affordable)]
-        results = {self._points[index].result.key: self._results[index] for index in allowed}
-        with_fewer = [self._with_fewest_cpus(point, results[point.result.key]) for point in finalists]
-        if with_fewer[0] is not finalists[0]:
-            with_fewer.append(finalists[0])  # In case none of the others keeps the model busy a second time.
-        finalists = with_fewer
+        if finalists[0].case.has_step:
+            results = {self._points[index].result.key: self._results[index] for index in allowed}
+            fewer = [self._with_fewest_cpus(point, results[point.result.key]) for point in finalists]
+            # The leader also goes in as it was, in case none of the others keeps the model busy a second time.
+            has_fallback = fewer[0] is not finalists[0] and keeps_model_busy(self._results[allowed[0]])
+            finalists = [*fewer, finalists[0]] if has_fallback else fewer
         steps_per_round = 1 if self._on_slurm else len(finalists)
         for turn in range(1, self._rounds + 1):
             if self._seconds_left < self._seconds_per_step * steps_per_round:
@@ -108,16 +110,16 @@ class Study:
 
     def _with_fewest_cpus(self, point: PlannedCase, result: Result) -> PlannedCase:
         """Bisect, starting from as many CPUs as the point kept busy."""
-        if not keeps_model_busy(result):
-            return point
         needs = needs_of(result)
+        if needs.busy_cpus == needs.cpus and not keeps_model_busy(result):
+            return point
         best, too_few, enough = point, 0, needs.cpus
         cpus = min(needs.busy_cpus, enough - 1)
         while too_few < cpus < enough and self._seconds_left > self._seconds_per_step * (1 + self._rounds):
             say(f"Trying it with {plural(cpus, 'CPU')}")
             held = _with_cpus(point, cpus)
             [found] = self._run([held])
-            if self._goal.allows(found) and found in at_the_limit([result, found]) and needs_of(found).cpus == cpus:
+            if self._goal.allows(found) and _does_as_well(found, result) and needs_of(found).cpus == cpus:
                 best, enough = held, cpus
             else:
                 too_few = cpus
@@ -154,6 +156,12 @@ class Study:
         if self._seconds_of_steps:
             return statistics.fmean(self._seconds_of_steps)
         return self._points[0].case.expected_seconds(GUESSED_SAMPLES_PER_SEC)
+
+
+def _does_as_well(result: Result, as_this: Result) -> bool:
+    if keeps_model_busy(as_this):
+        return result in at_the_limit([result, as_this])
+    return result.metrics["samples_per_sec"] >= (1 - BUSY_WAIT_SHARE) * as_this.metrics["samples_per_sec"]
 
 
 def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
