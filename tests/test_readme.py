@@ -1,14 +1,17 @@
 """The README's commands, as it spells them."""
 
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
+import scipy.sparse as sp
+import torch
 
 from bench.trial import ceilings
-from support import LOADERS, QUICK, ROOT, counts, need, write
+from support import QUICK, ROOT, counts, write
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +20,7 @@ COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:py
 # What makes each brief. `bench ui` serves until it is ended, so tests/tracking/test_tracking.py runs it.
 BRIEF = {
     "loader=annbatch": QUICK,
+    "loader=annbatch,direct": QUICK,
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
     "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
     "sweep=workers": ["dry_run=true"],
@@ -44,12 +48,24 @@ def test_each_command_runs(bench, command):
     assert outcome.status == 0, outcome.out + outcome.err
 
 
-def test_the_walkthroughs_commands_plan_the_cases_that_it_shows(bench):
-    need("cellstream" in LOADERS, "the extra `cellstream`")
+def test_the_walkthrough_runs_from_the_slow_script_to_the_faster_ones_saved_model(bench, capfd):
     page = (ROOT / "docs/walkthrough.md").read_text()
-    look, measure, tune = (line.split() for line in re.findall(r"^    bench (.*dataset=files.*)$", page, re.M))
+    for name, content in re.findall(r"`(\S+\.(?:py|yaml))`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
     Path("pbmc").mkdir()
-    write("pbmc/a.h5ad", counts(), copy=["a", "b"] * 20)
-    for command in (look, [*measure, "dry_run=true"]):
-        assert "\n".join(bench(*command).out.splitlines()[:4]) in page
-    assert "cellstream n_threads=1 prefetch=4" in bench(*tune, "dry_run=true").out
+    write("pbmc/a.h5ad", sp.csr_matrix(counts(600)), compression="gzip")
+    Path("pbmc/genes.txt").write_text("g4\ng1\ng2\n")
+    [command] = re.findall(r"^    bench (--config-dir .*)$", page, re.M)
+    bench(*command.split(), *QUICK[1:]).all_ok(4)
+
+    slow, new_loader = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    Path("faster.py").write_text(re.sub(r"    loader = DataLoader.*\n", new_loader, slow))
+    totals = []
+    for script in ("train.py", "faster.py"):
+        names = runpy.run_path(script, run_name="__main__")
+        assert "Epoch 2: " in capfd.readouterr().err
+        assert torch.load("model.pt").keys() == names["model"].state_dict().keys()
+        Path("model.pt").unlink()
+        totals.append(torch.cat(list(names["loader"])).sum(dim=0))
+    torch.testing.assert_close(*totals)

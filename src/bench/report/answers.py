@@ -19,7 +19,6 @@ _LIMITS = {
     "copy": "this machine can copy these rows in memory",
     "disk": "this machine's disk can read these rows",
     "bus": "the bus can carry these rows to the GPU",
-    "model": "the model alone can take them",
 }
 
 
@@ -115,7 +114,8 @@ def _not_ranked(group: Group) -> Iterator[Point]:
 def _headroom(best: Result) -> Iterator[Point]:
     if limit := nearest(best):
         name, share = limit
-        yield Point("Limit", f"It reaches {percent(share)} of the rate at which {_LIMITS[name]}.")
+        if name in _LIMITS:  # The answer has opened with the model's.
+            yield Point("Limit", f"It reaches {percent(share)} of the rate at which {_LIMITS[name]}.")
     else:
         yield Point("Limit", "Not measured. The machine's limits are unknown for small data, and for some jobs.")
 
