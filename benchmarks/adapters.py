@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 from harness import ratio
 
+from bench.allocation import limits
 from bench.campaign.cases import plan_cases
 from bench.campaign.composer import open_composer
 from bench.campaign.expand import expand
 from bench.delivery.choose import open_delivery
-from bench.host import limits
 from bench.report.formatting import short
 from bench.trial.loop import Loop
 from bench.workloads.window import Hooks, Window

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bench import host
+from bench import allocation, host
 from bench.trial.cuda import probe_cuda
 
 MOST_SECONDS = 570
@@ -47,7 +47,7 @@ def main():
     found = {
         "gpu": None if options.rehearse else probe_cuda().gpus[0],
         "date": date.today().isoformat(),
-        "host": {key: value for key, value in host.describe(host.limits()).items() if key != "name"},
+        "host": {key: value for key, value in host.describe(allocation.limits()).items() if key != "name"},
         "versions": host.versions(["annbatch"]),
         "commit": host.commit(),
         "checks": [],

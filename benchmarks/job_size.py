@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pbmc
 
-from bench.host import allowed_cpus
+from bench.allocation import allowed_cpus
 
 BATCH, EPOCHS = 1024, 2
 STEP = """

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from bench.contracts import Batch, Footprint, Request, Stored, Unsupported
+from bench.cells.batch import Batch
+from bench.contracts import Footprint, Request, Stored, Unsupported
 from bench.watch import watch
 
 if TYPE_CHECKING:

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.allocation import Limits
+from bench.cells.job import TrainingJob
 from bench.config import WHOLE_EPOCH, Hardware, Settings
-from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, TrainingJob, Unsupported
+from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import count_genes
 from bench.defaults import with_defaults
-from bench.delivery.buffers import BATCHES_HELD, pinned_size
-from bench.host import Limits, version_of
+from bench.delivery.pool import BATCHES_HELD, pinned_size
+from bench.host import version_of
 from bench.io.disk import human_size
 from bench.loaders.base import Loader
 from bench.loaders.job import WithJob, harness_methods

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from bench.contracts import InputError
-from bench.schema import Amount, Count, Duration, Integer, Positive
+from bench.cells.errors import InputError
+from bench.validation import Amount, Count, Duration, Integer, Positive
 
 WHOLE_EPOCH = -1
 # docs/sweeps.md states these limits.

@@ -1,7 +1,5 @@
 """All that is printed. Progress and notices go to stderr, so that stdout holds the results alone."""
 
-import errno
-import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +9,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError, cure_for, one_line
 
 type Advance = Callable[[int], None]  # Given the number of steps just done.
 
-FILE_SIZE_CURE = "Raise `ulimit -f`, or write to a file system that takes larger files."
-_CURES = {
-    errno.EMFILE: "Raise `ulimit -n`, or convert to a store with fewer files.",
-    errno.ENOSPC: "Make room on that disk, or set hydra.sweep.dir or data_dir to another.",
-    errno.EDQUOT: "Make room in your quota, or set hydra.sweep.dir or data_dir to another disk.",
-    errno.EFBIG: FILE_SIZE_CURE,
-}
 _STEPS_IN_A_LOG = 5
 # Control characters but newline and tab, those that reverse text, and the bytes of a name that is not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
@@ -84,18 +75,6 @@ def command_line(arguments: Iterable[str]) -> str:
         f'"{argument}"' if "'" in argument and not re.search(r'["$`\\!\n]', argument) else shlex.quote(argument)
         for argument in arguments
     )
-
-
-def one_line(error: BaseException) -> str:
-    """An exception's type and its first line, or its last line if a worker has put a traceback into the message."""
-    lines = str(error).strip().splitlines() or [""]
-    line = lines[-1] if "Traceback" in str(error) else lines[0]
-    return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")
-
-
-def cure_for(error: BaseException) -> str:
-    """What to do if the system has run out of something. It goes by the words, since libraries drop the number."""
-    return next((cure for number, cure in _CURES.items() if os.strerror(number).lower() in str(error).lower()), "")
 
 
 def explained(error: BaseException) -> str:

@@ -1,13 +1,12 @@
-"""What the harness and a loader promise each other. Imports nothing but the standard library."""
+"""What the harness and a loader promise each other."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-
-class InputError(Exception):
-    """The command, the config or a file is wrong. The message gives the cause and the cure."""
+from bench.cells.batch import Batch
+from bench.cells.job import TrainingJob
 
 
 class Unsupported(Exception):
@@ -16,28 +15,6 @@ class Unsupported(Exception):
 
 class Invalid(Exception):
     """What was delivered is not the source's rows."""
-
-
-@dataclass(slots=True)  # Not frozen, since Lightning sets the fields of a batch that it moves.
-class Batch:
-    """One batch, as the library gave it.
-
-    Attributes
-    ----------
-    x
-        Two or more dimensions: NumPy, SciPy, torch, CuPy or anything with DLPack, on the host or the device.
-    rows
-        The int64 number of each row in the source, counted through its files in order.
-    labels
-        The int64 position of each row's label in `Stored.categories`, or -1 where it is missing.
-    extras
-        Further arrays, delivered to the device like `x`. Those whose names start with "obs/" keep their dtypes.
-    """
-
-    x: Any
-    rows: Any
-    labels: Any = None
-    extras: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,49 +74,6 @@ AFTER_READING, IN_THE_STORE = "after reading", "in the store"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingJob:
-    """What a model is to be fed, beyond all genes of all cells in a uniform shuffle. See docs/training.md.
-
-    Attributes
-    ----------
-    genes
-        Their names, in the order of the output's columns, or how many to pick at random.
-    where
-        Columns of `obs`, each with the values that a row must have one of. None stands for a missing value.
-    extras
-        Paths in the files, such as "obs/age", "obsm/X_pca" and "layers/spliced".
-    balance, group_by
-        The column of `obs` whose classes are drawn equally often, and the one of which a batch holds a single value.
-    """
-
-    genes: tuple[str, ...] | int | None = None
-    where: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    extras: tuple[str, ...] = ()
-    balance: str | None = None
-    group_by: str | None = None
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        """The names of the fields that are set."""
-        return tuple(name for name, value in vars(self).items() if value not in (None, (), {}))
-
-    @property
-    def chooses_rows(self) -> bool:
-        """Whether an epoch is anything but all rows in any order."""
-        return bool(self.where) or self.balance is not None or self.group_by is not None
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The columns of `obs` that decide which rows go into a batch."""
-        return tuple(name for name in (*self.where, self.balance, self.group_by) if name is not None)
-
-    @property
-    def matrices(self) -> tuple[str, ...]:
-        """The extras that are layers or entries of `obsm`."""
-        return tuple(path for path in self.extras if not path.startswith("obs/"))
-
-
-@dataclass(frozen=True, kw_only=True)
 class Request:
     """What every loader is asked for.
 
@@ -164,7 +98,7 @@ class Request:
         A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
         Under `balance` it gives `block_rows`, if the loader draws several neighbouring rows at once.
     job, selection
-        The training job, and in `open`, what it comes to in the source: a `bench.datasets.selection.Selection`.
+        The training job, and in `open`, what it comes to in the source: a `bench.cells.selection.Selection`.
         That is None if the job is empty. A loader does only the parts that it names in `job_methods`.
     """
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bench.case import Case
+from bench.cells.listing import digest
 from bench.config import Settings
 from bench.io.cache import Recipe
-from bench.io.disk import digest
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result, Status
 

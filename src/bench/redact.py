@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
+from bench.cells.remote import USERINFO
+
 HIDDEN = "***"
 _NAME = r"(?:password|passwd|secret|token|signature|credentials?|api_?key|access_?key|secret_?key)(?:_id)?"
-# In Azure's abfs://container@account, what stands before the @ is no user's name, unless it has a password with it.
-_AZURE = "".join(rf"(?<!\b{scheme}://)" for scheme in ("abfs", "abfss", "az", "wasb", "wasbs"))
-USERINFO = re.compile(rf"(?<=://)(?:{_AZURE}|[^/\s]*:)[^/\s]*@")
 _ASSIGNMENT = re.compile(rf"""({_NAME}=)(?!None\b|null\b)("[^"]*"|'[^']*'|[^\s&'"]+)""", re.IGNORECASE)
 _SECRET_KEY = re.compile(rf"{_NAME}$", re.IGNORECASE)
 

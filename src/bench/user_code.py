@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from bench.console import one_line
-from bench.contracts import InputError
+from bench.cells.errors import InputError, one_line
 
 type Named = str | dict[str, Any]  # Such as "train.make_step", or a section with that as its `_target_`.
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import scipy.sparse as sp
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.interrupts import ctrl_c_never_lost
 from bench.trial.lock import measuring_alone
 from support import CONF, QUICK, ROOT, counts, need, need_module, until, write

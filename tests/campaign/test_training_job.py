@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from support import QUICK, counts, own_warnings, write
 from support.planning import planned
 

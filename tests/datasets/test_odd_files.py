@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
 from support import counts, loader_named, write

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import zarr
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
 from support import dense

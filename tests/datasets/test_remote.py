@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
-from bench.direct import DirectLoader, bucket
+from bench.direct import DirectLoader
+from bench.direct.storage import bucket
 from support import QUICK, counts, free_port, need_deeplake, until, write
 from support.formats import KINDS, in_order, random_case, write_as
 from support.proxy import proxy_to

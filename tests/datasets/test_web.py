@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 from fsspec.implementations.http import HTTPFileSystem
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
 from bench.redact import redact

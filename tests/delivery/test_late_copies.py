@@ -13,12 +13,13 @@ import scipy.sparse as sp
 import torch
 
 from bench import Batch, delivery
-from bench.contracts import Invalid, TrainingJob
+from bench.cells.job import TrainingJob
+from bench.cells.selection import Selection
+from bench.contracts import Invalid
 from bench.datasets.files import Files
-from bench.datasets.selection import Selection
-from bench.delivery.buffers import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
 from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
+from bench.delivery.pool import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
 from bench.direct import DirectLoader
 from bench.metrics.audit import audit
 from bench.trial.loop import Loop

@@ -14,10 +14,11 @@ import scipy.sparse as sp
 import zarr
 from zarr import codecs
 
-from bench.contracts import InputError
-from bench.direct import DirectLoader, hdf5
-from bench.direct import zarr as direct_zarr
-from bench.io.anndata.groups import PYTHON_PIPELINE
+from bench.cells.errors import InputError
+from bench.cells.groups import PYTHON_PIPELINE
+from bench.direct import DirectLoader
+from bench.direct.formats import hdf5
+from bench.direct.formats import zarr as direct_zarr
 from support import SEEDS, counts, need_module, write
 from support.formats import anndata_reads, in_order, write_as
 

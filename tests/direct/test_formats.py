@@ -13,9 +13,10 @@ import zarr
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bench.contracts import InputError
-from bench.direct import DirectLoader, blosc
-from bench.direct.hdf5_index import list_chunks
+from bench.cells.errors import InputError
+from bench.direct import DirectLoader
+from bench.direct.formats.hdf5_index import list_chunks
+from bench.direct.kernels import blosc
 from support import SEEDS, counts, write
 from support.formats import KINDS, anndata_reads, in_order, random_case, write_as
 

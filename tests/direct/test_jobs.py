@@ -12,8 +12,9 @@ import scipy.sparse as sp
 import torch
 from scipy.stats import chisquare
 
-from bench.contracts import InputError
-from bench.direct import DirectLoader, filling
+from bench.cells.errors import InputError
+from bench.direct import DirectLoader
+from bench.direct.fill import threads as filling
 from support import SEEDS, counts, write
 from support.formats import KINDS
 from support.jobs import random_job

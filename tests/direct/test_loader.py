@@ -19,7 +19,8 @@ import scipy.sparse as sp
 import torch
 
 from bench import Batch
-from bench.direct import DirectLoader, filling
+from bench.direct import DirectLoader
+from bench.direct.fill import threads as filling
 from support import QUICK, ROOT, counts, write
 
 X = counts(600, 30)

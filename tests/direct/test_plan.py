@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from bench.direct.plan import Plan
+from bench.direct.order.block_shuffle import BlockShuffle
 
 
 def batches(plan, epoch=0, rank=0, skip=0):
@@ -33,7 +33,7 @@ def test_ranks_get_equally_many_batches_of_distinct_rows_and_can_resume(skip, cu
     if cuts is not None:
         edges = [0, *sorted(cut for cut in cuts if cut < sizes["n_obs"]), sizes["n_obs"]]
         sizes["file_rows"] = tuple(np.diff(edges).tolist())
-    plan = Plan(seed=0, **sizes)
+    plan = BlockShuffle(seed=0, **sizes)
     shards = [batches(plan, rank=rank) for rank in range(sizes["world_size"])]
     rows = [row for shard in shards for batch in shard for row in batch]
     lengths = {len(batch) for shard in shards for batch in shard}
@@ -51,16 +51,16 @@ def test_ranks_get_equally_many_batches_of_distinct_rows_and_can_resume(skip, cu
 
 
 def test_blocks_of_one_row_are_a_uniform_permutation():
-    plan = Plan(4, 2, 1, 2, shuffle=True, drop_last=False, seed=0, world_size=1)
+    plan = BlockShuffle(4, 2, 1, 2, shuffle=True, drop_last=False, seed=0, world_size=1)
     _, seen = np.unique([np.ravel(batches(plan, epoch)) for epoch in range(2400)], axis=0, return_counts=True)
     assert (len(seen), seen.min() > 60, seen.max() < 140) == (24, True, True)
 
 
 def test_a_buffer_holds_whole_blocks_and_mixes_them():
-    first, second = batches(Plan(1000, 20, 10, 40, shuffle=True, drop_last=False, seed=0, world_size=1))[:2]
+    first, second = batches(BlockShuffle(1000, 20, 10, 40, shuffle=True, drop_last=False, seed=0, world_size=1))[:2]
     assert len({row // 10 for row in first}) == len({row // 10 for row in first + second}) == 4
 
 
 def test_ranks_that_cannot_be_even_are_told_the_cure():
     with pytest.raises(ValueError, match="drop_last=True"):
-        Plan(5, 1, 1, 1, shuffle=True, drop_last=False, seed=0, world_size=2)
+        BlockShuffle(5, 1, 1, 1, shuffle=True, drop_last=False, seed=0, world_size=2)

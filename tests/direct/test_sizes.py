@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from bench.direct import DirectLoader, codecs
-from bench.direct.plan import Plan
-from bench.direct.sizes import Layout, default_sizes
+from bench.direct import DirectLoader
+from bench.direct.formats import codecs
+from bench.direct.order.block_shuffle import BlockShuffle
+from bench.direct.order.sizes import Layout, default_sizes
 from bench.metrics.ideal import Permutation
 from bench.metrics.shuffle import shuffle_metrics
 from support import counts, write
@@ -44,7 +45,7 @@ def mixing_of(plan):
 )
 def test_the_defaults_mix_well(layout, world_size, batch_size):
     sizes = default_sizes(layout, batch_size, world_size, None)
-    plan = Plan(layout.n_obs, batch_size, sizes.block, sizes.buffer, True, False, 0, world_size)
+    plan = BlockShuffle(layout.n_obs, batch_size, sizes.block, sizes.buffer, True, False, 0, world_size)
     assert mixing_of(plan) >= 0.95
     assert sizes.mixing_buffer <= sizes.buffer
     assert sizes.buffer * layout.row_bytes < 210e6
@@ -75,7 +76,7 @@ def test_each_tall_dense_chunk_is_decoded_once(kind, buffer_size, threads, monke
     decoded, codec = [], kind.split()[-1].replace("gzip", "zlib")
     decode = codecs.DECODERS[codec]
     monkeypatch.setitem(codecs.DECODERS, codec, lambda *chunk: decoded.append(1) or decode(*chunk))
-    monkeypatch.setattr("bench.direct.filling._LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr("bench.direct.fill.threads._LEAST_VALUES_IN_TASK", 1)
     with pytest.warns(UserWarning, match="chunks of 333 rows, so batches will mix poorly. Pass buffer_size=2550"):
         loader = DirectLoader(paths, 50, buffer_size=buffer_size, threads=threads)
     assert np.array_equal(in_order(loader), x)

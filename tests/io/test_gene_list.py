@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.io.gene_list import read_genes
 
 GENES = ("CD4", "HLA-A", "MT-CO1")

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from bench import Unsupported, host
+from bench import Unsupported, allocation
 from bench.campaign.tune.script import winning_script
-from bench.datasets.selection import Selection
+from bench.cells.selection import Selection
 from bench.delivery.choose import open_delivery
 from bench.delivery.tensors import as_numpy
 from support import LOADERS
@@ -55,7 +55,7 @@ def atlas(tmp_path_factory):
 
 def case_of(*arguments):
     [one] = planned(*arguments, *(["loader.chunk_size=1"] if "loader=annbatch" in arguments else []))
-    return one.case.on(replace(host.limits(), cpus=1), gpu=False), one.result
+    return one.case.on(replace(allocation.limits(), cpus=1), gpu=False), one.result
 
 
 def checked_epoch(case, expected):

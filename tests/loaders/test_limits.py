@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.stores.prepare import Data
 from support import LOADERS, QUICK, ROOT, counts, loader_named, need, need_disk, write

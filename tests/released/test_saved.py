@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.generated import Generated
 from bench.datasets.images import Images
 from bench.io.cache import Cache

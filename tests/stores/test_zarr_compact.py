@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import zarr
 from filelock import FileLock
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.io.anndata import write_compact

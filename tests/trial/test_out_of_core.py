@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse as sp
 import zarr
 
-from bench import Unsupported, host
+from bench import Unsupported, allocation, host
 from bench.metrics import warnings
 from bench.trial import evictor, unmapping
 from support import QUICK, counts, need_disk, own_warnings, write
@@ -88,8 +88,10 @@ def atlas():
 def test_auto_is_out_of_core_for_a_sample_of_what_would_not_fit(atlas, settings, out_of_core, monkeypatch):
     monkeypatch.setattr("bench.case._check_room", lambda *_: None)
     [each] = planned(*atlas, "loader=direct", *settings)
-    assert each.case.on(host.Limits(2, 20 * 10**6), gpu=False).request.out_of_core == out_of_core
-    assert each.case.on(host.Limits(2, 10**9), gpu=False).request.out_of_core == ("page_cache=out_of_core" in settings)
+    assert each.case.on(allocation.Limits(2, 20 * 10**6), gpu=False).request.out_of_core == out_of_core
+    assert each.case.on(allocation.Limits(2, 10**9), gpu=False).request.out_of_core == (
+        "page_cache=out_of_core" in settings
+    )
 
 
 @pytest.mark.parametrize("loader", ["memory", "scvi"])
@@ -97,7 +99,7 @@ def test_a_loader_that_holds_the_dataset_is_skipped_with_that_reason(loader, mon
     monkeypatch.setattr("bench.case.absent_libraries", lambda *_: None)
     [each] = planned("dataset=tiny", f"loader={loader}", "page_cache=out_of_core")
     with pytest.raises(Unsupported, match="holds the dataset in memory"):
-        each.case.on(host.limits(), gpu=False)
+        each.case.on(allocation.limits(), gpu=False)
 
 
 def test_a_sample_is_measured_as_its_atlas_would_be_and_tune_prints_the_atlass_settings(bench, monkeypatch):
@@ -105,7 +107,7 @@ def test_a_sample_is_measured_as_its_atlas_would_be_and_tune_prints_the_atlass_s
     write("0.h5ad", sp.csr_matrix(counts(20_000, 185)))
     with Path("1.h5ad").open("wb") as never_opened:
         never_opened.truncate(5000 * Path("0.h5ad").stat().st_size)  # A hole, which takes no room.
-    monkeypatch.setattr(host, "limits", lambda: host.Limits(2, 8 * 10**9))
+    monkeypatch.setattr(host, "limits", lambda: allocation.Limits(2, 8 * 10**9))
     command = ["dataset=files", "dataset.path=*.h5ad", "dataset.n_files=1", "loader=direct", "n_samples=40000"]
     command += ["repeats=1", "workload.warmup_seconds=0"]
     outcome = bench(*command)

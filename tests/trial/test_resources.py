@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench import Unsupported, host
+from bench import Unsupported, allocation
 from bench.trial import page_cache
 from support import QUICK, need_disk, runs_of
 from support.planning import planned
@@ -95,16 +95,16 @@ def test_limits_are_those_of_the_tightest_cgroup(tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    found = host.limits(tmp_path)
+    found = allocation.limits(tmp_path)
     assert (found.cpus, found.memory_bytes) == (1, 1_000_000)
 
 
 def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estimate():
     case = planned("loader=mapped_collection", "dataset=tahoe_like")[0].case
-    machines = [host.Limits(1, 2**36), host.Limits(64, 2**36), host.Limits(64, 2**32)]
+    machines = [allocation.Limits(1, 2**36), allocation.Limits(64, 2**36), allocation.Limits(64, 2**32)]
     assert [case.on(machine, gpu=False).workers for machine in machines] == [0, 8, 2]
     with pytest.raises(Unsupported, match=r"about 1\.0 GB of /dev/shm, and there is 64 MB"):
-        case.on(host.Limits(2, 2**36, 64 * 10**6), gpu=False)
+        case.on(allocation.Limits(2, 2**36, 64 * 10**6), gpu=False)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_defaults_suit_the_machine_and_a_small_dev_shm_is_refused_with_the_estim
     ],
 )
 def test_footprints_count_pinned_memory_in_powers_of_two(loader, more_bytes):
-    machine = host.Limits(4, 2**36)
+    machine = allocation.Limits(4, 2**36)
     cases = planned(f"loader={loader}", "dataset=tahoe_like", "hardware.transfer=pinned,sync")
     pinned, blocking = (each.case for each in cases)
     assert pinned.on(machine, gpu=True).memory_bytes - blocking.on(machine, gpu=True).memory_bytes == more_bytes

@@ -17,20 +17,21 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from bench.campaign.case_config import CaseConfig, needs_resolving
 from bench.campaign.training_job import job_of
 from bench.case import Case
+from bench.cells.errors import InputError, one_line, suggest
+from bench.cells.job import TrainingJob
 from bench.config import Hardware, LaminTracking, Settings, Tracking
-from bench.console import one_line
-from bench.contracts import InputError, Request, TrainingJob, Unsupported
+from bench.contracts import Request, Unsupported
 from bench.datasets.base import Dataset
 from bench.datasets.cut import Cut
-from bench.datasets.source import Outline
+from bench.datasets.outline import Outline
 from bench.defaults import missing_members, with_defaults
 from bench.io.cache import Cache
 from bench.loaders.base import Loader
 from bench.redact import HIDDEN, redact
 from bench.results.schema import flatten
-from bench.schema import checked, suggest
 from bench.stores.base import Store
 from bench.stores.prepare import Data
+from bench.validation import checked
 from bench.workloads.as_loader import AsLoaderWorkload
 from bench.workloads.base import StoreWorkload, Workload
 

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.campaign.overrides import value_of
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 
 _PLAIN = (bool, int, float, str, type(None))
 

@@ -25,14 +25,13 @@ from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import as_the_user_would_type, key_of
 from bench.campaign.training_job import check_job
-from bench.contracts import InputError
-from bench.datasets.source import Outline
+from bench.cells.errors import InputError, suggest
+from bench.cells.listing import digest
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache
-from bench.io.disk import digest
 from bench.plan import PlannedCase
 from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
 from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
-from bench.schema import suggest
 from bench.tracking.tracker import tracking_uri
 
 # The values of the settings that release 0.1.0 lacked, at which a case is what it was there.

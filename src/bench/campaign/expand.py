@@ -13,10 +13,10 @@ from bench.campaign.build import TARGETED, settings_of, unknown_setting
 from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import Axis, glob_filter, key_of, parse, value_of
+from bench.cells.errors import InputError, suggest
 from bench.config import MOST_CASES
-from bench.contracts import InputError
 from bench.results.schema import as_typed
-from bench.schema import checked, suggest
+from bench.validation import checked
 
 type Grid = dict[str, Axis]  # Its cases are all combinations of its axes' values.
 

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bench.campaign.jobs import job_config
 from bench.campaign.overrides import key_of, overrides_in
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.results.folder import CAMPAIGN_MARKER, LAUNCHER_LOCK, CaseFolder, find_cases, read_all

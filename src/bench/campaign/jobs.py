@@ -25,7 +25,7 @@ from bench.console import explained
 from bench.datasets.cut import Cut
 from bench.datasets.files import Files
 from bench.datasets.lamin import Lamin
-from bench.datasets.source import Outline
+from bench.datasets.outline import Outline
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.results.folder import CaseFolder

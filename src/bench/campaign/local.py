@@ -13,12 +13,13 @@ from hydra.types import TaskFunction
 from omegaconf import DictConfig
 from submitit.core.utils import UncompletedJobError
 
-from bench import host
+from bench import allocation
 from bench.campaign.app import HydraApp
 from bench.campaign.jobs import job_config, make_launcher
 from bench.campaign.overrides import key_of
+from bench.cells.errors import InputError
 from bench.console import explained, say
-from bench.contracts import InputError, Unsupported
+from bench.contracts import Unsupported
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.report.terminal import outcome
@@ -54,7 +55,7 @@ class LocalRunner(Runner):
             _start_server(cases)
             return bool(probe_cuda().gpus)
 
-        limits = host.limits()
+        limits = allocation.limits()
         return [_skipped_if_unsupported(planned, limits, has_gpu) for planned in cases]
 
     def describe(self, plan: Plan, *, measuring: bool) -> list[str]:
@@ -130,7 +131,7 @@ def _refuse_slurm_settings(planned: PlannedCase) -> None:
             raise InputError(f"hardware.{field.name} is a setting for SLURM. Add hardware=slurm_gpu or slurm_cpu.")
 
 
-def _refusal(planned: PlannedCase, limits: host.Limits, *, gpu: bool) -> str | None:
+def _refusal(planned: PlannedCase, limits: allocation.Limits, *, gpu: bool) -> str | None:
     try:
         planned.case.on(limits, gpu=gpu)
     except Unsupported as refusal:
@@ -138,7 +139,9 @@ def _refusal(planned: PlannedCase, limits: host.Limits, *, gpu: bool) -> str | N
     return None
 
 
-def _skipped_if_unsupported(planned: PlannedCase, limits: host.Limits, has_gpu: Callable[[], bool]) -> PlannedCase:
+def _skipped_if_unsupported(
+    planned: PlannedCase, limits: allocation.Limits, has_gpu: Callable[[], bool]
+) -> PlannedCase:
     """Asking for the GPUs takes seconds, so for `auto` that is done only if it decides the matter."""
     device = planned.case.hardware.device
     refusal = _refusal(planned, limits, gpu=device == "cuda")

@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import ListConfig, OmegaConf
 
+from bench.cells.errors import InputError
 from bench.config import MOST_CASES
-from bench.contracts import InputError
 
 _PARSER = OverridesParser.create()
 _WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")

@@ -12,7 +12,7 @@ from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
 from bench.campaign.jobs import override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.io.disk import free_bytes, human_size
 from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
 from bench.runner import Runner

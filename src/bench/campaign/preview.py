@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from bench.campaign.app import HydraApp
 from bench.campaign.overrides import as_the_user_would_type
 from bench.campaign.planning import Runners
+from bench.cells.errors import InputError
 from bench.console import command_line
-from bench.contracts import InputError
 from bench.io.disk import human_size
 from bench.plan import Plan, PlannedCase, bytes_to_write, recipes_of
 from bench.redact import redact

@@ -10,8 +10,8 @@ from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
+from bench.cells.errors import InputError
 from bench.console import explained, say, show
-from bench.contracts import InputError
 from bench.interrupts import ctrl_c_held_back
 from bench.plan import Plan
 from bench.results.folder import INTERRUPTED

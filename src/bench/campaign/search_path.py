@@ -12,7 +12,7 @@ from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.io.disk import CONF
 
 CONFIG_DIR = "--config-dir"  # Also the name of that folder's provider, as `--info searchpath` shows it.

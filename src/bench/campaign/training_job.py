@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from bench.case import Case
+from bench.cells.errors import InputError
+from bench.cells.job import TrainingJob
+from bench.cells.selection import Selection, check_extras
 from bench.config import Settings
-from bench.contracts import InputError, TrainingJob
 from bench.datasets.cut import Cut
-from bench.datasets.selection import Selection, check_extras
-from bench.datasets.source import Outline
+from bench.datasets.outline import Outline
 from bench.defaults import original
 from bench.io.gene_list import read_genes
 from bench.results.schema import flatten

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.interrupts import ctrl_c_never_lost
 from bench.redact import redact
 
@@ -37,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stderr.write("Interrupted.\n")
         return 1
     except (InputError, OSError) as error:
-        from bench.console import cure_for, explained, say
+        from bench.cells.errors import cure_for
+        from bench.console import explained, say
 
         if isinstance(error, OSError) and not cure_for(error):
             raise
@@ -61,7 +62,7 @@ def _dispatch(arguments: list[str]) -> int:
     if verb in HYDRA_VERBS:
         return _run_application(verb, arguments[1:])
     if verb.isalpha() and arguments[1:2] != ["="]:
-        from bench.schema import suggest
+        from bench.cells.errors import suggest
 
         hint = suggest(verb, HYDRA_VERBS + OTHER_VERBS)
         raise InputError(f"There is no command {verb}. {hint} Settings are written key=value.")

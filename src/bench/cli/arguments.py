@@ -18,8 +18,8 @@ from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Grid, expand, is_composed, read_grid, unswept_overrides
 from bench.campaign.overrides import Axis, key_of, parse
+from bench.cells.errors import InputError
 from bench.console import warn
-from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.redact import redact
 

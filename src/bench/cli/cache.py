@@ -3,11 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from bench.cells.errors import InputError, suggest
 from bench.console import show
-from bench.contracts import InputError
 from bench.io.cache import Cache, Entry
 from bench.io.disk import human_size
-from bench.schema import suggest
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.cells.errors import InputError
 from bench.console import show
-from bench.contracts import InputError
 from bench.report.formatting import rate
 from bench.report.terminal import print_table
 from bench.results.claims import has_short_window

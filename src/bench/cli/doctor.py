@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from hydra.utils import instantiate
 
-from bench import host
+from bench import allocation, host
 from bench.campaign.composer import open_composer
 from bench.case import absent_libraries
 from bench.console import show
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--data-dir", help="default: BENCH_DATA_DIR, or else the user's cache folder")
     options = parser.parse_args(arguments)
 
-    limits = host.limits()
+    limits = allocation.limits()
     facts = {
         "Device": _device(),
         "CPUs": f"{limits.cpus} usable ({host.describe(limits)['cpu']})",
@@ -61,7 +61,7 @@ def _device() -> str:
     return f"the CPU. CUDA is unusable: {cuda.problem}.{cure}"
 
 
-def _memory(limits: host.Limits) -> str:
+def _memory(limits: allocation.Limits) -> str:
     text = f"{human_size(limits.memory_bytes)} usable"
     if limits.shared_bytes is not None:
         text += f", {human_size(limits.shared_bytes)} free in /dev/shm"

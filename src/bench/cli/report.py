@@ -4,15 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.cells.errors import InputError, suggest
 from bench.console import show, shown
-from bench.contracts import InputError
 from bench.report.answers import answers
 from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report
 from bench.report.findings import Findings
 from bench.report.terminal import print_answer
 from bench.results.claims import MIN_MIXING
 from bench.results.folder import load_cases
-from bench.schema import suggest
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -6,8 +6,8 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.cells.errors import InputError
 from bench.console import say, show, shown, warn
-from bench.contracts import InputError
 from bench.redact import HIDDEN
 from bench.report.findings import Findings
 from bench.report.terminal import print_results

@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
+from bench.cells.errors import InputError
 from bench.console import say, show
-from bench.contracts import InputError
 from bench.interrupts import let_ctrl_c_interrupt
 from bench.tracking.tracker import Tracker
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.contracts import InputError
-from bench.datasets.anndata_source import AnnDataSource
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.errors import InputError
+from bench.cells.frame import TEXT, Frame, Kind, Values
+from bench.cells.matrix import Rows
+from bench.cells.source import Source
 from bench.datasets.cut import CutSource
-from bench.datasets.source import Source
-from bench.io.anndata.columns import TEXT, Frame, Kind, Values
-from bench.io.anndata.matrix import Rows
 
 
 class Table(Protocol):

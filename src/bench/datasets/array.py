@@ -11,16 +11,17 @@ import pandas as pd
 import scipy.sparse as sp
 from pydantic import Field
 
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.listing import digest
+from bench.cells.matrix import Block
+from bench.cells.part import inspect
+from bench.cells.source import INDEX_BYTES, LEAST_ROW_BYTES, Source
 from bench.console import Advance
-from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.base import Dataset
-from bench.datasets.part import inspect
-from bench.datasets.source import INDEX_BYTES, LEAST_ROW_BYTES, OBS_BYTES_PER_ROW, Outline, Source
-from bench.io.anndata.matrix import Block
+from bench.datasets.outline import OBS_BYTES_PER_ROW, Outline
 from bench.io.anndata.write import Content, write_h5ad
 from bench.io.cache import Cache, Recipe
-from bench.io.disk import digest
-from bench.schema import Amount, Count, Duration, Positive
+from bench.validation import Amount, Count, Duration, Positive
 
 type Dtype = Literal["uint8", "uint16", "int16", "int32", "int64", "float32", "float64"]
 

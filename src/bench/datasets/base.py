@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from bench.datasets.source import Outline, Source
+from bench.cells.source import Source
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache, Recipe
 
 

@@ -10,13 +10,14 @@ import pandas as pd
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.contracts import TrainingJob
+from bench.cells.job import TrainingJob
+from bench.cells.listing import digest
+from bench.cells.matrix import Block, Rows, stack
+from bench.cells.selection import Selection
+from bench.cells.source import INDEX_BYTES, Source
 from bench.datasets.base import Dataset
-from bench.datasets.selection import Selection
-from bench.datasets.source import INDEX_BYTES, Outline, Source
-from bench.io.anndata.matrix import Block, Rows, stack
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache, Recipe
-from bench.io.disk import digest
 
 _SAMPLE_ROWS = 1024
 _MOST_UNCUT_BYTES = 2**27  # Cut rows may be a hundredth of the size, so a piece of them is read in smaller ones.

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
+from bench.cells.source import Source
 from bench.datasets.base import Dataset
 from bench.datasets.files import Files
-from bench.datasets.source import Outline, Source
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache
 
 

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.contracts import InputError
-from bench.datasets.anndata_source import AnnDataSource, Join
+from bench.cells.anndata_source import AnnDataSource, Join
+from bench.cells.errors import InputError
+from bench.cells.file_search import find, in_collection, is_parquet, repeated
+from bench.cells.listing import digest, stamp
+from bench.cells.part import Part, check_offsets, inspect
+from bench.cells.remote import is_folder, is_remote, is_web
+from bench.cells.source import Source
 from bench.datasets.base import Dataset
-from bench.datasets.file_search import find, in_collection, repeated
-from bench.datasets.parquet_source import ParquetSource, Shard, inspect_shard, is_parquet
-from bench.datasets.part import Part, check_offsets, inspect
-from bench.datasets.source import Outline, Source, Whole
+from bench.datasets.outline import Outline, Whole
+from bench.datasets.parquet_source import ParquetSource, Shard, inspect_shard
 from bench.datasets.whole import rows_of_all, whole_of
 from bench.io.cache import Cache, Recipe, copying
-from bench.io.disk import digest, stamp
-from bench.io.remote import is_folder, is_remote, is_web
-from bench.schema import Duration, Positive
+from bench.validation import Duration, Positive
 
 
 @dataclass(frozen=True)

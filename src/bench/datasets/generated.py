@@ -9,18 +9,19 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.errors import InputError
+from bench.cells.listing import digest
+from bench.cells.matrix import Block
+from bench.cells.part import inspect
+from bench.cells.source import INDEX_BYTES, Source
 from bench.console import Advance
-from bench.contracts import InputError
-from bench.datasets.anndata_source import AnnDataSource
 from bench.datasets.base import Dataset
 from bench.datasets.counts import N_CELL_LINES, Counts
-from bench.datasets.part import inspect
-from bench.datasets.source import INDEX_BYTES, OBS_BYTES_PER_ROW, Outline, Source
-from bench.io.anndata.matrix import Block
+from bench.datasets.outline import OBS_BYTES_PER_ROW, Outline
 from bench.io.anndata.write import Content, write_h5ad
 from bench.io.cache import Cache, Recipe
-from bench.io.disk import digest
-from bench.schema import Count, Duration, Positive
+from bench.validation import Count, Duration, Positive
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
 _BLOCK_ROWS = 256

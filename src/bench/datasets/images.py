@@ -9,18 +9,19 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from bench.console import Advance, one_line
-from bench.contracts import InputError
-from bench.datasets.anndata_source import AnnDataSource
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.errors import InputError, one_line
+from bench.cells.file_search import in_order
+from bench.cells.listing import digest, files_under, stamp
+from bench.cells.matrix import Block
+from bench.cells.part import inspect
+from bench.cells.source import LEAST_ROW_BYTES, Source
+from bench.console import Advance
 from bench.datasets.base import Dataset
-from bench.datasets.file_search import in_order
-from bench.datasets.part import inspect
-from bench.datasets.source import LEAST_ROW_BYTES, Outline, Source
-from bench.io.anndata.matrix import Block
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import Content, write_h5ad
 from bench.io.cache import Cache, Recipe
-from bench.io.disk import digest, files_under, stamp
-from bench.schema import Count, Duration, Positive
+from bench.validation import Count, Duration, Positive
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
 _DEFAULT_N_OBS = 5000

@@ -3,13 +3,14 @@
 import functools
 from dataclasses import dataclass, replace
 
-from bench.datasets.anndata_source import Join
+from bench.cells.anndata_source import Join
+from bench.cells.source import Source
 from bench.datasets.base import Dataset
 from bench.datasets.files import Files
-from bench.datasets.source import Outline, Source
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache, Recipe
 from bench.io.lamin import find_collection
-from bench.schema import Duration, Positive
+from bench.validation import Duration, Positive
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
-from bench.console import one_line
-from bench.contracts import InputError
-from bench.datasets.source import Source
-from bench.io.anndata.frames import as_labels
-from bench.io.anndata.matrix import Block, Rows, by_part, stack
-from bench.io.parquet import GENE_NAMES, GENE_TABLE, GENES, TOKEN, VALUES, Vocabulary
-from bench.schema import suggest
+from bench.cells.columns import as_labels
+from bench.cells.errors import InputError, one_line, suggest
+from bench.cells.file_search import GENE_TABLE
+from bench.cells.matrix import Block, Rows, by_part, stack
+from bench.cells.source import Source
+from bench.io.parquet import GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary
 
 _ROWS_AT_ONCE = 1024  # A row group may be far larger than memory.
 _MOST_TOKEN = 10**8
@@ -37,10 +36,6 @@ class Shard:
     @property
     def n_obs(self) -> int:
         return sum(self.group_lengths)
-
-
-def is_parquet(path: Path) -> bool:
-    return path.name.endswith(".parquet")
 
 
 def inspect_shard(path: Path, label: str | None) -> Shard:

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.console import one_line
-from bench.contracts import InputError
+from bench.cells.columns import as_labels
+from bench.cells.errors import InputError, one_line
+from bench.cells.listing import digest, size_on_disk, stamp
+from bench.cells.matrix import Block, Rows, stack
+from bench.cells.remote import is_remote, locate
+from bench.cells.source import Source
 from bench.datasets.base import Dataset
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.frames import as_labels
-from bench.io.anndata.matrix import Block, Rows, stack
+from bench.datasets.outline import Outline
 from bench.io.cache import Cache
-from bench.io.disk import digest, size_on_disk, stamp
-from bench.io.remote import is_remote, locate
 from bench.io.tiledb import KeyedArray, context
-from bench.schema import Count, Duration
+from bench.validation import Count, Duration
 
 _SAMPLED_ROWS = 256  # The density is estimated from this many rows at the start.
 _MOST_GAP_ROWS = 256  # Rows that lie no further apart are read in one query.

@@ -6,12 +6,12 @@ from typing import Any
 
 import h5py
 
-from bench.datasets.anndata_source import AnnDataSource
-from bench.datasets.part import Part, reading
-from bench.datasets.source import Whole
-from bench.io.anndata.filters import filter_numbers
-from bench.io.anndata.groups import is_array, open_group
-from bench.io.disk import size_on_disk
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.filters import filter_numbers
+from bench.cells.groups import is_array, open_group
+from bench.cells.listing import size_on_disk
+from bench.cells.part import Part, reading
+from bench.datasets.outline import Whole
 
 # The value of `store.compressor` that stands for each of HDF5's filters, and for each of zarr's codecs.
 _HDF5_COMPRESSORS = {1: "gzip", 32000: "lzf", 32001: "lz4", 32015: "zstd"}

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from bench.contracts import Batch
-from bench.delivery.buffers import BATCHES_IN_FLIGHT
+from bench.cells.batch import Batch
 from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
+from bench.delivery.pool import BATCHES_IN_FLIGHT
 from bench.delivery.tensors import Array, as_array, as_tensor, parts_of, with_parts
 
 # (fetch_seconds, pin_seconds, copy_began, copy_ended, finish_began, finish_ended). The first two are the time in the

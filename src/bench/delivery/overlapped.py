@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.contracts import Batch
+from bench.cells.batch import Batch
 from bench.delivery.blocking import Delivered, Delivery
-from bench.delivery.buffers import Pool, aligned
 from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
+from bench.delivery.pool import Pool, aligned
 from bench.delivery.tensors import Array, as_array, as_numpy, as_tensor, parts_of, with_parts
 
 

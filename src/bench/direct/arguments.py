@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from bench.contracts import TrainingJob
-from bench.io.anndata.frames import label_text
+from bench.cells.columns import label_text
+from bench.cells.job import TrainingJob
 
 
 def whole_number(name: str, value: int | None, *, default: int, least: int = 1) -> int:

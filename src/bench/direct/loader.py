@@ -14,23 +14,30 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from bench.contracts import Batch
-from bench.datasets.anndata_source import AnnDataSource, Join
-from bench.datasets.selection import Selection, check_column, class_codes, continuous_label_warning
+from bench.allocation import allowed_cpus
+from bench.cells.anndata_source import AnnDataSource, Join
+from bench.cells.batch import Batch
+from bench.cells.files import check_same_order, file_digests, open_source
+from bench.cells.frame import Frame
+from bench.cells.selection import Selection, check_column, class_codes, continuous_label_warning
 from bench.delivery.blocking import Delivery
 from bench.delivery.choose import open_delivery
 from bench.direct.arguments import rank_and_world_size, torch_world_size, training_job, whole_number
-from bench.direct.buffers import Buffers
-from bench.direct.collection import Collection
-from bench.direct.pipeline import Feed, X, read_batches
-from bench.direct.plan import Plan
-from bench.direct.population import RowNumbers, checked_rows, checked_weights, population_of, row_dtype, split_rows
-from bench.direct.position import Epochs, Position
-from bench.direct.sampler import Sampler
-from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
-from bench.direct.sources import check_same_order, file_digests, open_source
-from bench.host import allowed_cpus
-from bench.io.anndata.columns import Frame
+from bench.direct.fill.buffers import Buffers
+from bench.direct.fill.collection import Collection
+from bench.direct.fill.pipeline import Feed, X, read_batches
+from bench.direct.order.block_shuffle import BlockShuffle
+from bench.direct.order.population import (
+    RowNumbers,
+    checked_rows,
+    checked_weights,
+    population_of,
+    row_dtype,
+    split_rows,
+)
+from bench.direct.order.position import Passes, Position
+from bench.direct.order.sampler import Sampler
+from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
 
 type AnyPath = str | os.PathLike[str]
 type Transform = Callable[[Batch], Any]
@@ -161,16 +168,16 @@ class DirectLoader:
         own_rows = checked_rows(rows, selection.mask, source.shape[0])
         if own_rows is not None and shuffle:
             own_rows.sort()  # Blocks are then rows that lie together.
-        self._select(own_rows, Plan(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
+        self._select(own_rows, BlockShuffle(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
 
-    def _select(self, rows: RowNumbers | None, plan: Plan) -> None:
+    def _select(self, rows: RowNumbers | None, plan: BlockShuffle) -> None:
         """Draw from these rows, from the first epoch on. Only the plan's sizes are chosen anew."""
         selection = self._selection
         self._population = population_of(
             self._source.shape[0], rows, self._weights, selection.classes, selection.groups
         )
         self.shape = (self._population.size, len(selection.genes))
-        self.sampler = Epochs()
+        self.sampler = Passes()
         self._choose_sizes(replace(plan, n_obs=self._population.size), self._layout())
 
     def _layout(self) -> Layout:
@@ -179,7 +186,7 @@ class DirectLoader:
         beside = population.share_beside_own_group
         return replace(layout, n_obs=population.size, row_bytes=row_bytes, share_beside_own_group=beside)
 
-    def _choose_sizes(self, plan: Plan, layout: Layout) -> None:
+    def _choose_sizes(self, plan: BlockShuffle, layout: Layout) -> None:
         """Give the plan its block and its buffer: those that were asked for, or else the defaults for such files."""
         if self._block_rows is not None:
             buffer_rows = whole_batches(self._buffer_rows or plain_buffer_rows(layout.row_bytes), plan.batch_size)
@@ -202,7 +209,7 @@ class DirectLoader:
         can_follow = self._population.is_plain and len(self._collections) == 1 and not self._source.sparse
         return tuple(self._source.lengths) if can_follow else ()
 
-    def _use(self, plan: Plan) -> None:
+    def _use(self, plan: BlockShuffle) -> None:
         self._plan, self._batch_rows = plan, Sampler(plan, self._population)
         self.block_size, self.buffer_size = plan.block_size, plan.buffer_size
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from lightning.pytorch import LightningDataModule
 
-from bench.contracts import Batch
+from bench.cells.batch import Batch
 from bench.direct.loader import DirectLoader, Transform
 
 

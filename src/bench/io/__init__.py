@@ -1,1 +1,1 @@
-"""Files: AnnData and other formats on disk, URLs, and the data folder."""
+"""The harness's files: the formats that it writes, and the data folder."""

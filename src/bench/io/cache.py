@@ -12,10 +12,12 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from bench.console import FILE_SIZE_CURE, Advance, cure_for, one_line, progress, say
-from bench.contracts import InputError
-from bench.io.disk import DIGEST_LENGTH, flush, free_bytes, human_size, size_on_disk
-from bench.io.remote import copy_all, is_remote, reaching
+from bench.cells.errors import FILE_SIZE_CURE, InputError, cure_for, one_line
+from bench.cells.listing import DIGEST_LENGTH, size_on_disk
+from bench.cells.remote import is_remote, reaching
+from bench.console import Advance, progress, say
+from bench.io.copying import copy_all
+from bench.io.disk import flush, free_bytes, human_size
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from bench.contracts import Batch, Stored
+from bench.cells.batch import Batch
+from bench.contracts import Stored
 
 _CREDENTIALS = {
     "aws_access_key_id": "AWS_ACCESS_KEY_ID",

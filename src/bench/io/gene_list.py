@@ -4,7 +4,7 @@ import csv
 import re
 from pathlib import Path
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 
 _MOST_BYTES = 2**25
 # pandas heads an unnamed column with 0, and R with x or V1.

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bench.console import one_line
-from bench.contracts import InputError
+from bench.cells.errors import InputError, one_line
 
 _MOST_KEYS_SUGGESTED = 20
 

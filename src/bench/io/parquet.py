@@ -11,8 +11,10 @@ import pyarrow as pa
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.file_search import GENE_TABLE
+
 GENES, VALUES = "genes", "expressions"
-GENE_TABLE, TOKEN, GENE_NAMES = "gene_metadata.parquet", "token_id", ("gene_symbol", "ensembl_id")
+TOKEN, GENE_NAMES = "token_id", ("gene_symbol", "ensembl_id")
 FIRST_TOKEN = 3  # Tahoe-100M keeps those below it for a model's own use.
 _MARKER_TOKEN, _MARKER_VALUE = 1, -2
 

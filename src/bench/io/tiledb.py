@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import scipy.sparse as sp
 
-from bench.io.anndata.matrix import Block
+from bench.cells.matrix import Block
 
 COLUMNS = "loaderbench_columns"  # In the metadata of a store's y: the column of obs that each attribute holds.
 

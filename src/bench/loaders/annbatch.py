@@ -13,14 +13,15 @@ import numpy as np
 import pandas as pd
 import zarr
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.delivery.buffers import pinned_size
-from bench.io.anndata.groups import open_group
+from bench.cells.batch import Batch
+from bench.cells.groups import open_group
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.rows import in_store_order, rank_range, read_obs
 from bench.loaders.workers import QUEUED_BATCHES, default_workers
-from bench.schema import Count, Positive
+from bench.validation import Count, Positive
 
 # The default buffer has this many rows, or fills an eighth of the memory if that is less.
 _BUFFER_ROWS = 16_384

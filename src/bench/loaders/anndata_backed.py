@@ -8,8 +8,9 @@ from typing import ClassVar
 import anndata
 import numpy as np
 
-from bench.contracts import Batch, Epochs, Request, Stored
-from bench.io.anndata.matrix import Block, Rows, by_part, stack
+from bench.cells.batch import Batch
+from bench.cells.matrix import Block, Rows, by_part, stack
+from bench.contracts import Epochs, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
 from bench.loaders.sampling import BY_SAMPLER, JobBatches, read_with_repeats

@@ -7,16 +7,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
+from bench.cells.batch import Batch
+from bench.cells.matrix import Rows
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import count_genes
-from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
 from bench.loaders.rows import FLOAT32_BYTES, chosen_genes, chosen_rows, dense_row_bytes, epoch_seed, labels_at
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
-from bench.schema import Count
 from bench.stores.cell_load import CONTROL
 from bench.stores.library_formats import plain_column, read_labels
+from bench.validation import Count
 
 _DENSE_COPIES = 4  # A batch's cells and their controls, as they are read and as they are collated.
 

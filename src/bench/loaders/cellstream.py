@@ -9,14 +9,15 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
+from bench.cells.batch import Batch
+from bench.cells.matrix import Rows
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import cut_columns
-from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, labels_at
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.schema import Count, Positive
 from bench.stores.library_formats import read_labels
+from bench.validation import Count, Positive
 
 _MOST_PREFETCHED = 16
 

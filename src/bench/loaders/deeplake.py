@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.cells.batch import Batch
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
 from bench.loaders.rows import RandomBatches, dense_row_bytes, rank_range
-from bench.schema import Count, Positive
+from bench.validation import Count, Positive
 
 
 @dataclass(frozen=True)

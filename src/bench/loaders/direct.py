@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, TrainingJob, Unsupported
-from bench.delivery.buffers import BATCHES_IN_FLIGHT, pinned_size
-from bench.direct.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
+from bench.cells.batch import Batch
+from bench.cells.job import TrainingJob
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
+from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
 from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
-from bench.schema import Positive
+from bench.validation import Positive
 
 _SHUFFLED = ("zarr_shuffled", "zarr_compact")
 

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import IterableDataset, get_worker_info
 
-from bench.contracts import Batch, Request, Stored
+from bench.cells.batch import Batch
+from bench.cells.groups import ROW_COLUMN
+from bench.cells.matrix import Rows
+from bench.contracts import Request, Stored
 from bench.datasets.cut import cut_columns
 from bench.delivery.tensors import as_tensor
-from bench.io.anndata.groups import ROW_COLUMN
-from bench.io.anndata.matrix import Rows
 from bench.io.parquet import GENES, VALUES
 from bench.loaders.rows import chosen_genes
 from bench.stores.parquet import obs_column, open_arrow, vocabulary_of

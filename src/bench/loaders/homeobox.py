@@ -8,17 +8,18 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.cells.batch import Batch
+from bench.cells.groups import ROW_COLUMN
+from bench.cells.matrix import Rows
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
-from bench.io.anndata.groups import ROW_COLUMN
-from bench.io.anndata.matrix import Rows
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, chosen_rows, labels_at, order_after_query
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
-from bench.schema import Count, Positive
 from bench.stores.homeobox import SPACE, as_csr, gene_uids, opened_atlas
 from bench.stores.library_formats import plain_column, read_labels
+from bench.validation import Count, Positive
 
 type _Numbered = Callable[[int], Iterator[tuple[Any, Rows]]]  # An epoch's batches, each with its rows.
 

@@ -9,9 +9,10 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Request, Stored, Unsupported
+from bench.cells.batch import Batch
+from bench.cells.matrix import Rows
+from bench.contracts import AFTER_READING, Epochs, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
-from bench.io.anndata.matrix import Rows
 
 _BY_ROW = "looked up by row"
 

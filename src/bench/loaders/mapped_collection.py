@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
+from bench.cells.batch import Batch
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
-from bench.schema import Count
+from bench.validation import Count
 
 
 @dataclass(frozen=True)

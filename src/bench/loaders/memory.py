@@ -10,11 +10,12 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored
+from bench.cells.batch import Batch
+from bench.cells.columns import read_codes
+from bench.cells.groups import open_group
+from bench.cells.matrix import Matrix
+from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.datasets.cut import count_genes, cut_columns
-from bench.io.anndata.frames import read_codes
-from bench.io.anndata.groups import open_group
-from bench.io.anndata.matrix import Matrix
 from bench.loaders.base import Loader
 from bench.loaders.rows import FLOAT32_BYTES, chosen_genes
 from bench.loaders.sampling import BY_SAMPLER, JobBatches

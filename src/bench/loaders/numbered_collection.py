@@ -6,9 +6,9 @@ import numpy as np
 from lamindb.core import MappedCollection
 from torch.utils.data import default_collate
 
+from bench.cells.columns import label_text
+from bench.cells.matrix import Rows
 from bench.contracts import Request, Stored
-from bench.io.anndata.frames import label_text
-from bench.io.anndata.matrix import Rows
 from bench.loaders.rows import chosen_genes, label_codes
 
 

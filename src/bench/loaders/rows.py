@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from bench.cells.columns import read_codes
+from bench.cells.groups import Node, open_group
+from bench.cells.matrix import Rows
 from bench.contracts import Request, Stored
-from bench.io.anndata.frames import read_codes
-from bench.io.anndata.groups import Node, open_group
-from bench.io.anndata.matrix import Rows
 
 type Numbering = Callable[[Rows], tuple[Rows, Rows | None]]
 

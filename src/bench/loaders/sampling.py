@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.cells.matrix import Rows
 from bench.contracts import Request, Unsupported
-from bench.io.anndata.matrix import Rows
 from bench.loaders.rows import random_batches
 
 BY_SAMPLER = dict.fromkeys(("where", "balance", "group_by"), "a sampler of row numbers")
@@ -40,9 +40,9 @@ class JobBatches:
     @cached_property
     def _sampler(self) -> Any:
         """That of `DirectLoader`, with blocks of one row and buffers of one batch."""
-        from bench.direct.plan import Plan
-        from bench.direct.population import checked_rows, population_of
-        from bench.direct.sampler import Sampler
+        from bench.direct.order.block_shuffle import BlockShuffle
+        from bench.direct.order.population import checked_rows, population_of
+        from bench.direct.order.sampler import Sampler
 
         request, selection = self.request, self.request.selection
         rows = checked_rows(None, selection.mask, self.n_obs)
@@ -50,8 +50,8 @@ class JobBatches:
         population = population_of(self.n_obs, rows, self.weights, classes, selection.groups)
         sizes = population.size, request.batch_size, 1, request.batch_size
         try:
-            plan = Plan(*sizes, request.shuffle, request.drop_last, request.seed, request.world_size)
-            return Sampler(plan, population)
+            shuffle = BlockShuffle(*sizes, request.shuffle, request.drop_last, request.seed, request.world_size)
+            return Sampler(shuffle, population)
         except ValueError as error:
             raise Unsupported("These ranks cannot have equally many batches. Add drop_last=true.") from error
 

@@ -10,15 +10,16 @@ from typing import Any, ClassVar, Literal, Self
 import anndata
 import numpy as np
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored, Unsupported
+from bench.cells.batch import Batch
+from bench.cells.groups import open_group
+from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
-from bench.io.anndata.groups import open_group
-from bench.io.anndata.matrix import Block, Matrix, Rows, by_part, stack
 from bench.loaders.base import Loader
 from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering
 from bench.loaders.sampling import read_with_repeats
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
-from bench.schema import Count, Positive
+from bench.validation import Count, Positive
 
 _FETCH_FACTOR = 16
 

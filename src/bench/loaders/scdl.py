@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, Request, Stored
-from bench.io.anndata.matrix import Rows
+from bench.cells.batch import Batch
+from bench.cells.matrix import Rows
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.job import cut
 from bench.loaders.rows import chosen_genes, labels_at
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
-from bench.schema import Count
 from bench.stores.library_formats import read_labels
 from bench.stores.scdl import open_scdl
+from bench.validation import Count
 
 _BATCHES_IN_A_WORKER = 4  # What it holds at once, with those that it has queued.
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.cells.remote import is_remote
 from bench.contracts import Request, Stored
-from bench.io.remote import is_remote
 from bench.redact import HIDDEN, redact
 
 _INDENT = "    "

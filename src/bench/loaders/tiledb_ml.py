@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored, Unsupported
-from bench.io.anndata.frames import label_text
+from bench.cells.batch import Batch
+from bench.cells.columns import label_text
+from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
 from bench.loaders.rows import dense_row_bytes, label_codes, rank_range
-from bench.schema import Count, Positive
+from bench.validation import Count, Positive
 
 _MIB = 2**20
 _BUFFER_ROWS = 16_384

@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from bench.contracts import AFTER_READING, Batch, Epochs, Footprint, InputError, Request, Stored
-from bench.io.anndata.matrix import Rows
+from bench.cells.batch import Batch
+from bench.cells.errors import InputError
+from bench.cells.matrix import Rows
+from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.job import cut
 from bench.loaders.rows import chosen_genes, numbering
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
-from bench.schema import Count
 from bench.user_code import Named, UserCall, UserCodeFailed
+from bench.validation import Count
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.selection import Selection
+from bench.cells.source import Source
 from bench.contracts import Invalid
 from bench.datasets.cut import cut_columns
-from bench.datasets.selection import Selection
-from bench.datasets.source import Source
 from bench.metrics.job_audit import check_balance, check_groups, check_selected
 from bench.metrics.record import Record, Sampled
 

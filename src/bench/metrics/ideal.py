@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bench.datasets.selection import Selection
-from bench.io.anndata.matrix import Rows
+from bench.cells.matrix import Rows
+from bench.cells.selection import Selection
 
 _LEAST_REFERENCES = 256  # Few batches would make a noisy reference, so it repeats them.
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import rel_entr
 
+from bench.cells.selection import Selection
 from bench.contracts import Invalid
-from bench.datasets.selection import Selection
 from bench.metrics.record import Record
 
 # By Chernoff's bound, a fair sampler passes this with a chance under 2 * exp(-25), or 3e-11, for each class.

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from bench.allocation import Limits
 from bench.case import Case
+from bench.cells.selection import Selection, continuous_label_warning
+from bench.cells.source import Source
 from bench.contracts import AFTER_READING
-from bench.datasets.selection import Selection, continuous_label_warning
-from bench.datasets.source import Source
-from bench.host import Limits
 from bench.metrics import warnings
 from bench.metrics.audit import audit
 from bench.metrics.ideal import ideal_for

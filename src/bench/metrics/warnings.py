@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from bench.datasets.source import Source
+from bench.cells.source import Source
 from bench.metrics.record import Record
 from bench.metrics.timing import Timing
 from bench.results.claims import SHORT_WINDOW, SMALL_SAMPLE

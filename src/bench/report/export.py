@@ -11,8 +11,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from bench.console import one_line
-from bench.contracts import InputError
+from bench.cells.errors import InputError, one_line
 from bench.report import page
 from bench.report.answers import answers
 from bench.report.findings import Findings

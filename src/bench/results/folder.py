@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from bench.cells.errors import InputError
 from bench.console import warn
-from bench.contracts import InputError
 from bench.io.disk import write_atomically
 from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from bench.contracts import TrainingJob
+from bench.cells.job import TrainingJob
 
 SCHEMA_VERSION = 1
 # The settings of a case with no training job. Results of release 0.1.0 lack them.

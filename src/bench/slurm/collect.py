@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from bench.cells.errors import InputError
 from bench.console import say
-from bench.contracts import InputError
 from bench.results.folder import SCRATCH, CaseFolder, find_cases
 from bench.results.schema import Result
 from bench.slurm import commands

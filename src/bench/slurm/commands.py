@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.host import UNDECLARED_MEMORY_MB
+from bench.allocation import UNDECLARED_MEMORY_MB
 
 ONLY_ACCOUNTED = "only sacct lists it"  # The reason in such a job's entry.
 

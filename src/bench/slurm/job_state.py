@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.io.disk import write_atomically
 from bench.results.schema import Status
 from bench.slurm import commands

@@ -3,11 +3,10 @@
 import functools
 import math
 
+from bench.allocation import Limits
+from bench.cells.errors import InputError, suggest
 from bench.console import warn
-from bench.contracts import InputError
-from bench.host import Limits
 from bench.plan import PlannedCase, Resources, bytes_to_write
-from bench.schema import suggest
 from bench.slurm import commands, sbatch
 
 _CPUS_PER_RANK = 8

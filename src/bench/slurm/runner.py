@@ -15,10 +15,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
+from bench.cells.errors import InputError
+from bench.cells.listing import digest
 from bench.console import say
-from bench.contracts import InputError, Unsupported
+from bench.contracts import Unsupported
 from bench.interrupts import ctrl_c_held_back
-from bench.io.disk import digest
 from bench.plan import Plan, PlannedCase, Resources
 from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder

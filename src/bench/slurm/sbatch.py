@@ -8,9 +8,8 @@ from typing import Any
 
 from submitit.slurm.slurm import _make_sbatch_string
 
-from bench.contracts import InputError
+from bench.cells.errors import InputError, suggest
 from bench.plan import PlannedCase, Resources
-from bench.schema import suggest
 from bench.slurm.variables import default_for
 
 type Options = dict[str, Any]

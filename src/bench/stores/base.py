@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
+from bench.cells.batch import Batch
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, Stored, Unsupported
-from bench.datasets.source import Outline, Source
+from bench.contracts import Stored, Unsupported
+from bench.datasets.outline import Outline
 
 type Read = Callable[[int, int], Batch]  # Given a start and a stop, it returns the rows between them.
 

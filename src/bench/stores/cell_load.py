@@ -9,10 +9,11 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
+from bench.cells.selection import class_codes
+from bench.cells.source import Source
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.selection import class_codes
-from bench.datasets.source import Outline, Source
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import Content, write_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_pieces, csr_row_bytes, plain_column, write_labels

@@ -6,10 +6,10 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from bench.cells.groups import ROW_COLUMN
+from bench.cells.matrix import Block, Rows
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.datasets.source import Source
-from bench.io.anndata.groups import ROW_COLUMN
-from bench.io.anndata.matrix import Block, Rows
 from bench.io.anndata.write import Content
 
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from bench.cells.batch import Batch
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, Stored
-from bench.datasets.source import Outline, Source
+from bench.contracts import Stored
+from bench.datasets.outline import Outline
 from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces

@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from bench.cells.filters import H5adCompressor
+from bench.cells.source import Source
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.filters import H5adCompressor
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import write_h5ad
-from bench.schema import Positive
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
+from bench.validation import Positive
 
 
 @dataclass(frozen=True)

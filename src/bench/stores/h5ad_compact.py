@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from bench.cells.source import Source
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.source import Source
 from bench.io.anndata.write import write_contiguous_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order

@@ -13,10 +13,13 @@ import pydantic
 import scipy.sparse as sp
 import zarr
 
+from bench.cells.batch import Batch
+from bench.cells.errors import InputError
+from bench.cells.groups import PYTHON_PIPELINE, ROW_COLUMN
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, InputError, Stored
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.groups import PYTHON_PIPELINE, ROW_COLUMN
+from bench.contracts import Stored
+from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_pieces, plain_column, write_labels
 

@@ -9,10 +9,11 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.matrix import Block, Rows
+from bench.cells.source import Source
 from bench.console import Advance
 from bench.contracts import Stored
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.matrix import Block, Rows
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import Content, write_h5ad
 from bench.stores.contents import pieces
 

@@ -13,15 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.sparse as sp
 
+from bench.cells.batch import Batch
+from bench.cells.file_search import GENE_TABLE
+from bench.cells.groups import ROW_COLUMN
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, Stored
+from bench.contracts import Stored
+from bench.datasets.outline import Outline
 from bench.datasets.parquet_source import ParquetSource, inspect_shard
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.groups import ROW_COLUMN
-from bench.io.parquet import FIRST_TOKEN, GENE_NAMES, GENE_TABLE, GENES, TOKEN, VALUES, Vocabulary, as_lists
-from bench.schema import Positive
+from bench.io.parquet import FIRST_TOKEN, GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary, as_lists
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_row_bytes
+from bench.validation import Positive
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from bench.cells.batch import Batch
+from bench.cells.errors import InputError
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, InputError, Stored
-from bench.datasets.source import Source
-from bench.schema import Count
+from bench.contracts import Stored
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
+from bench.validation import Count
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from bench.cells.errors import InputError
+from bench.cells.listing import digest, size_on_disk
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import InputError, Stored
+from bench.contracts import Stored
 from bench.datasets.base import Dataset
-from bench.datasets.source import Outline, Source
+from bench.datasets.outline import Outline
 from bench.defaults import original
 from bench.io.cache import Cache, Recipe
-from bench.io.disk import digest, human_size, size_on_disk
+from bench.io.disk import human_size
 from bench.stores.base import Store
 
 _OBS_BYTES_PER_ROW = 64

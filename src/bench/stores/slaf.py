@@ -11,13 +11,15 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse as sp
 
+from bench.cells.batch import Batch
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, Stored
-from bench.datasets.source import Outline, Source
-from bench.schema import Positive
+from bench.contracts import Stored
+from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
 from bench.stores.survey import survey
+from bench.validation import Positive
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")
 

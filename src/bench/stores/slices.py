@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bench.contracts import Batch, Stored
-from bench.io.anndata.groups import open_group
-from bench.io.anndata.matrix import Matrix, by_part, stack
+from bench.cells.batch import Batch
+from bench.cells.groups import open_group
+from bench.cells.matrix import Matrix, by_part, stack
+from bench.contracts import Stored
 from bench.stores.base import Read
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse as sp
 
+from bench.cells.batch import Batch
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, Stored
-from bench.datasets.source import Source
-from bench.schema import Positive
+from bench.contracts import Stored
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import code_column, csr_pieces
+from bench.validation import Positive
 
 MEASUREMENT, LAYER = "RNA", "data"
 

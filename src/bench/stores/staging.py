@@ -5,10 +5,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from bench.cells.errors import InputError
+from bench.cells.remote import locate, reaching
 from bench.console import progress
-from bench.contracts import InputError
 from bench.io.cache import Cache, copying
-from bench.io.remote import copy_all, locate, reaching
+from bench.io.copying import copy_all
 from bench.stores.prepare import Prepared
 
 _MANIFEST = "entry.json"

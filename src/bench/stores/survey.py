@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.datasets.source import Source
-from bench.io.anndata.matrix import Block
+from bench.cells.matrix import Block
+from bench.cells.source import Source
 from bench.stores.contents import pieces
 
 _NARROWEST_FIRST = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")  # SciPy has no float16.

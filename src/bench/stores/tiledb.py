@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse as sp
 
+from bench.cells.batch import Batch
+from bench.cells.errors import InputError
+from bench.cells.matrix import Block
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import Batch, InputError, Stored
-from bench.datasets.source import Source
-from bench.io.anndata.matrix import Block
+from bench.contracts import Stored
 from bench.io.tiledb import COLUMNS, KeyedArray, context
-from bench.schema import Count, Positive
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
+from bench.validation import Count, Positive
 
 _ROW_TILE = 1024
 _MOST_TILE_CELLS = 2**22

@@ -9,15 +9,17 @@ from typing import ClassVar
 
 import zarr
 
+from bench.cells.errors import InputError
+from bench.cells.groups import COLLECTION_ATTRS, ROW_COLUMN
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import InputError, Stored
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.groups import COLLECTION_ATTRS, ROW_COLUMN
+from bench.contracts import Stored
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import Content, ZarrCompressor, write_zarr
-from bench.schema import Positive
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order, shuffled
 from bench.stores.slices import anndata_reader
+from bench.validation import Positive
 
 _CHUNK_ROWS = 64
 _SHARD_BYTES = 2**28

@@ -10,16 +10,18 @@ from typing import ClassVar
 import numpy as np
 import zarr
 
+from bench.cells.errors import InputError
+from bench.cells.frame import Kind, Values
+from bench.cells.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
+from bench.cells.matrix import Block
+from bench.cells.remote import is_remote
+from bench.cells.source import Source
 from bench.console import Advance
-from bench.contracts import InputError, Stored
+from bench.contracts import Stored
 from bench.datasets.annotations import Table, annotations_of, take_in_order
-from bench.datasets.source import Outline, Source
-from bench.io.anndata.columns import Kind, Values
-from bench.io.anndata.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
-from bench.io.anndata.matrix import Block
+from bench.datasets.outline import Outline
 from bench.io.anndata.write import mark
 from bench.io.anndata.write_compact import FrameWriter, MatrixWriter
-from bench.io.remote import is_remote
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces, read_in_order_of, shuffled_buffers
 from bench.stores.slices import anndata_reader

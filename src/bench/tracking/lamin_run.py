@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from bench.cells.errors import InputError
 from bench.console import show, warn
-from bench.contracts import InputError
 from bench.io.lamin import connected, find_collection
 from bench.redact import redact
 from bench.results.folder import CaseFolder

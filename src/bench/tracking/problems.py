@@ -2,8 +2,8 @@
 
 import re
 
+from bench.cells.errors import InputError
 from bench.console import explained
-from bench.contracts import InputError
 
 # By the words of the error. The first that matches is given.
 _CURES = {

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from bench.cells.errors import InputError
 from bench.console import shown, warn
-from bench.contracts import InputError
 from bench.redact import redact
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result

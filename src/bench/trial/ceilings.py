@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.io.disk import files_under
+from bench.cells.listing import files_under
 
 LEAST_STORE_BYTES = 2**26  # A smaller store may sit in the CPU's caches, where neither limit holds.
 _COPY_BYTES, _COPY_ROUNDS = 2**28, 5

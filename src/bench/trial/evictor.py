@@ -18,7 +18,7 @@ from typing import Self
 
 import psutil
 
-from bench.io.disk import files_under
+from bench.cells.listing import files_under
 from bench.trial import page_cache
 from bench.trial.unmapping import Map, maps_of, worker_environment
 

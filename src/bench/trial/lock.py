@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from bench.cells.errors import InputError
 from bench.console import say
-from bench.contracts import InputError
 from bench.interrupts import let_ctrl_c_interrupt
 
 

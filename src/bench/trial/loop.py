@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.contracts import Batch, Epochs, Step, Unsupported
+from bench.cells.batch import Batch
+from bench.contracts import Epochs, Step, Unsupported
 from bench.delivery.blocking import Delivered, Delivery
 from bench.metrics.record import Record
 from bench.metrics.steady import cuts_between, find_steady

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from bench import host
+from bench import allocation
 from bench.case import Case
-from bench.contracts import InputError
+from bench.cells.errors import InputError
 from bench.stores.prepare import Prepared
 from bench.stores.staging import staged, uploaded
 from bench.trial import page_cache
@@ -12,9 +12,9 @@ from bench.trial.cuda import probe_cuda
 from bench.trial.tasks import Tasks
 
 
-def node_limits(case: Case, tasks: Tasks) -> host.Limits:
+def node_limits(case: Case, tasks: Tasks) -> allocation.Limits:
     """The whole node's. A task among several sees only the CPUs of its own rank."""
-    limits = host.limits()
+    limits = allocation.limits()
     if tasks.n_tasks == 1:
         return limits
     return replace(limits, cpus=limits.cpus * case.hardware.ranks_per_node)
@@ -43,7 +43,7 @@ def device_of(case: Case, rank: int) -> str:
 
 def cpus_of(case: Case, rank: int, tasks: Tasks) -> tuple[int, ...]:
     """The CPUs that a rank may run on. Ranks get separate ones, as far as there are enough."""
-    allowed = host.allowed_cpus()
+    allowed = allocation.allowed_cpus()
     if tasks.on_slurm or (case.hardware.ranks == 1 and case.hardware.cpus is None):
         return tuple(allowed)
     first = rank * case.request.cpus
@@ -66,7 +66,7 @@ def place_store(case: Case) -> Prepared:
     return replace(prepared, stored=replace(prepared.stored, remote=case.streams))
 
 
-def page_cache_to_attempt(case: Case, prepared: Prepared, node: host.Limits) -> str:
+def page_cache_to_attempt(case: Case, prepared: Prepared, node: allocation.Limits) -> str:
     if case.streams or not case.workload.reads_store:
         return "asis"
     if case.request.out_of_core:

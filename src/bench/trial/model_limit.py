@@ -10,10 +10,11 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from bench.contracts import Batch, Step
+from bench.cells.batch import Batch
+from bench.contracts import Step
 from bench.delivery.blocking import Delivered
-from bench.delivery.buffers import BATCHES_IN_FLIGHT
 from bench.delivery.device import Device, Mark
+from bench.delivery.pool import BATCHES_IN_FLIGHT
 from bench.delivery.tensors import Csr, as_csr, as_tensor, parts_of
 
 _LEAST_STEPS = 3

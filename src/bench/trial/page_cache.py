@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.io.disk import files_under
+from bench.cells.listing import files_under
 from bench.trial.unmapping import maps_of, release
 
 CAN_EVICT = hasattr(os, "posix_fadvise")

@@ -12,11 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench import host
+from bench import allocation, host
 from bench.case import Case
+from bench.cells.errors import InputError
+from bench.cells.selection import Selection
 from bench.console import explained, say
-from bench.contracts import InputError, Invalid, Unsupported
-from bench.datasets.selection import Selection
+from bench.contracts import Invalid, Unsupported
 from bench.metrics import scoring
 from bench.metrics.record import Record
 from bench.results.folder import CaseFolder
@@ -167,7 +168,7 @@ def _enter_child(*arguments: Any) -> None:
     child.main(*arguments)
 
 
-def _conclude(result: Result, case: Case, prepared: Prepared, node: host.Limits, cache_state: str) -> None:
+def _conclude(result: Result, case: Case, prepared: Prepared, node: allocation.Limits, cache_state: str) -> None:
     read_share = scoring.disk_read_share(result, prepared)
     reached = "remote" if case.streams else page_cache.reached(cache_state, read_share, prepared.stored.paths[0])
     result.conditions.page_cache = reached

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import IO, Any
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_ALWAYS_PRELOADED = ("bench.trial.child", "bench.io.anndata.frames")
+_ALWAYS_PRELOADED = ("bench.trial.child", "bench.cells.columns")
 
 
 class ServerDied(Exception):

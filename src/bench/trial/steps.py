@@ -1,6 +1,8 @@
 """The training step that follows each batch: a model's, an emulated one, or both."""
 
-from bench.contracts import Batch, InputError, Step
+from bench.cells.batch import Batch
+from bench.cells.errors import InputError
+from bench.contracts import Step
 from bench.delivery.device import Device
 from bench.user_code import UserCall, UserCodeFailed
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.delivery.blocking import Times
-from bench.delivery.buffers import BATCHES_IN_FLIGHT
 from bench.delivery.device import Device, Mark
+from bench.delivery.pool import BATCHES_IN_FLIGHT
 
 COLUMNS = ("ends", "fetch", "transfer", "densify", "step")
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from bench.contracts import Batch, Step
+from bench.cells.batch import Batch
+from bench.contracts import Step
 
 _TINY = 1e-8
 

@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from bench.contracts import Batch, Epochs, Footprint, Request, Stored
-from bench.schema import Amount
+from bench.cells.batch import Batch
+from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.stores.prepare import Data
+from bench.validation import Amount
 from bench.workloads.base import StoreWorkload
 
 

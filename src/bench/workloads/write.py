@@ -13,10 +13,12 @@ from typing import ClassVar
 import numpy as np
 import scipy.sparse as sp
 
-from bench.contracts import Batch, Epochs, Footprint, Invalid, Request, Stored, Unsupported
-from bench.datasets.source import Source
-from bench.io.anndata.matrix import Block
-from bench.io.disk import flush, size_on_disk
+from bench.cells.batch import Batch
+from bench.cells.listing import size_on_disk
+from bench.cells.matrix import Block
+from bench.cells.source import Source
+from bench.contracts import Epochs, Footprint, Invalid, Request, Stored, Unsupported
+from bench.io.disk import flush
 from bench.stores.base import Store
 from bench.stores.contents import pieces
 from bench.stores.prepare import Data

@@ -18,8 +18,8 @@ from bench.campaign.tune.defaults import Defaults, gains
 from bench.campaign.tune.goal import Goal
 from bench.campaign.tune.script import winning_script
 from bench.case import Case
+from bench.cells.errors import InputError
 from bench.console import command_line, say, show, warn
-from bench.contracts import InputError
 from bench.io.disk import CONF
 from bench.plan import Plan
 from bench.redact import redact
@@ -31,7 +31,7 @@ from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.comparable import differing
 from bench.results.needs import needs_of
 from bench.results.schema import Result, exit_status
-from bench.schema import checked
+from bench.validation import checked
 
 
 def tune(app: HydraApp, arguments: Sequence[str]) -> int:

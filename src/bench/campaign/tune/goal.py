@@ -8,7 +8,7 @@ from pydantic import Field
 
 from bench.results.claims import has_short_window, keeps_model_busy, shuffle_fault
 from bench.results.schema import Result
-from bench.schema import Amount, Duration, Positive
+from bench.validation import Amount, Duration, Positive
 
 _PENALTY = 30  # More than the logarithms of any two rates differ.
 

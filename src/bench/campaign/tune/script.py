@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.case import Case
-from bench.contracts import Request, TrainingJob
+from bench.cells.job import TrainingJob
+from bench.cells.selection import Selection
+from bench.contracts import Request
 from bench.datasets.cut import Cut
-from bench.datasets.selection import Selection
 from bench.defaults import original, with_defaults
 from bench.loaders import snippets
 from bench.loaders.base import Loader
@@ -41,7 +42,7 @@ def _job_code(case: Case, request: Request) -> snippets.JobCode:
     """The job's genes and cells are found in the dataset's own files, as in a trial."""
     imports = [
         "from bench.contracts import TrainingJob",
-        "from bench.datasets.selection import Selection",
+        "from bench.cells.selection import Selection",
         "from bench.io.cache import Cache",
     ]
     dataset: Any = original(case.data.dataset)

@@ -1,1 +1,1 @@
-"""Reading and writing AnnData's on-disk layout a piece at a time, in HDF5 and in zarr."""
+"""Writing AnnData's on-disk layout a piece at a time, in HDF5 and in zarr."""

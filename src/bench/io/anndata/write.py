@@ -13,9 +13,9 @@ import pandas as pd
 import zarr
 from numpy.typing import NDArray
 
-from bench.io.anndata.filters import H5adCompressor, compression_options
-from bench.io.anndata.groups import Node
-from bench.io.anndata.matrix import Block, Rows
+from bench.cells.filters import H5adCompressor, compression_options
+from bench.cells.groups import Node
+from bench.cells.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
 # Creates an array to fill, from its name, the shape of one item, its dtype, and the items for each row of the matrix.

@@ -8,9 +8,9 @@ import anndata
 import numpy as np
 import zarr
 
-from bench.io.anndata.columns import TEXT, Kind, Values
-from bench.io.anndata.groups import PYTHON_PIPELINE, Node
-from bench.io.anndata.matrix import Block
+from bench.cells.frame import TEXT, Kind, Values
+from bench.cells.groups import PYTHON_PIPELINE, Node
+from bench.cells.matrix import Block
 from bench.io.anndata.write import Appender, mark
 
 # LZ4HC is decoded as LZ4 is, and takes a seventh less room. A delta filter would save a little more, but is no part of

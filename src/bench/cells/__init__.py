@@ -1,0 +1,1 @@
+"""AnnData files as one table of cells: finding them, their genes, obs and rows, and what a training job selects."""

@@ -1,0 +1,169 @@
+"""Several AnnData files as one source."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
+
+from bench.cells.columns import read_labels, read_numbers
+from bench.cells.errors import InputError
+from bench.cells.groups import ROW_COLUMN, Node, open_group
+from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
+from bench.cells.part import Part, inspect_beside, matrix_bytes, reading
+from bench.cells.source import Source
+
+type Join = Literal["inner", "outer"] | None
+
+
+class AnnDataSource(Source):
+    """The first `n_obs` rows of `parts`, with their genes aligned."""
+
+    def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
+        self.parts = tuple(parts)
+        self.label = label
+        self.join = join
+        self.genes = _join_genes(parts, join)
+        lengths = [part.n_obs for part in parts]
+        if n_obs:  # It ends inside the last part, or at its end.
+            lengths[-1] = n_obs - sum(lengths[:-1])
+        self.lengths = lengths
+        self.shape = (sum(self.lengths), len(self.genes))
+        self.sparse = any(part.sparse for part in parts)
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+        stored_per_row = sum(part.n_values for part in parts) / sum(part.n_obs for part in parts)
+        self.values_per_row = stored_per_row if self.sparse else len(self.genes)
+        self.paths = tuple(part.path for part in parts)
+
+    @cached_property
+    def disk_bytes(self) -> int:  # type: ignore[override]
+        return sum(map(matrix_bytes, self.parts))
+
+    @property
+    def format(self) -> str | None:
+        """The store format that the files have as they lie, if they are all alike in it. Their genes may differ."""
+        alike = len({(part.format, part.sparse, part.dtype) for part in self.parts}) == 1
+        return self.parts[0].format if alike else None
+
+    @property
+    def genes_differ(self) -> bool:
+        return any(part.genes != self.genes for part in self.parts)
+
+    @property
+    def ends_inside_file(self) -> bool:
+        return self.lengths[-1] < self.parts[-1].n_obs
+
+    @property
+    def obs_columns(self) -> Sequence[str]:
+        """Those that any of the files has."""
+        return list(dict.fromkeys(name for part in self.parts for name in part.obs_columns))
+
+    def column(self, name: str) -> pd.Categorical:
+        """A column of `obs` over all the files. Its categories are in the order in which the files first list them."""
+        return union_categoricals(self._pieces_of(name, read_labels))
+
+    def numbers(self, name: str) -> NDArray[Any] | None:
+        pieces = self._pieces_of(name, read_numbers)
+        return None if any(piece is None for piece in pieces) else np.concatenate(pieces)
+
+    def _pieces_of(self, name: str, read: Callable[[Node, str], Any]) -> list[Any]:
+        """What `read` makes of each file's column."""
+        pieces = []
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            if name not in part.obs_columns:
+                raise InputError(f"{part.path} has no column {name} in obs. Add it there, or leave that file out.")
+            with reading(part.path):
+                piece = read(open_group(part.path), name)
+                if piece is not None and len(piece) != part.n_obs:
+                    raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
+            pieces.append(None if piece is None else piece[:length])
+        return pieces
+
+    def matrix(self, key: str) -> "AnnDataSource":
+        matrix = self.matrix_or_frame(key, "extras")
+        if matrix is None:
+            raise InputError(f"{key} is a data frame, and extras are arrays. Store it as one, or its columns in obs.")
+        return matrix
+
+    def matrix_or_frame(self, key: str, setting: str) -> "AnnDataSource | None":
+        """A layer or an entry of `obsm`, or None if it is a data frame. `setting` is the one that asked for it."""
+        parts = [inspect_beside(part, key, setting) for part in self.parts]
+        found = [part for part in parts if part is not None]
+        if not found:
+            return None
+        if len(found) < len(parts) or (key.startswith("obsm/") and len({part.genes for part in found}) > 1):
+            raise InputError(f"The files differ in the columns of {key}. Leave it out of {setting}.")
+        return AnnDataSource(found, None, self.join, self.shape[0])
+
+    @cached_property
+    def rows_before_shuffling(self) -> Rows | None:  # type: ignore[override]
+        if not all(part.shuffled for part in self.parts):
+            return None
+        pieces, first_row = [], 0
+        for part, length in zip(self.parts, self.lengths, strict=True):
+            with reading(part.path):
+                numbers = open_group(part.path)["obs"][ROW_COLUMN][:length]
+            # Their ranks, since a sample has only some of the numbers. Each file was shuffled by itself.
+            pieces.append(first_row + np.argsort(np.argsort(numbers)))
+            first_row += length
+        return np.concatenate(pieces)
+
+    def take(self, rows: Rows) -> Block:
+        return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])
+
+    def columns_of(self, part: Part) -> NDArray[np.intp]:
+        """The position among `genes` of each of a file's own, or -1."""
+        if part.genes == self.genes:  # Their names may then repeat.
+            return np.arange(len(self.genes))
+        return np.asarray(pd.Index(self.genes).get_indexer(part.genes))
+
+    def _take(self, part: Part, rows: Rows) -> Block:
+        with reading(part.path):
+            block = Matrix(open_group(part.path)[part.key]).take(rows)
+            if part.sparse:
+                block.check_format(full_check=True)
+        if part.genes != self.genes:
+            block = move_columns(block, self.columns_of(part), len(self.genes))
+        if self.sparse:
+            block = sp.csr_matrix(block)
+        return block.astype(self.dtype, copy=False)
+
+
+def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
+    """The genes of the joined files. Raises if they differ and `join` is None, or if they cannot be joined."""
+    first = parts[0]
+    other = next((part for part in parts if part.genes != first.genes), None)
+    if other is None:
+        return first.genes
+    if join is None:
+        how = "the same genes in another order" if set(other.genes) == set(first.genes) else "other genes"
+        raise InputError(
+            f"{other.path} has {how} than {first.path}. "
+            "Align them by name with dataset.join=inner (the shared genes) or dataset.join=outer (all of them)."
+        )
+    for part in parts:
+        if len(set(part.genes)) < len(part.genes):
+            raise InputError(f"{part.path} repeats gene names, so it cannot be joined. Use var_names_make_unique().")
+    if join == "outer":
+        return tuple(dict.fromkeys(gene for part in parts for gene in part.genes))
+    shared = set(first.genes).intersection(*(part.genes for part in parts))
+    if not shared:
+        raise InputError(f"No gene is in all the files, such as {first.path} and {other.path}. Use dataset.join=outer.")
+    return tuple(gene for gene in first.genes if gene in shared)
+
+
+def move_columns(block: Block, targets: NDArray[np.intp], width: int) -> Block:
+    """Put column `i` at `targets[i]`, or drop it where that is -1."""
+    kept = np.flatnonzero(targets >= 0)
+    if sp.issparse(block):
+        block = block[:, kept]
+        moved = sp.csr_matrix((block.data, targets[kept][block.indices], block.indptr), shape=(block.shape[0], width))
+        moved.sort_indices()
+        return moved
+    moved = np.zeros((len(block), width), block.dtype)
+    moved[:, targets[kept]] = block[:, kept]
+    return moved

@@ -1,0 +1,38 @@
+"""The one error that the library raises, and help with wording it."""
+
+import difflib
+import errno
+import os
+from collections.abc import Iterable
+
+FILE_SIZE_CURE = "Raise `ulimit -f`, or write to a file system that takes larger files."
+_CURES = {
+    errno.EMFILE: "Raise `ulimit -n`, or convert to a store with fewer files.",
+    errno.ENOSPC: "Make room on that disk, or set hydra.sweep.dir or data_dir to another.",
+    errno.EDQUOT: "Make room in your quota, or set hydra.sweep.dir or data_dir to another disk.",
+    errno.EFBIG: FILE_SIZE_CURE,
+}
+
+
+class InputError(ValueError):
+    """An argument, a setting or a file is wrong. The message gives the cause and the cure."""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and its first line, or its last line if a worker has put a traceback into the message."""
+    lines = str(error).strip().splitlines() or [""]
+    line = lines[-1] if "Traceback" in str(error) else lines[0]
+    return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")
+
+
+def cure_for(error: BaseException) -> str:
+    """What to do if the system has run out of something. It goes by the words, since libraries drop the number."""
+    return next((cure for number, cure in _CURES.items() if os.strerror(number).lower() in str(error).lower()), "")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The nearest valid name if one is near, or else all of them."""
+    names = sorted(choices)
+    if near := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(names) or '(none)'}."

@@ -1,0 +1,56 @@
+"""Find and inspect the files that a `DirectLoader` is given."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bench.cells.anndata_source import AnnDataSource, Join
+from bench.cells.errors import InputError
+from bench.cells.file_search import find, repeated
+from bench.cells.listing import digest
+from bench.cells.part import Part, inspect
+
+
+def open_source(patterns: Sequence[str], layer: str | None, label: str | None, join: Join) -> AnnDataSource:
+    """The matching files that are not empty. Raises if their genes differ and there is no `join`."""
+    paths = [path for pattern in patterns for path in find(pattern, key="paths")]
+    if twice := repeated(paths):
+        warnings.warn(
+            f"paths names {twice} twice, so each epoch has its rows twice. List each file once.", stacklevel=3
+        )
+    parts: list[Part] = []
+    for path in paths:
+        part = inspect(path, layer, label, section="")
+        if not part.n_obs or not part.genes:
+            continue
+        first = parts[0] if parts else part
+        if part.genes == first.genes:
+            part = replace(part, genes=first.genes)  # One copy of the names, which take megabytes for each file.
+        elif join is None:
+            raise InputError(
+                f"{first.path} and {path} cannot be read as one: their genes differ. "
+                'Align them by name with join="inner" (the shared genes) or join="outer" (all of them).'
+            )
+        parts.append(part)
+    if not parts:
+        raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
+    return AnnDataSource(parts, label, join)
+
+
+def file_digests(source: AnnDataSource) -> list[str]:
+    """Two digests of the files' names and sizes: in their order, and sorted. They outlast a move to another folder."""
+    paths = [Path("/", *path.parts) for path in source.paths]  # URLs too.
+    shared = os.path.commonpath(paths)
+    files = [
+        (path.relative_to(shared), part.n_obs, part.n_values) for path, part in zip(paths, source.parts, strict=True)
+    ]
+    return [digest(files), digest(sorted(files))]
+
+
+def check_same_order(saved: Sequence[str] | None, source: AnnDataSource) -> None:
+    """Raise if `saved` are the digests of the same files in another order. Files may be renamed or converted."""
+    in_order, in_any_order = file_digests(source)
+    if saved and saved[1] == in_any_order and saved[0] != in_order:
+        raise ValueError("The state was saved with the same files in another order. List them as they were then.")

@@ -1,0 +1,137 @@
+"""Paths that may be URLs. fsspec is imported only for one that is."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
+
+from bench.cells.errors import InputError
+
+CONNECTIONS = 64  # To one bucket, for any loader. botocore's default of 10 would set the rate.
+# Its other defaults would wait for minutes on a dead endpoint.
+_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
+_S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
+ZARR_MARKERS = ("zarr.json", ".zgroup")
+_ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
+_FILE_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zip")
+# In Azure's abfs://container@account, what stands before the @ is no user's name, unless it has a password with it.
+_AZURE = "".join(rf"(?<!\b{scheme}://)" for scheme in ("abfs", "abfss", "az", "wasb", "wasbs"))
+USERINFO = re.compile(rf"(?<=://)(?:{_AZURE}|[^/\s]*:)[^/\s]*@")
+_WEB_CURE = "Check the address, and that it needs no login."
+_CURES = {  # The first that matches is given.
+    FileNotFoundError: "Check the bucket and the key.",
+    PermissionError: "Check the credentials in the environment, such as AWS_ACCESS_KEY_ID.",
+    ImportError: "Install its fsspec package. For s3:// that is the extra `s3`: pip install s3fs",
+    Exception: "Check the endpoint (AWS_ENDPOINT_URL), the network and the credentials.",
+}
+_MOST_CAUSE_CHARACTERS = 200
+
+
+def is_remote(path: object) -> bool:
+    return "://" in str(path)
+
+
+def is_web(path: object) -> bool:
+    return str(path).startswith(("http://", "https://"))
+
+
+def locate(text: str) -> Path:
+    """A `Path` for a local path. For a URL it is a `UPath`, which has all of `Path` that this project uses."""
+    if not is_remote(text) or text.startswith("file://"):
+        return Path(text.removeprefix("file://")).expanduser()
+    if USERINFO.search(text):
+        raise InputError(f"{text} has credentials in it, which libraries would print. Put them in the environment.")
+    from fsspec.config import conf
+    from upath import UPath
+
+    conf["s3"] = _S3 | conf.get("s3", {})  # There, so that it also holds for the libraries that open URLs themselves.
+    with reaching(text):
+        if text.startswith(("s3://", "s3a://")) and not conf["s3"].keys() & {"anon", "key", "profile"}:
+            conf["s3"]["anon"] = not _has_aws_credentials()
+        return cast("Path", UPath(text))
+
+
+@functools.cache
+def _has_aws_credentials() -> bool:
+    """Without any, only an unsigned request can succeed, as it does for a public bucket. LaminDB decides the same."""
+    import botocore.session
+
+    return os.environ.get("LAMIN_S3_ANON") != "true" and botocore.session.get_session().get_credentials() is not None
+
+
+@contextmanager
+def reaching(url: object) -> Iterator[None]:
+    """Turn whatever a remote file system raises into an `InputError` that names the URL and the cure."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cure = next(cure for kind, cure in _CURES.items() if isinstance(error, kind))
+        if is_web(url) and not isinstance(error, ImportError):
+            cure, error = _WEB_CURE, cast("Exception", error.__cause__ or error)  # fsspec calls everything not found.
+        first_line = str(error).partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line[:_MOST_CAUSE_CHARACTERS]}"
+        raise InputError(f"Cannot reach {url} ({cause}). {cure}") from None
+
+
+def is_folder(path: Path) -> bool:
+    """As `is_dir`, but it needs no right to list a bucket, and no index pages on a web server."""
+    remote: Any = path
+    if is_web(path):
+        return not path.name.endswith(_FILE_SUFFIXES) and bool(_zarr_metadata(remote) or children(remote))
+    if not is_remote(path):
+        return path.is_dir()
+    with suppress(FileNotFoundError):
+        facts = remote.fs.info(remote.path)
+        # Some tools mark a folder with an empty object of its name.
+        return bool(facts["type"] == "directory" or (not facts["size"] and remote.fs.isdir(remote.path)))
+    return False
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds. On a web server that is what its index page links to, and nothing if it has none."""
+    remote: Any = folder
+    if not is_remote(folder):
+        return list(folder.iterdir())
+    with suppress(FileNotFoundError):
+        # fsspec would search any answer without a type for links, and hold it in memory for that.
+        if is_web(folder) and remote.fs.info(remote.path).get("mimetype") != "text/html":
+            return []
+        inside = remote.path.rstrip("/") + "/"
+        names = {name.removeprefix(inside).strip("/") for name in remote.fs.ls(remote.path, detail=False)}
+        return [folder / name for name in names if name and not {"/", "?"} & set(name)]
+    return []
+
+
+def listing(path: Path) -> dict[str, dict[str, Any]]:
+    """fsspec's current facts on each file below a remote folder, by relative path. A lone file's path is empty.
+
+    Of a zarr on a web server this has only the metadata, since index pages may be absent, partial or without sizes.
+    """
+    remote: Any = path
+    with reaching(path):
+        remote.fs.invalidate_cache()
+        if not is_folder(path):
+            facts = remote.fs.info(remote.path)
+            if facts["size"] is None:
+                raise InputError(f"The server does not give the size of {path}. Download it, and give its path.")
+            return {"": facts}
+        if is_web(path):
+            return _zarr_metadata(remote)
+        found = remote.fs.find(remote.path, detail=True)
+    inside = remote.path.rstrip("/")
+    named = {name.removeprefix(inside).lstrip("/"): facts for name, facts in sorted(found.items())}
+    folders = {"", *(str(parent) for name in named for parent in PurePosixPath(name).parents)}
+    return {name: facts for name, facts in named.items() if name not in folders and not name.endswith("/")}
+
+
+def _zarr_metadata(url: Any) -> dict[str, dict[str, Any]]:
+    """The facts on the file that makes this address a zarr group or array, by its name, if there is one."""
+    for name in () if "?" in url.path else _ZARR_METADATA:
+        with suppress(FileNotFoundError):
+            return {name: url.fs.info(f"{url.path.rstrip('/')}/{name}")}
+    return {}

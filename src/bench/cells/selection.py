@@ -1,0 +1,209 @@
+"""What a training job comes to in a source: which genes and rows, and their classes, groups and extras.
+
+`DirectLoader`, the adapters and the audit all ask a `Selection`, so the job's words mean the same to each.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from bench.cells.columns import label_text
+from bench.cells.errors import InputError, suggest
+from bench.cells.job import TrainingJob
+from bench.cells.matrix import Rows
+from bench.cells.source import Source
+
+type Codes = NDArray[np.integer]
+
+_MOST_NAMED = 5  # An error message lists so many names.
+_MOST_WHOLE_CLASSES, _MOST_FRACTIONAL_CLASSES = 1000, 50  # More distinct numbers than these look like a measurement.
+
+
+class Selection:
+    """Each attribute is read from the source when it is first used. Arrays have an item for each row of the source."""
+
+    def __init__(self, source: Source, job: TrainingJob) -> None:
+        check_extras(job.extras)
+        self.source, self.job = source, job
+        self._columns_read: dict[str, pd.Categorical] = {}
+
+    def column(self, name: str) -> pd.Categorical:
+        """A column of `obs`. One that several parts of the job name is read once."""
+        if name not in self._columns_read:
+            self._columns_read[name] = self.source.column(name)
+        return self._columns_read[name]
+
+    def check(self) -> None:
+        """Raise if the job names a gene, column or matrix that the source lacks. This reads none of their values."""
+        job = self.job
+        named = [("where", name) for name in job.where] + [("balance", job.balance), ("group_by", job.group_by)]
+        named += [("extras", path.removeprefix("obs/")) for path in job.extras if path not in job.matrices]
+        for setting, name in named:
+            if name is not None:
+                check_column(self.source, name, setting)
+        _ = self.columns, self.matrices
+
+    @cached_property
+    def columns(self) -> NDArray[np.intp] | None:
+        """The source's column for each gene of the output, or None if the job takes them all."""
+        genes, known = self.job.genes, self.source.genes
+        if genes is None:
+            return None
+        return _pick_genes(genes, known) if isinstance(genes, int) else _find_genes(genes, known)
+
+    @cached_property
+    def genes(self) -> tuple[str, ...]:
+        """The names of the output's columns."""
+        known = self.source.genes
+        return tuple(known if self.columns is None else (known[column] for column in self.columns))
+
+    def columns_of(self, path: str) -> NDArray[np.intp] | None:
+        """As `columns`, for one of the extras. Only layers have genes."""
+        return self.columns if path.startswith("layers/") else None
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_] | None:
+        """Which rows `where` keeps, or None if there is no `where`."""
+        if not self.job.where:
+            return None
+        mask = np.ones(self.source.shape[0], bool)
+        for name, values in self.job.where.items():
+            mask &= _matching(self, name, values)
+        if not mask.any():
+            raise InputError(f"No row has all that `where` asks of {' and '.join(self.job.where)}. Allow more values.")
+        return mask
+
+    @cached_property
+    def n_rows(self) -> int:
+        return self.source.shape[0] if self.mask is None else int(np.count_nonzero(self.mask))
+
+    @cached_property
+    def classes(self) -> Codes | None:
+        """The codes of `balance`."""
+        return None if self.job.balance is None else class_codes(self.column(self.job.balance))
+
+    @cached_property
+    def groups(self) -> Codes | None:
+        """The codes of `group_by`."""
+        return None if self.job.group_by is None else class_codes(self.column(self.job.group_by))
+
+    @cached_property
+    def _obs(self) -> dict[str, Any]:
+        """The extras from `obs`, each as numbers or as a categorical."""
+        columns = {}
+        for path in self.job.extras:
+            if path not in self.job.matrices:
+                name = path.removeprefix("obs/")
+                numbers = self.source.numbers(name)
+                if numbers is not None and numbers.dtype.kind == "f":
+                    numbers = numbers.astype(np.float32, copy=False)
+                columns[path] = self.column(name) if numbers is None else numbers
+        return columns
+
+    @property
+    def extra_categories(self) -> dict[str, tuple[str, ...]]:
+        """What the codes of each categorical extra stand for."""
+        return {path: tuple(own.categories) for path, own in self._obs.items() if isinstance(own, pd.Categorical)}
+
+    def obs_at(self, rows: Rows) -> dict[str, NDArray[Any]]:
+        """The extras from `obs` for these rows. Floats are float32, and codes and all other numbers are int64."""
+        taken = {}
+        for path, column in self._obs.items():
+            values = (column.codes if isinstance(column, pd.Categorical) else column)[rows]
+            taken[path] = values if values.dtype.kind == "f" else values.astype(np.int64)
+        return taken
+
+    @cached_property
+    def matrices(self) -> dict[str, Source]:
+        """The extras that are layers or entries of `obsm`. A layer still has all the source's genes."""
+        return {path: self.source.matrix(path) for path in self.job.matrices}
+
+
+def check_extras(paths: Sequence[str]) -> None:
+    for path in paths:
+        group, _, name = path.partition("/")
+        if group not in ("obs", "obsm", "layers") or not name:
+            raise InputError(f"extras has {path}, which is not obs/NAME, obsm/NAME or layers/NAME. Write it as one.")
+
+
+def check_column(source: Source, name: str, setting: str) -> None:
+    if name not in source.obs_columns:
+        raise InputError(f"obs has no column {name}, which {setting} asks for. {suggest(name, source.obs_columns)}")
+
+
+def class_codes(column: pd.Categorical) -> Codes:
+    """A column as small numbers from 0 on. The rows that lack a value are a class too, the class 0."""
+    return np.asarray(column.codes + 1)  # pandas leaves room for one more code in the dtype.
+
+
+def continuous_label_warning(source: Source) -> str | None:
+    """A warning if the label's values are so many different numbers that they can hardly be classes."""
+    if source.label is None or source.labels is None:
+        return None
+    count = len(source.labels.categories)
+    if count <= min(_MOST_FRACTIONAL_CLASSES, source.shape[0] // 2):
+        return None
+    numbers = source.numbers(source.label)
+    if numbers is None or (count <= _MOST_WHOLE_CLASSES and not np.nansum(numbers % 1)):
+        return None
+    return (
+        f"The label {source.label} has {count:,} different numbers, and each becomes a category. "
+        f'To get the numbers themselves, put "obs/{source.label}" in extras.'
+    )
+
+
+def _pick_genes(count: int, known: Sequence[str]) -> NDArray[np.intp]:
+    """Always the same random genes, in the source's order. Only those are picked that a name would find again."""
+    unique = np.flatnonzero(~pd.Index(known).duplicated(keep=False))
+    if count > len(unique):
+        raise InputError(f"genes={count}, but the data has only {len(unique):,} with a name of their own. Lower it.")
+    return np.sort(np.random.default_rng(0).choice(unique, count, replace=False))
+
+
+def _find_genes(names: Sequence[str], known: Sequence[str]) -> NDArray[np.intp]:
+    if not names:
+        raise InputError("genes is empty. Name at least one, or leave it out.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"genes names {_some(repeated)} more than once. List each gene once.")
+    times_known = Counter(known)
+    if unknown := [name for name in names if name not in times_known]:
+        raise InputError(
+            f"{len(unknown):,} of the {len(names):,} genes are not in the data: {_some(unknown)}. "
+            f"Use its own names, such as {known[0]}. If the files' genes differ, an outer join keeps them all."
+        )
+    if ambiguous := [name for name in names if times_known[name] > 1]:
+        raise InputError(f"The data has several genes named {_some(ambiguous)}. Use var_names_make_unique() on it.")
+    column_of = {name: column for column, name in enumerate(known)}
+    return np.array([column_of[name] for name in names])
+
+
+def _matching(selection: Selection, name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
+    """The rows whose column has one of these values. Values are compared as text, so that 1 finds "1" and 1.0."""
+    if not values:
+        raise InputError(f"where has no values for {name}, so no row would be left. List those to keep.")
+    texts = [None if pd.isna(value) else label_text(value) for value in values]
+    numbers = selection.source.numbers(name)
+    if numbers is not None and numbers.dtype.kind == "f":  # As text, 0.1 would not find the float32 nearest to it.
+        wanted = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").to_numpy(numbers.dtype)
+        present = np.isin(wanted, numbers)
+        if unknown := [text for text, found in zip(texts, present, strict=True) if text is not None and not found]:
+            raise InputError(f"No row has {_some(unknown)} as its {name}, which `where` asks for. Leave that out.")
+        return np.isin(numbers, wanted) | (np.isnan(numbers) & (None in texts))
+    column = selection.column(name)
+    if unknown := [text for text in texts if text is not None and text not in column.categories]:
+        raise InputError(
+            f"No row has {_some(unknown)} as its {name}, which `where` asks for. It has {_some(column.categories)}."
+        )
+    keeps = np.append(column.categories.isin(texts), None in texts)  # The code -1 picks this last item.
+    return np.asarray(keeps[column.codes])
+
+
+def _some(names: Iterable[str]) -> str:
+    names = list(names)
+    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + rest

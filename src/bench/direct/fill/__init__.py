@@ -1,0 +1,1 @@
+"""Buffers, and the threads that fill them with rows."""

@@ -1,0 +1,200 @@
+"""Several files as one matrix, whose rows any thread can read into a buffer."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench import allocation
+from bench.cells.anndata_source import AnnDataSource
+from bench.cells.errors import InputError
+from bench.cells.file_search import in_collection
+from bench.cells.groups import open_group
+from bench.cells.listing import stamp
+from bench.cells.matrix import Matrix, Rows
+from bench.cells.part import Part, reading
+from bench.cells.remote import is_folder, is_remote
+from bench.direct.formats.routes import Columns, Dense, General, Reader, open_reader
+from bench.direct.formats.row_index import RowIndex
+from bench.direct.kernels.cutting import LEFT_OUT
+from bench.direct.kernels.destinations import Room
+from bench.direct.kernels.gather import Spans
+from bench.direct.order.sizes import Layout
+from bench.direct.storage.base import ReadStep, Storage
+from bench.direct.storage.bucket import Bucket
+from bench.direct.storage.cached import Cached
+from bench.direct.storage.disk import Disk
+
+_SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
+_CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read past the page cache.
+
+
+class Collection:
+    """One matrix of a source's files, with a reader for each. Rows are numbered through the files, in order.
+
+    `columns` are the source's columns to deliver, or None for all. `share` is this matrix's share of all that the
+    loader reads, and so of the page cache.
+
+    Attributes
+    ----------
+    width, cuts
+        The number of columns that are delivered, and whether they differ from those of any file.
+    routes
+        How each file is read.
+    in_flight
+        How many steps should be under way at once.
+    most_chunk_values
+        The most values that must be decoded to get at one.
+    """
+
+    def __init__(
+        self,
+        source: AnnDataSource,
+        columns: NDArray[np.intp] | None,
+        direct_io: bool | None,
+        share: float,
+        stamps: dict[Path, object] | None = None,
+    ) -> None:
+        parts = source.parts
+        _check_alike(parts)
+        self._stamps = stamps or {part.path: _stamp(part.path) for part in parts}
+        self._arguments = source, columns, direct_io, share, self._stamps
+        if stamps:
+            self.check_unchanged(remote_too=True)
+        self.source = source
+        columns_of_files = _columns_of_files(source, columns)
+        self.width, self.cuts = columns_of_files[0].width, columns_of_files[0].targets is not None
+        self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
+        self._readers: list[Reader] = []
+        for part, own_columns in zip(parts, columns_of_files, strict=True):
+            with reading(part.path):
+                self._readers.append(open_reader(open_group(part.path)[part.key], part.path, own_columns))
+        self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
+        # Values are counted through all the files. A file's origin is where its own start in that count.
+        self._origins, _ = self.extents(self._first_rows[:-1])
+        self._chunk_values = np.array([reader.chunk_values for reader in self._readers])
+        self.most_chunk_values = int(self._chunk_values.max())
+
+        if direct_io is None:
+            stored_bytes = sum(reader.stored_bytes for reader in self._readers)
+            direct_io = stored_bytes > _CACHED_SHARE * share * allocation.limits().memory_bytes
+        self._disk = Disk(direct_io) if direct_io else None
+        self._cached = Cached()
+        local: Storage = self._disk or self._cached
+        self._storages = [Bucket(path) if is_remote(path) else local for path in self.source.paths]
+        self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
+        self.in_flight = max(storage.in_flight for storage in self._storages)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Maps and descriptors do not pickle, so another process opens the files again."""
+        return Collection, self._arguments
+
+    def _choose_route(self, path: Path, reader: Reader, storage: Storage) -> str:
+        """The route's name. An uncompressed .h5ad in the page cache is mapped here."""
+        if isinstance(reader, General):
+            return "general"
+        if reader.codec or storage is not self._cached or path.is_dir():
+            return reader.codec or "pread"
+        with reading(path):
+            self._cached.map(path)
+        return "mmap"
+
+    @property
+    def direct_io(self) -> bool:
+        """Whether any file is read past the page cache."""
+        routes = {route for route, storage in zip(self.routes, self._storages, strict=True) if storage is self._disk}
+        return self._disk is not None and self._disk.direct_io and bool(routes - {"general"})
+
+    def layout(self) -> Layout:
+        source = self.source
+        value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
+        values_per_row = source.values_per_row if source.sparse else self.width
+        coarsest = max(self._readers, key=lambda reader: reader.chunk_values)
+        return Layout(
+            n_obs=source.shape[0],
+            row_bytes=max(1, math.ceil(values_per_row * value_bytes)),
+            chunk_rows=coarsest.chunk_values / max(1, values_per_row) if coarsest.chunk_values > 1 else 0,
+            whole_chunks=isinstance(coarsest, Dense) and coarsest.codec is not None,
+            remote=any(map(is_remote, source.paths)),
+            shuffled=_shuffled_together(source.parts),
+        )
+
+    def check_unchanged(self, *, remote_too: bool) -> None:
+        """Raise if a file was changed or replaced, since the readers remember where its chunks lay."""
+        for path, earlier in self._stamps.items():
+            if (remote_too or not is_remote(path)) and _stamp(path) != earlier:
+                raise InputError(f"{path} has changed since the loader opened it. Make the loader anew.")
+
+    def extents(self, rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where these rows start and stop among all the stored values."""
+        if self._row_index is None:
+            return rows * self.width, (rows + 1) * self.width
+        return self._row_index.extents(rows)
+
+    def first_chunks(self, rows: Rows, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For rows with these `starts` among all the values, where the chunk that holds each start begins."""
+        files = np.searchsorted(self._first_rows[1:], rows, side="right")
+        within_chunks: NDArray[np.int64] = (starts - self._origins[files]) % self._chunk_values[files]
+        return starts - within_chunks
+
+    def steps(self, rows: Rows, spans: Spans, room: Room, waiters: Executor) -> Iterator[tuple[Path, ReadStep]]:
+        """The steps that copy ascending rows into the room, each with its file. `spans` are the rows' extents."""
+        cuts = np.asarray(np.searchsorted(rows, self._first_rows))
+        for file in np.flatnonzero(np.diff(cuts)).tolist():
+            in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
+            own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
+            fetch = functools.partial(self._storages[file].steps, waiters=waiters)
+            with reading(path):
+                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, room, fetch):
+                    yield path, step
+
+
+def _columns_of_files(source: AnnDataSource, columns: NDArray[np.intp] | None) -> list[Columns]:
+    """For each file, where its genes go. Files with the same genes share one answer."""
+    width = source.shape[1] if columns is None else len(columns)
+    if columns is None and not source.genes_differ:
+        return [Columns(width, None)] * len(source.parts)
+    new_columns = np.full(source.shape[1] + 1, LEFT_OUT)  # A gene that the join drops picks the last item.
+    new_columns[np.arange(width) if columns is None else columns] = np.arange(width)
+    by_genes: dict[tuple[str, ...], Columns] = {}
+    for part in source.parts:
+        if part.genes not in by_genes:
+            by_genes[part.genes] = Columns(width, new_columns[source.columns_of(part)])
+    return [by_genes[part.genes] for part in source.parts]
+
+
+def _check_alike(parts: Sequence[Part]) -> None:
+    if other := next((part for part in parts if part.sparse != parts[0].sparse), None):
+        raise InputError(
+            f"{parts[0].path} and {other.path} cannot be read as one: in {other.key}, one is sparse and one dense. "
+            "Convert them first: bench prepare store=zarr_compact dataset=files dataset.path=..."
+        )
+
+
+def _shuffled_together(parts: Sequence[Part]) -> bool:
+    """Whether the files are one shuffled store. Files that were each shuffled alone still differ from each other."""
+    if len(parts) == 1 and parts[0].shuffled:
+        return True
+    return len({part.path.parent for part in parts}) == 1 and in_collection(parts[0].path)
+
+
+def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:
+    for part in parts:
+        with reading(part.path):
+            yield from Matrix(open_group(part.path)[part.key]).row_lengths()
+
+
+def _stamp(path: Path) -> object:
+    """Something that changes when the file does. A change deep inside a zarr folder goes unnoticed."""
+    if is_remote(path):
+        return None if is_folder(path) else stamp([path])
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

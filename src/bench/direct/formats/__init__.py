@@ -1,0 +1,1 @@
+"""Where HDF5 and zarr keep a matrix's chunks, and how those are decoded."""

@@ -1,0 +1,153 @@
+"""One-dimensional arrays in chunks, from which spans of values are copied into a buffer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.direct.formats.codecs import DECODERS, Bytes
+from bench.direct.kernels import blosc
+from bench.direct.kernels.destinations import Destination, send
+from bench.direct.kernels.gather import UNWRITTEN, Segments, Spans, cut_at_chunks
+from bench.direct.storage.base import Extents, Numbers, Raw, ReadStep, Use
+
+type Fetch = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.
+
+
+class Chunks(Protocol):
+    """Knows where an array's chunks lie. Each file holds `per_file` consecutive ones."""
+
+    @property
+    def per_file(self) -> int: ...
+
+    def expect(self, chunks: Numbers) -> None:
+        """Get ready to locate any chunk of the files that hold these."""
+
+    def locate(self, chunks: Numbers) -> Extents:
+        """Where these chunks lie, which are all in one file."""
+
+    def decoders(self, chunk: int) -> tuple[str, ...]:
+        """The codecs that decode a chunk, in the order in which to apply them."""
+
+
+@dataclass(frozen=True)
+class Array:
+    """A flat array. Of uncompressed chunks only the needed bytes are read, and others are read and decoded whole.
+
+    `fill` holds the value of unwritten chunks, in the stored dtype. `codec` is the compressor, if there is one.
+    `only_blosc` says that every chunk was written through blosc, and through nothing else.
+    """
+
+    chunks: Chunks
+    chunk_length: int
+    fill: NDArray[Any]
+    codec: str | None
+    only_blosc: bool
+
+    def steps(self, spans: Spans, to: Destination, fetch: Fetch) -> Iterator[ReadStep]:
+        """The steps that copy these spans."""
+        segments = cut_at_chunks(*spans, self.chunk_length)
+        file_edges = _group_edges(segments, self.chunks.per_file)
+        self.chunks.expect(segments["chunk"][file_edges[:-1]])
+        from_file = self._decoding if self.codec else self._copying
+        for first, stop in pairwise(file_edges.tolist()):
+            yield from fetch(*from_file(segments[first:stop], to))
+
+    def _copying(self, segments: Segments, to: Destination) -> tuple[Extents, Use]:
+        """The bytes of these segments, which lie uncompressed in one file, and the function that copies them."""
+        file, offsets, sizes = self.chunks.locate(segments["chunk"])
+
+        def use(which: slice, raw: Raw, positions: Numbers) -> None:
+            send(raw, positions, segments[which], self.fill, to)
+
+        return Extents(file, *_needed_bytes(segments, offsets, sizes, self._chunk_bytes, self.fill.itemsize)), use
+
+    def _decoding(self, segments: Segments, to: Destination) -> tuple[Extents, Use]:
+        """The chunks of these segments, which lie in one file, and the function that decodes and copies them."""
+        edges = _group_edges(segments, 1)
+        chunks = segments["chunk"][edges[:-1]]
+        extents = self.chunks.locate(chunks)
+        in_chunk = _positions_in_chunks(segments, edges, extents.starts, self.fill.itemsize)
+
+        def use_compiled(which: slice, raw: Raw, positions: Numbers) -> None:
+            stored = raw, positions, extents.sizes[which], self._chunk_bytes
+            wanted = edges[which.start :], in_chunk, segments
+            blosc.decode_and_send(*stored, *wanted, self.fill, to)
+
+        def use(which: slice, raw: Raw, positions: Numbers) -> None:
+            for index, position in enumerate(positions.tolist(), which.start):
+                content = raw
+                if position != UNWRITTEN:
+                    content = self._decode(raw.data[position : position + extents.sizes[index]], chunks[index])
+                own = slice(edges[index], edges[index + 1])
+                send(content, in_chunk[own], segments[own], self.fill, to)
+
+        return extents, use_compiled if self.only_blosc and blosc.AVAILABLE else use
+
+    def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
+        for codec in self.chunks.decoders(chunk):
+            content = DECODERS[codec](content, self._chunk_bytes, self.fill.itemsize)
+        if len(content) != self._chunk_bytes:
+            raise ValueError(f"a chunk holds {len(content)} bytes, not {self._chunk_bytes}")
+        return np.frombuffer(memoryview(content).toreadonly(), np.uint8)
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return self.chunk_length * self.fill.itemsize
+
+
+class Bands(NamedTuple):
+    """A stored array as a flat one for each band, which is a column of chunks, and its size as stored."""
+
+    arrays: list[Array]
+    stored_bytes: int
+
+
+def fill_of(dtype: np.dtype[Any], value: Any) -> NDArray[Any] | None:
+    """The value of unwritten chunks as an array of one item, or None for a dtype that numba cannot read."""
+    if not dtype.isnative or dtype.itemsize > 8 or dtype == np.float16:
+        return None
+    fill = np.full(1, 0 if value is None else value, dtype.str)
+    return fill.view(np.uint8) if dtype.kind == "b" else fill
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _group_edges(segments: Segments, chunks_in_group: int) -> Numbers:
+    """The first segment of each group of consecutive chunks that has any, and then the number of segments."""
+    edges = np.empty(len(segments) + 1, np.int64)
+    n_groups = next_group_starts = 0
+    for index in range(len(segments)):
+        if segments[index]["chunk"] >= next_group_starts:
+            next_group_starts = (segments[index]["chunk"] // chunks_in_group + 1) * chunks_in_group
+            edges[n_groups] = index
+            n_groups += 1
+    edges[n_groups] = len(segments)
+    return edges[: n_groups + 1]
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _needed_bytes(
+    segments: Segments, offsets: Numbers, sizes: Numbers, chunk_bytes: int, itemsize: int
+) -> tuple[Numbers, Numbers]:
+    """Where each segment lies in its file, and its size, given the offset and size of its uncompressed chunk."""
+    starts = offsets.copy()
+    for index in range(len(segments)):
+        if offsets[index] != UNWRITTEN:
+            if sizes[index] != chunk_bytes:
+                raise ValueError("an uncompressed chunk has the wrong size")
+            starts[index] += segments[index]["start"] * itemsize
+    return starts, segments["count"] * itemsize
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _positions_in_chunks(segments: Segments, edges: Numbers, offsets: Numbers, itemsize: int) -> Numbers:
+    """The byte at which each segment starts in its decoded chunk, or `UNWRITTEN`. `edges` group them by chunk."""
+    positions: Numbers = segments["start"] * itemsize
+    for index, offset in enumerate(offsets):
+        if offset == UNWRITTEN:
+            positions[edges[index] : edges[index + 1]] = UNWRITTEN
+    return positions

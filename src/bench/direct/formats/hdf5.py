@@ -1,0 +1,114 @@
+"""Learn once where an HDF5 dataset's chunks lie, so that reading needs neither HDF5 nor its global lock."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.cells.filters import filter_numbers
+from bench.cells.remote import is_remote
+from bench.direct.formats.chunked_array import Array, Bands, fill_of
+from bench.direct.formats.hdf5_index import list_chunks
+from bench.direct.kernels.gather import UNWRITTEN
+from bench.direct.storage.base import Extents, Numbers
+
+_FILTERS = {1: "zlib", 2: "shuffle", 32001: "blosc", 32015: "zstd"}  # Codecs by HDF5's number for the filter.
+_COMPRESSORS = ("zlib", "blosc", "zstd")
+_KNOWN_PIPELINES = {(), *((name,) for name in _COMPRESSORS), *(("shuffle", name) for name in _COMPRESSORS)}
+# h5py 3.16 does not wrap this function, but its module leads to the library that has it.
+_get_chunk_options = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    """The chunks of one band. A filter may leave a chunk as it is, and `skipped` has a bit for each that did."""
+
+    file: str
+    offsets: Numbers
+    sizes: Numbers
+    skipped: NDArray[np.uint8]
+    codecs: tuple[str, ...]
+
+    @property
+    def per_file(self) -> int:
+        return max(1, len(self.offsets))
+
+    def expect(self, chunks: Numbers) -> None:
+        """There is nothing to do, since all chunks were listed when the file was opened."""
+
+    def locate(self, chunks: Numbers) -> Extents:
+        return Extents(self.file, self.offsets[chunks], self.sizes[chunks])
+
+    def decoders(self, chunk: int) -> tuple[str, ...]:
+        skipped = int(self.skipped[chunk])
+        return tuple(codec for bit, codec in enumerate(self.codecs) if not skipped & (1 << bit))[::-1]
+
+
+def bands(dataset: Any, path: Path) -> Bands | None:
+    """The dataset of the file at `path`, or None if only HDF5 can read it."""
+    fill = fill_of(dataset.dtype, dataset.fillvalue)
+    codecs = tuple(_FILTERS.get(number, "unknown") for number in filter_numbers(dataset))
+    if fill is None or codecs not in _KNOWN_PIPELINES or not _has_plain_layout(dataset):
+        return None
+    if not is_remote(path):
+        path = Path(dataset.file.filename)  # An external link leads to another file.
+    chunk_shape = dataset.chunks or tuple(max(1, size) for size in dataset.shape)  # Contiguous data is one chunk.
+    chunk_length = math.prod(chunk_shape)
+    n_chunks, *n_bands = (-(-size // chunk) for size, chunk in zip(dataset.shape, chunk_shape, strict=True))
+    grid = (math.prod(n_bands), n_chunks)
+
+    # An atlas has millions of chunks, so a size is kept for each only if they differ.
+    offsets = np.full(grid, UNWRITTEN, np.int64)
+    sizes = np.zeros(grid, np.int64) if codecs else np.broadcast_to(chunk_length * fill.itemsize, grid)
+    skipped = np.zeros(grid, np.uint8)
+    stored_bytes, file_bytes = 0, path.stat().st_size
+    n_listed = 0
+    for listed in list_chunks(dataset, path):
+        if (listed.offsets < 0).any() or (listed.offsets > file_bytes - listed.sizes).any():
+            raise ValueError(f"{dataset.name} has chunks past the end of the file")
+        if (
+            (listed.corners < 0).any()
+            or (listed.corners >= dataset.shape).any()
+            or (listed.corners % chunk_shape).any()
+        ):
+            raise ValueError(f"{dataset.name} has chunks that lie off its grid")
+        coordinates = listed.corners // chunk_shape
+        at = (coordinates[:, 1] if n_bands else 0, coordinates[:, 0])
+        offsets[at] = listed.offsets
+        n_listed += len(listed.offsets)
+        if codecs:
+            sizes[at], skipped[at] = listed.sizes, listed.skipped
+        stored_bytes += int(listed.sizes.sum())
+    if n_listed > np.count_nonzero(offsets != UNWRITTEN):
+        raise ValueError(f"{dataset.name} lists a chunk twice")
+
+    codec = codecs[-1].replace("zlib", "gzip") if codecs else None
+    only_blosc = codecs == ("blosc",) and not skipped.any()
+    located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
+    return Bands([Array(chunks, chunk_length, fill, codec, only_blosc) for chunks in located], stored_bytes)
+
+
+def _has_plain_layout(dataset: Any) -> bool:
+    """Whether the values lie in this file, at the offsets that HDF5 reports, and in the form that NumPy expects."""
+    properties = dataset.id.get_create_plist()
+    if properties.get_layout() not in (h5py.h5d.CONTIGUOUS, h5py.h5d.CHUNKED) or properties.get_external_count():
+        return False
+    if dataset.maxshape[0] is not None and None in dataset.maxshape:  # HDF5 2.0 misplaces such chunks.
+        return False
+    if dataset.chunks and _chunk_options(properties):  # The only option so far leaves partial chunks unfiltered.
+        return False
+    if dataset.file.userblock_size:  # Versions of HDF5 disagree on whether offsets include it.
+        return False
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
+
+
+def _chunk_options(properties: Any) -> int:
+    options = ctypes.c_uint()
+    with h5py.h5p.phil:  # h5py's lock around every call to HDF5.
+        _get_chunk_options(ctypes.c_int64(properties.id), ctypes.byref(options))
+    return options.value

@@ -1,0 +1,145 @@
+"""Read rows of one file's matrix into a buffer, by the fastest route that the file allows."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.cells.anndata_source import move_columns
+from bench.cells.groups import Node
+from bench.cells.matrix import Matrix, Rows
+from bench.direct.formats import hdf5, zarr
+from bench.direct.formats.chunked_array import Bands, Fetch
+from bench.direct.kernels.cutting import LEFT_OUT
+from bench.direct.kernels.destinations import Copy, Destination, FindGenes, PickColumns, PickValues, Room, send_from
+from bench.direct.kernels.gather import Spans
+from bench.direct.storage.base import ReadStep
+
+_GENERAL_CHUNK_ROWS = 16  # A slice through h5py or zarr costs about as much as decoding so many rows.
+
+
+class Columns:
+    """Where a file's genes go among the `width` columns of a batch.
+
+    `targets` has the new column of each, or `LEFT_OUT`. Without it, they all stay where they are.
+    """
+
+    def __init__(self, width: int, targets: NDArray[np.intp] | None) -> None:
+        self.width, self.targets = width, targets
+        self._table = np.array([] if targets is None else targets, np.int32)
+        self._is_wanted = (self._table != LEFT_OUT).astype(np.uint8)
+
+    def destinations(self, room: Room) -> tuple[Destination, Destination]:
+        """Those of a sparse matrix's indices and of its values, which must be sent in that order."""
+        if room.origins is None:
+            return Copy(room.indices, self.width, room.unsorted), Copy(room.values)
+        return (
+            FindGenes(self._is_wanted, self._table, room.origins, room.indices, room.counts),
+            PickValues(room.origins, room.values, room.counts),
+        )
+
+
+class Reader(ABC):
+    """Reads one file's matrix.
+
+    Attributes
+    ----------
+    codec
+        The matrix's compressor, if it has one.
+    chunk_values
+        How many of the matrix's values must be read to get at one. In a dense matrix, they are whole rows of a batch.
+    stored_bytes
+        The size of the matrix as stored, or 0 if it is not read through a `Storage`.
+    """
+
+    codec: str | None = None
+    chunk_values: int
+    stored_bytes: int = 0
+
+    @abstractmethod
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
+        """The steps that copy distinct, ascending rows of the file into the room. `spans` are those of their values."""
+
+
+class Sparse(Reader):
+    """Reads a CSR matrix."""
+
+    def __init__(self, data: Bands, indices: Bands, columns: Columns) -> None:
+        [self._data], [self._indices] = data.arrays, indices.arrays
+        self._columns = columns
+        self.codec = self._data.codec or self._indices.codec
+        self.chunk_values = max(array.chunk_length if array.codec else 1 for array in (self._data, self._indices))
+        self.stored_bytes = data.stored_bytes + indices.stored_bytes
+
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
+        for_indices, for_values = self._columns.destinations(room)
+        yield from self._indices.steps(spans, for_indices, fetch)
+        yield from self._data.steps(spans, for_values, fetch)
+
+
+class Dense(Reader):
+    """Reads a dense matrix band by band. A band is a column of chunks, and the last one is padded."""
+
+    def __init__(self, bands: Bands, chunk_shape: tuple[int, int], n_vars: int, columns: Columns) -> None:
+        self._bands = bands.arrays
+        height, self._band_width = chunk_shape
+        self._n_vars, self._columns = n_vars, columns
+        self.codec = self._bands[0].codec
+        self.chunk_values = height * columns.width if self.codec else 1
+        self.stored_bytes = bands.stored_bytes
+
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
+        width, targets = self._columns.width, self._columns.targets
+        if targets is not None and np.count_nonzero(targets != LEFT_OUT) < width:  # The file lacks some of the genes.
+            room.values.reshape(-1, width)[spans.targets // width] = 0
+        starts = rows * self._band_width
+        for band, first in zip(self._bands, range(0, self._n_vars, self._band_width), strict=True):
+            stops = starts + min(self._band_width, self._n_vars - first)
+            if targets is None:
+                yield from band.steps(Spans(starts, stops, spans.targets + first), Copy(room.values), fetch)
+            elif len(wanted := np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)):
+                to = PickColumns(wanted, targets[first + wanted], room.values)
+                yield from band.steps(Spans(starts, stops, spans.targets), to, fetch)
+
+
+class General(Reader):
+    """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
+
+    def __init__(self, matrix: Matrix, columns: Columns) -> None:
+        self._matrix, self._columns = matrix, columns
+        row_values = columns.width if matrix.layout == "dense" else matrix.n_values / matrix.shape[0]
+        self.chunk_values = max(1, int(_GENERAL_CHUNK_ROWS * row_values))
+
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
+        yield ReadStep(functools.partial(self._read, rows, spans, room))
+
+    def _read(self, rows: Rows, spans: Spans, room: Room) -> None:
+        block, width, targets = self._matrix.take(rows), self._columns.width, self._columns.targets
+        if isinstance(block, np.ndarray):
+            moved = block if targets is None else move_columns(block, targets, width)
+            room.values.reshape(-1, width)[spans.targets // width] = moved
+            return
+        edges = block.indptr.astype(np.int64)
+        in_block = Spans(edges[:-1], edges[1:], spans.targets)
+        for_indices, for_values = self._columns.destinations(room)
+        send_from(block.indices, in_block, for_indices)
+        send_from(block.data.astype(room.values.dtype), in_block, for_values)
+
+
+def open_reader(node: Node, path: Path, columns: Columns) -> Reader:
+    """The fastest reader for a matrix of the file at `path`."""
+    matrix = Matrix(node)
+
+    def bands_of(array: Any) -> Bands | None:
+        return hdf5.bands(array, path) if isinstance(array, h5py.Dataset) else zarr.bands(array, path)
+
+    if matrix.layout == "dense" and (bands := bands_of(node)):
+        return Dense(bands, node.chunks or node.shape, matrix.shape[1], columns)
+    if matrix.layout == "csr" and (data := bands_of(node["data"])) and (indices := bands_of(node["indices"])):
+        return Sparse(data, indices, columns)
+    return General(matrix, columns)

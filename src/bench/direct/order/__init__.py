@@ -1,0 +1,1 @@
+"""Which rows go into which batch. Nothing here knows a file or a thread."""

@@ -1,0 +1,175 @@
+"""Which rows of a population go into which batch. It adds selections, weights and groups to a `BlockShuffle`.
+
+With weights, an epoch's draws are listed in the files' order, and the plan cuts that list into blocks. So reads stay
+in blocks, and a row that is drawn twice is mostly read once.
+
+With groups, the rows are dealt out to their groups in the plan's order of blocks. Each group's rows are cut into
+batches, and a batch takes its turn when one of its rows would have. So rows that lie together are read at about the
+same time, even if they go to different batches.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.cells.selection import Codes
+from bench.direct.order.block_shuffle import BlockShuffle, Fill, Numbers, Order
+from bench.direct.order.population import Population, RowNumbers, row_dtype, totals_by
+
+_PLACES_AT_ONCE = 2**18
+_OWN_STREAM = (0, 0, 1)  # After the seed and the epoch, this gives random numbers that a plan does not use.
+
+
+class _Batches(NamedTuple):
+    """Where each batch starts in a list of all groups' rows, one group after the other, and its length."""
+
+    starts: Numbers
+    sizes: Numbers
+
+
+class Sampler:
+    """`plan.n_obs` is the population's size."""
+
+    def __init__(self, plan: BlockShuffle, population: Population) -> None:
+        self.plan, self.population = plan, population
+        self._fixed_batches = None
+        if population.groups is not None and population.weights is None:
+            self._fixed_batches = _batches_of_groups(_count(population.groups), plan)
+
+    def __len__(self) -> int:
+        """The number of batches, which is the same on all ranks and in all epochs."""
+        if self._fixed_batches is None:
+            return len(self.plan)
+        return len(self._fixed_batches.sizes) // self.plan.world_size
+
+    def fills(self, epoch: int, rank: int, skip: int = 0) -> Iterator[Fill]:
+        """The buffers of a rank's epoch, without its first `skip` batches."""
+        if skip >= len(self):
+            return
+        population = self.population
+        rng = np.random.default_rng([self.plan.seed, epoch, *_OWN_STREAM])
+        if population.groups is not None:
+            yield from self._grouped_fills(population.groups, rng, rank, skip)
+            return
+        drawn = None
+        if population.weights is not None:
+            drawn = _draw(population.weights, np.zeros(population.size, np.int8), np.array([population.size]), rng)
+        for fill in self.plan.fills(epoch, rank, skip):
+            yield replace(fill, rows=population.row_numbers(fill.rows if drawn is None else drawn[fill.rows]))
+
+    def _grouped_fills(self, groups: Codes, rng: np.random.Generator, rank: int, skip: int) -> Iterator[Fill]:
+        plan, population = self.plan, self.population
+        drawn, batches = None, self._fixed_batches
+        if batches is None:
+            drawn, batches = self._draw_batches(groups, rng)
+        count = population.size if drawn is None else len(drawn)
+        order = Order((count,), plan.block_size, rng if plan.shuffle else None)
+
+        def members_at(places: Numbers) -> NDArray[np.integer]:
+            positions = order.rows_at(places)
+            return positions if drawn is None else drawn[positions]
+
+        group_at = np.empty(count, groups.dtype)
+        for start in range(0, count, _PLACES_AT_ONCE):
+            stop = min(start + _PLACES_AT_ONCE, count)
+            group_at[start:stop] = groups[members_at(np.arange(start, stop))]
+        places = _places_by_group(group_at)
+        leaders = batches.starts + (rng.integers(batches.sizes) if plan.shuffle else 0)
+        turns = np.argsort(places[leaders])[rank * len(self) : (rank + 1) * len(self)]
+
+        step = max(1, plan.buffer_size // plan.batch_size)
+        for first in range(skip, len(turns), step):
+            starts, sizes = (column[turns[first : first + step]] for column in batches)
+            own = np.concatenate([places[start : start + size] for start, size in zip(starts, sizes, strict=True)])
+            rows = population.row_numbers(members_at(own.astype(np.int64)))
+            yield Fill(rows, [0, *np.cumsum(sizes).tolist()], ends_batch=True)
+
+    def _draw_batches(self, groups: Codes, rng: np.random.Generator) -> tuple[RowNumbers, _Batches]:
+        """Draw a group for each of the plan's batches by its weight, and then enough of each group's members."""
+        weights = self.population.weights
+        assert weights is not None
+        sizes = np.concatenate([np.diff(self.plan.batch_edges(rank)) for rank in range(self.plan.world_size)])
+        totals = totals_by(groups, weights)
+        group_of_batch = rng.choice(len(totals), len(sizes), p=totals / totals.sum())
+        counts = np.bincount(group_of_batch, sizes, len(totals)).astype(np.int64)
+        sizes = sizes[np.argsort(group_of_batch, kind="stable")]
+        return _draw(weights, groups, counts, rng), _Batches(np.cumsum(sizes) - sizes, sizes)
+
+
+def _batches_of_groups(group_sizes: Numbers, plan: BlockShuffle) -> _Batches:
+    """Cut each group into batches. Without `drop_last`, the longest are halved until the ranks get equally many."""
+    counts = group_sizes // plan.batch_size if plan.drop_last else -(-group_sizes // plan.batch_size)
+    group_stops = np.cumsum(group_sizes)
+    number_in_group = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts = np.repeat(group_stops - group_sizes, counts) + plan.batch_size * number_in_group
+    sizes = np.minimum(plan.batch_size, np.repeat(group_stops, counts) - starts)
+    while len(sizes) % plan.world_size and not plan.drop_last:
+        longest = sizes.argmax()
+        half = sizes[longest] // 2
+        if not half:
+            raise ValueError(
+                f"{plan.world_size} ranks cannot have equally many batches of these groups. Pass drop_last=True."
+            )
+        sizes[longest] -= half
+        starts, sizes = np.append(starts, starts[longest] + sizes[longest]), np.append(sizes, half)
+    return _Batches(starts, sizes)
+
+
+def _count(codes: Codes) -> Numbers:
+    """How often each code comes. All at once, np.bincount would take 8 bytes for each."""
+    n_codes = int(codes.max()) + 1
+    pieces = (codes[start : start + _PLACES_AT_ONCE] for start in range(0, len(codes), _PLACES_AT_ONCE))
+    return sum((np.bincount(piece, minlength=n_codes) for piece in pieces), np.zeros(n_codes, np.int64))
+
+
+def _places_by_group(group_at: Codes) -> RowNumbers:
+    """A stable argsort, in a quarter of the memory that NumPy's takes."""
+    sizes = _count(group_at)
+    places = np.empty(len(group_at), row_dtype(len(group_at)))
+    _deal(group_at, np.cumsum(sizes) - sizes, places)
+    return places
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def _deal(group_at: Codes, next_free: Numbers, places: RowNumbers) -> None:
+    for place, group in enumerate(group_at):
+        places[next_free[group]] = place
+        next_free[group] += 1
+
+
+def _draw(weights: NDArray[np.float32], groups: Codes, counts: Numbers, rng: np.random.Generator) -> RowNumbers:
+    """Draw `counts` members of each group with replacement, and list them in ascending order."""
+    drawn = np.empty(counts.sum(), row_dtype(len(weights)))
+    _draw_in_order(weights, groups, totals_by(groups, weights), counts.copy(), rng, drawn)
+    return drawn
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def _draw_in_order(
+    weights: NDArray[np.float32],
+    groups: Codes,
+    totals: NDArray[np.float64],
+    left: Numbers,
+    rng: np.random.Generator,
+    drawn: RowNumbers,
+) -> None:
+    """Lay a group's weights end to end, and draw the members under random points on that line.
+
+    The points are made in ascending order, so that none is kept: the first of n leaves a share U ** (1 / n) of the
+    line beyond it, for a uniform U. `totals` were added up in this same order, so the line's last point is reached.
+    """
+    passed, beyond = np.zeros(len(totals)), np.ones(len(totals))
+    for group in range(len(totals)):
+        beyond[group] = np.exp(-rng.standard_exponential() / max(1, left[group]))
+    n_drawn = 0
+    for member, group in enumerate(groups):
+        passed[group] += weights[member]
+        while weights[member] and left[group] and totals[group] * (1 - beyond[group]) <= passed[group]:
+            drawn[n_drawn] = member
+            n_drawn += 1
+            left[group] -= 1
+            beyond[group] *= np.exp(-rng.standard_exponential() / max(1, left[group]))

@@ -1,0 +1,1 @@
+"""Bytes from the page cache, a disk or a bucket."""

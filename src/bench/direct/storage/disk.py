@@ -1,0 +1,99 @@
+"""The storage for files that will not stay in the page cache."""
+
+import errno
+import functools
+import os
+import weakref
+from collections import deque
+
+import numba
+import numpy as np
+
+from bench.direct.storage.base import Numbers, Raw, Staged
+
+_BLOCK_BYTES = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
+_STEPS_IN_SLAB = 8  # NumPy puts such an array in huge pages, which the kernel pins for a read far sooner.
+_MOST_OPEN_FILES = 64
+
+
+class Disk(Staged):
+    """Reads local files. With `direct_io` it bypasses the page cache, for as long as the file system allows that."""
+
+    in_flight = 32
+    most_gap = 2**14
+    alignment = _BLOCK_BYTES
+    most_reads = 64
+    step_bytes = 2**20
+
+    def __init__(self, direct_io: bool) -> None:
+        self.direct_io = direct_io and hasattr(os, "O_DIRECT")
+        self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
+        self._free: deque[Raw] = deque()
+
+    def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
+        memory = self._take(n_bytes)
+        direct_io = self.direct_io
+        try:
+            if len(reads):
+                self._open(file, direct_io).read_all(reads, memory)
+        except OSError as error:
+            if not direct_io or error.errno != errno.EINVAL:
+                raise
+            self.direct_io = False
+            self._open(file, False).read_all(reads, memory)
+        return memory
+
+    def _take(self, n_bytes: int) -> Raw:
+        if n_bytes > self.step_bytes:
+            return _aligned_memory(n_bytes + -n_bytes % _BLOCK_BYTES)
+        try:
+            return self._free.pop()
+        except IndexError:
+            taken, *others = _aligned_memory(_STEPS_IN_SLAB * self.step_bytes).reshape(_STEPS_IN_SLAB, -1)
+            self._free.extend(others)
+            return np.asarray(taken)
+
+    def _give_back(self, memory: Raw) -> None:
+        if len(memory) == self.step_bytes:
+            self._free.append(memory)
+
+
+class _OpenFile:
+    """A descriptor that stays open for as long as any thread refers to it."""
+
+    def __init__(self, name: str, direct_io: bool) -> None:
+        self._descriptor = os.open(name, os.O_RDONLY | (os.O_DIRECT if direct_io else 0))
+        weakref.finalize(self, os.close, self._descriptor)
+        if hasattr(os, "posix_fadvise"):  # Each read is exactly what is needed, so reading ahead would be waste.
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def read_all(self, reads: Numbers, memory: Raw) -> None:
+        """Make the reads in a compiled loop. If one fails or comes back short, go on in Python, which can say why."""
+        n_done = _read_until_short(self._descriptor, reads, memory)
+        for start, stop, place in reads[n_done:].tolist():
+            whole_blocks = memory.data[place : place + stop - start + (start - stop) % _BLOCK_BYTES]
+            done = 0
+            while start + done < stop:
+                count = os.preadv(self._descriptor, [whole_blocks[done:]], start + done)
+                done += count
+                if not count or os.fstat(self._descriptor).st_size < stop:
+                    raise EOFError(f"it ends before byte {stop}")
+
+
+_pread = numba.types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def _read_until_short(descriptor: int, reads: Numbers, memory: Raw) -> int:
+    """Make each read in whole blocks, without the GIL. Returns how many came back whole before one did not."""
+    for index in range(len(reads)):
+        start, stop, place = reads[index]
+        target = memory[place : place + stop - start + (start - stop) % _BLOCK_BYTES]
+        if _pread(descriptor, target.ctypes.data, len(target), start) < stop - start:
+            return index
+    return len(reads)
+
+
+def _aligned_memory(n_bytes: int) -> Raw:
+    memory = np.empty(n_bytes + _BLOCK_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _BLOCK_BYTES :][:n_bytes]
