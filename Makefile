@@ -14,7 +14,7 @@ comma := ,
 # Deep Lake calls home, so outside CI it is tested only if you have installed it.
 TESTED := cell-load,cellstream,hf,homeobox,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
-.PHONY: help run field check test thorough lint install constraints
+.PHONY: help run field check test lint install constraints
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -26,12 +26,9 @@ field: $(VENV)/.tested  ## Measure every loader, at its defaults and its best. I
 	$(BIN)/python benchmarks/field.py $(ARGS)
 
 check: lint  ## Lint, and run the quick tests
-	$(PYTEST) -n 2 -m "not slow and not thorough" $(ARGS)
+	$(PYTEST) -n 2 -m "not slow" $(ARGS)
 
-test: $(VENV)/.tested  ## Install the other loaders, and test them too. ARGS goes to pytest
-	$(PYTEST) -n 3 -m "not thorough" $(ARGS)
-
-thorough: $(VENV)/.tested  ## Run all tests, with the longest ones that `test` leaves out
+test: $(VENV)/.tested  ## Install the other loaders, and run every test. ARGS goes to pytest
 	$(PYTEST) -n 3 $(ARGS)
 
 lint: $(VENV)/.tested  ## Run ruff, mypy and import-linter

@@ -63,7 +63,7 @@ def _isolated(tmp_path_factory):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Or commands inherit a shell's `&`, and ignore it.
     with suppress(ImportError):  # Some peers import it, and it would close pytest's stderr when logging is set up anew.
         importlib.import_module("absl.logging").get_absl_handler().python_handler.stream = sys.__stderr__
-    SERVER.start(["annbatch", "scdataset", "bench.loaders.numbered_collection", "bench.direct.loader"])
+    SERVER.start(["annbatch", "scdataset", "bench.loaders.numbered_collection", "bench.direct.host"])
 
 
 @pytest.fixture(scope="module", autouse=True)

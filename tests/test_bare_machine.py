@@ -48,7 +48,6 @@ def test_a_campaign_finishes_and_another_machine_logs_it_to_its_own_store(bare, 
     ("host", "job", "expected"),
     [(None, None, "first/mlflow.db"), ("node7", "12", "first/mlflow.db"), ("another", None, "mlflow.db")],
 )
-@pytest.mark.thorough
 def test_a_database_that_is_gone_is_made_anew_only_on_the_machine_that_had_it(bench, monkeypatch, host, job, expected):
     need_module("mlflow")
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
@@ -72,7 +71,6 @@ def test_the_gpu_tests_can_be_collected(monkeypatch):
     assert "test_every_loader_feeds_the_gpu" in done.stdout
 
 
-@pytest.mark.thorough
 def test_what_needs_a_missing_package_names_it(bare):
     write("a.h5ad", counts(), compression=need_module("hdf5plugin").FILTERS["zstd"])
     assert bare(*QUICK[1:], "dataset=files", "dataset.path=a.h5ad").refused("a.h5ad", "pip install hdf5plugin")

@@ -74,7 +74,6 @@ def test_every_loader_has_a_plain_loop(script):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_an_adapter_and_its_plain_loop_take_turns_and_each_gets_a_rate():
     command = [sys.executable, ROOT / "benchmarks/adapters.py", "1", "anndata_backed", "dataset=tiny"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -82,7 +81,6 @@ def test_an_adapter_and_its_plain_loop_take_turns_and_each_gets_a_rate():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_it_measures_a_users_choice_and_resumes(script):
     need_module("kaleido")
     command = ["dataset=tiny", "dataset.default_seconds=0.2", "loader=direct", "genes=50", "--rounds", "1"]

@@ -4,18 +4,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bench.cells.batch import Batch
-from bench.contracts import Footprint, Request, Stored, Unsupported
+from bench.cells.errors import InputError
 from bench.watch import watch
 
 if TYPE_CHECKING:
+    from bench.contracts import Footprint, Request, Stored, Unsupported
     from bench.loaders.base import Loader
     from bench.results.table import load_results
     from bench.stores.base import Store
 
-__all__ = ["Batch", "Footprint", "Loader", "Request", "Store", "Stored", "Unsupported", "load_results", "watch"]
+__all__ = [
+    "Batch",
+    "Footprint",
+    "InputError",
+    "Loader",
+    "Request",
+    "Store",
+    "Stored",
+    "Unsupported",
+    "load_results",
+    "watch",
+]
 
-# Two of these need pandas, which neither `bench --help` nor a loader's `import bench` should wait for.
-_IMPORTED_ON_USE = {"Loader": "bench.loaders.base", "Store": "bench.stores.base", "load_results": "bench.results.table"}
+# These belong to the harness, which a training script should not have to load.
+_IMPORTED_ON_USE = {
+    **dict.fromkeys(["Footprint", "Request", "Stored", "Unsupported"], "bench.contracts"),
+    "Loader": "bench.loaders.base",
+    "Store": "bench.stores.base",
+    "load_results": "bench.results.table",
+}
 
 
 def __getattr__(name: str) -> Any:

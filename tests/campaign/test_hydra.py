@@ -197,7 +197,6 @@ def test_chdir_moves_the_trial_and_leaves_relative_paths_their_meaning(bench):
     bench(*data, "workload=write", "store=zarr").all_ok(1)
 
 
-@pytest.mark.thorough
 def test_env_set_reaches_what_libraries_read_on_import(launch):
     loader = peeking("peek_env", "os.environ['WHO'], __import__('early').WHO", preload=("early",))
     Path("mine/early.py").write_text("import os\nWHO = os.environ.get('WHO')")
@@ -207,7 +206,6 @@ def test_env_set_reaches_what_libraries_read_on_import(launch):
     assert "sees case1 case1" in Path("out/1/case.log").read_text()
 
 
-@pytest.mark.thorough
 def test_the_joblib_launcher_runs_one_case_at_a_time(launch):
     need_module("hydra_plugins.hydra_joblib_launcher")
     command = ["--config-dir", CONF, *CHEAP, "seed=0,1", "-m", "hydra/launcher=joblib", RECORDED]
@@ -217,7 +215,6 @@ def test_the_joblib_launcher_runs_one_case_at_a_time(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_submitit_local_runs_one_case_at_a_time_with_the_gpus_in_sight(bench, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     loader = peeking("peek_gpus", "os.environ['CUDA_VISIBLE_DEVICES']")

@@ -96,7 +96,6 @@ def test_the_lock_works_where_it_needs_a_writable_descriptor(monkeypatch):
     assert Path("loaderbench.lock").stat().st_mode & 0o666 == 0o666
 
 
-@pytest.mark.thorough
 def test_too_few_descriptors_are_named_with_the_cure(launch):
     Path("many").mkdir()
     content = write(Path("one.h5ad"), sp.csr_matrix(counts())).read_bytes()
@@ -109,7 +108,6 @@ def test_too_few_descriptors_are_named_with_the_cure(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_limit_on_a_files_size_ends_any_h5ad_conversion_with_its_cure():
     """HDF5 crashes at exit if it could not write a small array, so each limit gets a process."""
     done = subprocess.run(
@@ -126,7 +124,6 @@ def small_disk():
     return lambda size: ["unshare", "-m", "sh", "-c", f'mount -t tmpfs -o size={size} small disk && exec "$@"', "sh"]
 
 
-@pytest.mark.thorough
 def test_a_full_disk_for_the_results_is_named_before_and_during_a_campaign(launch, small_disk):
     command = [*QUICK, "--config-dir", CONF, "loader=faulty", "loader.fault=fill_the_disk", "hydra.sweep.dir=disk/out"]
     assert launch(*command, prefix=small_disk("1m")).finish().refused("The results need about", "hydra.sweep.dir")

@@ -141,7 +141,6 @@ def test_ctrl_c_keeps_what_was_measured_and_a_second_attempt_replaces_the_first_
     assert [run.data.tags["status"] for run in runs_of(outcome.results[0]["campaign"])] == ["ok", "ok"]
 
 
-@pytest.mark.thorough
 def test_four_processes_convert_once_measure_alone_and_log_four_runs(launch):
     uri = f"sqlite:///{Path.cwd()}/new.db"
     launchers = [

@@ -60,7 +60,6 @@ def test_loaders_give_what_anndata_reads(name, label, layer, cache):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.thorough
 def test_the_command_is_ok_and_leaves_the_file_unchanged(bench, name):
     before = hashlib.sha256((FOLDER / name).read_bytes()).digest(), sorted(FOLDER.iterdir())
     files = ["dataset=files", f"dataset.path={FOLDER / name}", f"dataset.label={FILES[name]}"]

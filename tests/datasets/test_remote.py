@@ -18,7 +18,6 @@ from support.formats import KINDS, in_order, random_case, write_as
 from support.proxy import proxy_to
 from support.s3 import KEY, READER, SECRET, running_s3
 
-USUAL = ("chunked", "gzip", "sharded blosc", "v2 bz2")
 BRIEF = ["repeats=1", "n_samples=-1", "workload.warmup_seconds=0", "batch_size=64"]
 
 
@@ -49,7 +48,6 @@ def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_whi
     assert list(Path("data").glob("download-*/*.h5ad"))
 
 
-@pytest.mark.thorough
 def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
     need_deeplake()
     loaders = "loader=direct,annbatch,scdataset,mapped_collection,tiledb_ml,deeplake,homeobox"
@@ -100,9 +98,7 @@ def upload(s3, path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:These files are read in chunks")
-@pytest.mark.parametrize(
-    "kind", [kind if kind in USUAL else pytest.param(kind, marks=pytest.mark.thorough) for kind in KINDS]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_route_of_direct_equals_anndata_in_a_bucket(s3, proxy, kind):
     paths, expected, arguments = random_case(".", kind, seed=0)
     loader = DirectLoader([upload(s3, path) for path in paths], **arguments)
@@ -162,7 +158,6 @@ def test_without_any_credentials_a_public_bucket_is_read_as_lamin_would(s3, laun
     assert (outcome.status, "a.h5ad as zarr_shuffled" in outcome.out) == (0, True), outcome.err
 
 
-@pytest.mark.thorough
 def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):
     """The last test here, since it stops the server."""
     command = [

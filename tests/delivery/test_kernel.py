@@ -136,7 +136,6 @@ def test_without_triton_torch_densifies_and_that_is_said(monkeypatch):
     assert (finish.apply(repeated).tolist(), finish.densifier) == ([[0, 258]], "torch")
 
 
-@pytest.mark.thorough
 def test_after_tensorflow_triton_is_left_alone_since_importing_it_would_abort():
     need(importlib.util.find_spec("tensorflow"), "TensorFlow")
     code = "import tensorflow, torch; from bench.delivery.finish import Finish; Finish(torch.device('cuda:0'), 'dense')"

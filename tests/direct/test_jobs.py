@@ -14,7 +14,7 @@ from scipy.stats import chisquare
 
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
-from bench.direct.fill import threads as filling
+from bench.direct.fill import threads as fill_threads
 from support import SEEDS, counts, write
 from support.formats import KINDS
 from support.jobs import random_job
@@ -38,7 +38,7 @@ def atlas():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_job_on_any_route_equals_the_same_in_memory(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(filling, "_LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr(fill_threads, "_LEAST_VALUES_IN_TASK", 1)
     for seed in range(SEEDS):
         (tmp_path / str(seed)).mkdir()
         paths, arguments, expected = random_job(tmp_path / str(seed), kind, seed)

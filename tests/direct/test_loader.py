@@ -20,7 +20,7 @@ import torch
 
 from bench import Batch
 from bench.direct import DirectLoader
-from bench.direct.fill import threads as filling
+from bench.direct.fill import threads as fill_threads
 from support import QUICK, ROOT, counts, write
 
 X = counts(600, 30)
@@ -49,7 +49,7 @@ def test_batches_are_csr_with_labels_over_all_files(files):
 
 
 def test_the_seed_and_the_epoch_alone_decide_the_batches(files, monkeypatch):
-    monkeypatch.setattr(filling, "_LEAST_VALUES_IN_TASK", 1)
+    monkeypatch.setattr(fill_threads, "_LEAST_VALUES_IN_TASK", 1)
     make = lambda **own: DirectLoader(files, 32, block_size=8, buffer_size=128, **own)  # noqa: E731
     one, many = make(threads=1), make(threads=7)
     first = list(one)

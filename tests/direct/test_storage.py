@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse as sp
 from fsspec.implementations.memory import MemoryFileSystem
 
-from bench import allocation, host
+from bench import allocation
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.storage import bucket, disk
@@ -40,7 +40,7 @@ def test_files_that_would_not_stay_in_memory_are_read_past_the_cache(compression
     need_disk()
     path = write(Path("a.h5ad"), sp.csr_matrix(X), compression=compression)
     cached = DirectLoader(path)
-    monkeypatch.setattr(host, "limits", lambda: allocation.Limits(2, 10**6))
+    monkeypatch.setattr(allocation, "limits", lambda: allocation.Limits(2, 10**6))
     past = DirectLoader(path)
     assert (cached.direct_io, past.direct_io) == (False, True)
     assert [batch.rows.tolist() for batch in cached] == [batch.rows.tolist() for batch in past]

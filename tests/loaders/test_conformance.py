@@ -63,7 +63,6 @@ def test_it_keeps_order_and_drops_the_last_batch_or_says_that_it_cannot(name, ca
         "loader=deeplake loader.framework=tensorflow",
     ],
 )
-@pytest.mark.thorough
 def test_its_other_routes_pass_the_audit(bench, settings):
     if "deeplake" in settings:
         need_deeplake()

@@ -83,7 +83,6 @@ def test_each_script_runs_on_local_files(name, layout, stored_as):
     assert_rows_of_x(last_batch(script_of(loader, stored_as(loader.formats[0], layout))))
 
 
-@pytest.mark.thorough
 def test_each_streaming_loaders_script_reads_a_bucket(stored_as, tmp_path):
     """All in one new process, since libraries keep their first connection."""
     loaders = {name: loader_named(name) for name in LOADERS if loader_named(name).streams}
@@ -117,7 +116,6 @@ def test_each_script_names_the_device(name):
     assert "cpu" not in constants
 
 
-@pytest.mark.thorough
 def test_annbatchs_script_is_the_measured_code_and_runs_spawned_workers_without_this_project(stored_as):
     loader = loader_named("annbatch", chunk_size=16, use_torch_loader=True, num_workers=1)
     script = script_of(loader, stored_as("zarr_shuffled"))

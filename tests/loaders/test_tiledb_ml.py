@@ -13,7 +13,6 @@ tiledb = need_module("tiledb")
 ARRAY = ["loader=tiledb_ml", *QUICK, "dataset=array", "dataset.shape=[300,10,6]", "batch_size=64"]
 
 
-@pytest.mark.thorough
 def test_both_frameworks_and_every_kind_of_batch(bench):
     outcome = bench(
         *QUICK,

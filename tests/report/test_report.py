@@ -123,7 +123,6 @@ def test_the_pareto_front_holds_the_cases_that_none_beats_in_both():
     assert [result.rates[0] for result in pareto_front(cases, "peak_memory_mb")] == [9, 7, 5]
 
 
-@pytest.mark.thorough
 def test_figures_export_as_files(launch):
     need_isolation()
     saved("out", [made_up([1, 2]), made_up([3, 4], loader="other")])

@@ -69,7 +69,6 @@ def test_a_node_without_a_working_gpu_fails_clearly(submit, cluster):
     assert "A GPU was asked for" in result["reason"]
 
 
-@pytest.mark.thorough
 def test_every_death_is_a_row_with_its_cause(submit, cluster):
     command = ["--config-dir", CONF, "loader=faulty", "loader.fault=raise,segfault,hang,null,wait,unlabelled", "-m"]
     launcher = submit(*SLURM, *command, "hardware.max_jobs=2", "timeout_seconds=8", mlflow=True)
@@ -84,7 +83,6 @@ def test_every_death_is_a_row_with_its_cause(submit, cluster):
     assert len(runs_of(outcome.results[0]["campaign"])) == 6
 
 
-@pytest.mark.thorough
 def test_resume_adopts_the_jobs_of_a_killed_launcher_which_no_edit_can_change(submit):
     shutil.copytree(CONF, "mine")
     command = [*SLURM, "--config-dir", "mine", "loader=faulty", "loader.fault=wait,null", "-m"]

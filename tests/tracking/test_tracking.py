@@ -15,7 +15,6 @@ pytestmark = pytest.mark.slow
 mlflow = need_module("mlflow")
 
 
-@pytest.mark.thorough
 def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(bench, launch, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     results = bench("loader=annbatch", "loader.chunk_size=64,256", "-m", *QUICK).all_ok(2)
@@ -44,7 +43,6 @@ def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(benc
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 
 
-@pytest.mark.thorough
 def test_ctrl_c_stops_the_ui_and_its_server(bench, launch):
     bench(*QUICK).all_ok(1)
     ui = launch("ui", "--port", free_port(), mlflow=True)
@@ -55,7 +53,6 @@ def test_ctrl_c_stops_the_ui_and_its_server(bench, launch):
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
 
 
-@pytest.mark.thorough
 def test_a_server_that_dies_in_mid_sweep_costs_a_warning_and_sync_logs_each_run_once(launch, bench, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")

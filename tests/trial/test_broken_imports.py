@@ -40,7 +40,6 @@ def test_a_loader_that_the_trial_cannot_import_gives_its_error_and_a_log(bench):
     ("code", "cause"),
     [("raise OSError('libcudnn.so.9 is missing')", "OSError: libcudnn.so.9"), ("import os; os.abort()", "Aborted")],
 )
-@pytest.mark.thorough
 def test_a_broken_torch_gives_its_error_and_a_log(launch, code, cause):
     Path("site").mkdir()
     Path("site/torch.py").write_text(code)
@@ -51,7 +50,6 @@ def test_a_broken_torch_gives_its_error_and_a_log(launch, code, cause):
     assert "torch.py" in Path("out/case.log").read_text()
 
 
-@pytest.mark.thorough
 def test_a_library_that_crashes_on_import_fails_only_its_own_case(launch):
     write_loader("preloads", PRELOADS_A_CRASH)
     Path("mine/crashes.py").write_text("import ctypes\nctypes.string_at(0)")

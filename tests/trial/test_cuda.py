@@ -101,7 +101,6 @@ sys.exit(child.exitcode)
 """
 
 
-@pytest.mark.thorough
 def test_cuda_stays_uninitialised_in_the_fork_server():
     """It would not survive the fork, so every trial on a GPU would fail."""
     need(shutil.which("cc") and torch.backends.cuda.is_built(), "a C compiler, and a torch that is built for CUDA")

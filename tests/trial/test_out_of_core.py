@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse as sp
 import zarr
 
-from bench import Unsupported, allocation, host
+from bench import Unsupported, allocation
 from bench.metrics import warnings
 from bench.trial import evictor, unmapping
 from support import QUICK, counts, need_disk, own_warnings, write
@@ -107,7 +107,7 @@ def test_a_sample_is_measured_as_its_atlas_would_be_and_tune_prints_the_atlass_s
     write("0.h5ad", sp.csr_matrix(counts(20_000, 185)))
     with Path("1.h5ad").open("wb") as never_opened:
         never_opened.truncate(5000 * Path("0.h5ad").stat().st_size)  # A hole, which takes no room.
-    monkeypatch.setattr(host, "limits", lambda: allocation.Limits(2, 8 * 10**9))
+    monkeypatch.setattr(allocation, "limits", lambda: allocation.Limits(2, 8 * 10**9))
     command = ["dataset=files", "dataset.path=*.h5ad", "dataset.n_files=1", "loader=direct", "n_samples=40000"]
     command += ["repeats=1", "workload.warmup_seconds=0"]
     outcome = bench(*command)

@@ -52,7 +52,6 @@ def test_a_store_that_does_not_read_back_is_invalid(cache):
         list(epochs(0))
 
 
-@pytest.mark.thorough
 def test_images_are_compressed_read_and_iterated(bench):
     need_deeplake()
     images = ["dataset=images", "dataset.n_obs=120", "dataset.size=32", *BRIEF]

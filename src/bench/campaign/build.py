@@ -120,6 +120,8 @@ def _built(section: str, pickled_node: bytes, target: object) -> Any:
     try:
         # A partial, because Hydra would turn the checked tuples into lists, and wrap a constructor's own message.
         instance = instantiate({"_target_": node["_target_"], "_partial_": True})(**arguments)
+    except InputError:
+        raise
     except (HydraException, TypeError, ValueError, Unsupported) as error:
         raise InputError(f"Cannot build the {section} {node['_target_']}: {one_line(error)}") from None
     base = TARGETED[section]

@@ -1,15 +1,15 @@
-"""Single columns of `obs` and `var`, in every encoding that anndata has used."""
+"""Whole columns of one file's `obs` and `var`, as labels or as numbers."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import anndata
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from bench.cells.groups import Node, is_array, text_attr
+from bench.cells.stored_column import find_column
 
 
 def label_text(value: object) -> str | None:
@@ -31,12 +31,10 @@ def column_names(frame: Node) -> list[str]:
     return [str(label_text(name)) for name in frame.attrs.get("column-order", [])]
 
 
-def read_index(frame: Node) -> list[str]:
-    """The index of `obs` or `var`, as text."""
-    if is_array(frame):
-        values = frame[...][frame.dtype.names[0]]
-    else:
-        values = _values(frame[text_attr(frame, "_index") or "_index"])
+def read_index(root: Node, key: str) -> list[str]:
+    """The index of the data frame at `key`, as text."""
+    column = find_column(root, key, None)
+    values = column.values[...] if column.categories is None else column.read_categories()[column.values[...]]
     # Bytes are the usual case, and a file has tens of thousands of genes.
     return [value.decode() if type(value) is bytes else str(label_text(value)) for value in values]
 
@@ -61,38 +59,25 @@ def is_plain_column(obs: Node, name: str) -> bool:
 
 def read_labels(root: Node, name: str) -> pd.Categorical:
     """A column of `obs` of any type, as a categorical of text."""
-    obs = root["obs"]
-    # Old versions of anndata keep a categorical's codes in the column, and its categories under another key.
-    if is_array(obs):
-        values = obs[...][name]
-        categories_key = f"uns/{name}_categories"
-    else:
-        values = _values(obs[name])
-        categories_key = f"obs/__categories/{name}"
-    if categories_key in root:
-        codes, categories = values, np.atleast_1d(root[categories_key][...])
-    elif isinstance(values, pd.Categorical):
-        codes, categories = values.codes, values.categories
-    else:
-        codes, categories = pd.factorize(values, sort=True)
+    column = find_column(root, "obs", name)
+    values = column.values[...]
+    if column.categories is not None:
+        return as_labels(values, list(column.read_categories()))
+    present = slice(None) if column.mask is None else ~column.mask[...].astype(bool)
+    codes = np.full(len(values), -1)
+    codes[present], categories = pd.factorize(values[present], sort=True)
     return as_labels(codes, categories)
 
 
 def read_numbers(root: Node, name: str) -> NDArray[Any] | None:
     """A column of `obs` as it is stored, or None if it holds categories or text. Missing numbers make it float."""
-    obs = root["obs"]
-    if f"uns/{name}_categories" in root if is_array(obs) else f"obs/__categories/{name}" in root:
+    column = find_column(root, "obs", name)
+    if column.categories is not None or column.values.dtype.kind not in "biuf":
         return None
-    if is_array(obs):
-        values = obs[...][name]
-    elif is_array(obs[name]):
-        values = obs[name][...] if obs[name].dtype.kind in "biuf" else None
-    elif text_attr(obs[name], "encoding-type") in ("nullable-integer", "nullable-boolean"):
-        values, missing = obs[name]["values"][...], obs[name]["mask"][...]
-        values = np.where(missing, np.nan, values) if missing.any() else values
-    else:
-        values = None
-    return values if values is not None and values.dtype.kind in "biuf" else None
+    values: NDArray[Any] = column.values[...]
+    if column.mask is not None and (missing := column.mask[...]).any():
+        return np.where(missing, np.nan, values)
+    return values
 
 
 def as_labels(codes: NDArray[np.integer], categories: Sequence[object]) -> pd.Categorical:
@@ -109,7 +94,3 @@ def read_codes(root: Node, name: str, categories: Sequence[str]) -> NDArray[np.i
 
 def _unique_texts(values: Sequence[object]) -> pd.Index:
     return pd.Index([text for text in dict.fromkeys(map(label_text, values)) if text is not None], dtype=object)
-
-
-def _values(node: Node) -> Node:
-    return node[...] if is_array(node) else anndata.io.read_elem(node)

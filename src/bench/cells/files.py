@@ -53,4 +53,4 @@ def check_same_order(saved: Sequence[str] | None, source: AnnDataSource) -> None
     """Raise if `saved` are the digests of the same files in another order. Files may be renamed or converted."""
     in_order, in_any_order = file_digests(source)
     if saved and saved[1] == in_any_order and saved[0] != in_order:
-        raise ValueError("The state was saved with the same files in another order. List them as they were then.")
+        raise InputError("The state was saved with the same files in another order. List them as they were then.")

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import anndata
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from bench.cells.columns import column_names, label_text
-from bench.cells.groups import Node, is_array, open_group, text_attr
+from bench.cells.groups import open_group
 from bench.cells.matrix import Rows, by_part, read_rows
+from bench.cells.stored_column import StoredColumn, find_column, index_name
 
 TEXT = np.dtype(object)
 
@@ -34,15 +34,6 @@ class Values(NamedTuple):
     missing: NDArray[np.bool_]
 
 
-class _Stored(NamedTuple):
-    """A column's arrays in one file."""
-
-    values: Node
-    mask: Node | None = None
-    categories: Node | None = None
-    ordered: bool = False
-
-
 class Frame:
     """The data frame at `key` in each of these files, whose first `lengths` rows follow each other.
 
@@ -56,7 +47,7 @@ class Frame:
         names = dict.fromkeys(name for kinds in self._own_kinds for name in kinds)
         self.kinds = {name: _common([kinds.get(name) for kinds in self._own_kinds]) for name in names}
         self.kinds[None] = Kind(TEXT)
-        self.index_name = text_attr(open_group(paths[0])[key], "_index") or "_index"
+        self.index_name = index_name(open_group(paths[0])[key])
 
     def take(self, rows: Rows) -> dict[str | None, Values]:
         """The given rows of every column. They are sorted and distinct."""
@@ -76,28 +67,12 @@ class Frame:
         columns = {name: _as_array(self.kinds[name], values) for name, values in taken.items() if name is not None}
         return pd.DataFrame(columns, index=taken[None].values)
 
-    def _open(self, path: Path) -> Iterator[tuple[str | None, _Stored]]:
-        """Each column of one file, in any encoding that anndata has used, with the index first."""
+    def _open(self, path: Path) -> Iterator[tuple[str | None, StoredColumn]]:
+        """Each column of one file, with the index first."""
         root = open_group(path)
         frame = root[self._key]
-        if is_array(frame):  # Before anndata 0.7: one compound array, whose first field is the index.
-            table = frame[...]
-            yield None, _Stored(table[table.dtype.names[0]])
-            for name in column_names(frame):
-                yield name, _Stored(table[name], categories=root.get(f"uns/{name}_categories"))
-            return
-        index_name = text_attr(frame, "_index") or "_index"
-        for key in (None, *(name for name in column_names(frame) if name != index_name)):
-            node = frame[index_name if key is None else key]
-            if not is_array(node) and "codes" in node:
-                yield key, _Stored(node["codes"], None, node["categories"], bool(node.attrs.get("ordered")))
-            elif not is_array(node):
-                yield key, _Stored(node["values"], node["mask"])
-            elif "categories" in node.attrs:  # Before anndata 0.8.
-                categories = frame[f"__categories/{key}"]
-                yield key, _Stored(node, None, categories, bool(categories.attrs.get("ordered")))
-            else:
-                yield key, _Stored(node)
+        for name in (None, *(name for name in column_names(frame) if name != index_name(frame))):
+            yield name, find_column(root, self._key, name)
 
 
 def _as_array(kind: Kind, column: Values) -> Any:
@@ -110,13 +85,12 @@ def _as_array(kind: Kind, column: Values) -> Any:
     return array
 
 
-def _kind_of(column: _Stored) -> Kind:
+def _kind_of(column: StoredColumn) -> Kind:
     dtype = np.dtype(column.values.dtype)
     if column.categories is None:
         is_number = dtype.kind in "biufc"
         return Kind(dtype.newbyteorder("=") if is_number else TEXT, nullable=column.mask is not None)
-    node = column.categories
-    categories = np.atleast_1d(node[...] if is_array(node) else anndata.io.read_elem(node))
+    categories = column.read_categories()
     return Kind(dtype, pd.Index(categories if categories.dtype.kind in "biuf" else _texts(categories)), column.ordered)
 
 
@@ -146,7 +120,7 @@ def _stand_in(kind: Kind) -> Any:
     return {"O": "", "f": np.nan, "c": np.nan}.get(kind.dtype.kind, 0)
 
 
-def _read(column: _Stored, rows: Rows, own: Kind, common: Kind) -> Values:
+def _read(column: StoredColumn, rows: Rows, own: Kind, common: Kind) -> Values:
     """These rows of a column whose type in its file is `own`, converted to the type `common`."""
     values = read_rows(column.values, rows)
     missing = np.zeros(len(rows), bool) if column.mask is None else read_rows(column.mask, rows).astype(bool)

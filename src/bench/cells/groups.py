@@ -22,8 +22,6 @@ COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version":
 SHUFFLED_ATTR = "loaderbench-shuffled"
 ROW_COLUMN = "source_row"  # The column of obs in which a shuffled store keeps each row's number in its source.
 
-# The Rust pipeline is several times faster on local disks, and hands back to Python what it cannot read.
-zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
 PYTHON_PIPELINE = {"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}
 
 
@@ -57,8 +55,10 @@ def open_group(path: Path) -> Node:
 
 def _open_remote(url: Path) -> Node:
     path: Any = locate(str(url))  # Anew, since a file system's connections do not survive a fork.
+    if is_folder(path) and is_web(path):
+        return zarr.open_group(_WebStore.from_url(str(path), read_only=True), mode="r")
     if is_folder(path):
-        return zarr.open_group(_WebStore.from_url(str(path), read_only=True) if is_web(path) else str(path), mode="r")
+        return zarr.open_group(str(path), mode="r", storage_options=dict(path.storage_options) or None)
     if path.suffix == ".zip":
         raise InputError(f"{path} is zipped, and cannot be read where it lies. Download it, and give its path.")
     if is_web(path):
@@ -84,8 +84,8 @@ def trips_zarrs(array: Node) -> bool:
 
 
 def readable(array: Node) -> Node:
-    """The array, opened anew with zarr's own pipeline if it needs that."""
-    if not trips_zarrs(array):
+    """The array, opened anew with zarr's own pipeline if the process uses zarrs and the array would trip it."""
+    if not trips_zarrs(array) or not zarr.config.get("codec_pipeline.path").startswith("zarrs."):
         return array
     with zarr.config.set(PYTHON_PIPELINE):
         return zarr.open_array(array.store, path=array.path, mode="r")

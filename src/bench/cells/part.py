@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from bench.cells import columns as frames
+from bench.cells.columns import column_names, count_categories, is_plain_column, read_index
 from bench.cells.errors import InputError, cure_for, one_line, suggest
 from bench.cells.filters import check_filters
 from bench.cells.groups import SHUFFLED_ATTR, Node, is_array, open_group, text_attr
@@ -96,10 +96,10 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
         key, var = _find_matrix(root, path, layer, section)
         matrix, obs = Matrix(root[key]), root["obs"]
         matrix.check()
-        genes = tuple(frames.read_index(root[var]))
+        genes = tuple(read_index(root, var))
         if len(genes) != matrix.shape[1]:
             raise ValueError(f"{key} has {matrix.shape[1]} columns and {var} has {len(genes)} genes")
-        columns = frames.column_names(obs)
+        columns = column_names(obs)
         if label is not None and label not in columns:
             hint = suggest(label, columns)
             if not hint.startswith("Did"):
@@ -113,7 +113,7 @@ def inspect(path: Path, layer: str | None, label: str | None, section: str = "da
             and matrix.dtype == matrix.stored_dtype
             and "h5sparse_format" not in root[key].attrs
             and not is_array(obs)
-            and (label is None or frames.is_plain_column(obs, label))
+            and (label is None or is_plain_column(obs, label))
         )
         file_format = "zarr" if is_folder(path) else "h5ad"
         return Part(
@@ -139,7 +139,7 @@ def check_offsets(part: Part) -> None:
 
 
 def _is_small_categorical(obs: Node, name: str) -> bool:
-    count = frames.count_categories(obs, name)
+    count = count_categories(obs, name)
     return count is not None and 0 < count <= _MOST_CATEGORIES
 
 

@@ -44,14 +44,20 @@ def locate(text: str) -> Path:
         return Path(text.removeprefix("file://")).expanduser()
     if USERINFO.search(text):
         raise InputError(f"{text} has credentials in it, which libraries would print. Put them in the environment.")
-    from fsspec.config import conf
     from upath import UPath
 
-    conf["s3"] = _S3 | conf.get("s3", {})  # There, so that it also holds for the libraries that open URLs themselves.
     with reaching(text):
-        if text.startswith(("s3://", "s3a://")) and not conf["s3"].keys() & {"anon", "key", "profile"}:
-            conf["s3"]["anon"] = not _has_aws_credentials()
-        return cast("Path", UPath(text))
+        return cast("Path", UPath(text, **s3_options() if text.startswith(("s3://", "s3a://")) else {}))
+
+
+def s3_options() -> dict[str, Any]:
+    """The arguments for s3fs, with those that the user has given fsspec on top."""
+    from fsspec.config import conf
+
+    options: dict[str, Any] = _S3 | conf.get("s3", {})
+    if not options.keys() & {"anon", "key", "profile"}:
+        options["anon"] = not _has_aws_credentials()
+    return options
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from bench.cells.errors import InputError
+
 if TYPE_CHECKING:
     from bench.direct.loader import DirectLoader
 
-__all__ = ["DirectLoader"]
+__all__ = ["DirectLoader", "InputError"]
 
 
 def __getattr__(name: str) -> Any:

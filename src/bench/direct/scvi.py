@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from bench.cells.batch import Batch
+from bench.cells.errors import InputError
 from bench.direct.loader import DirectLoader, Transform
 
 
@@ -22,15 +23,15 @@ class ScviDataModule(LightningDataModule):
         super().__init__()
         path = None if batch_key is None else f"obs/{batch_key}"
         if path and path not in train.extra_categories:
-            raise ValueError(f'batch_key="{batch_key}" must be a column of categories, and in extras=["{path}"].')
+            raise InputError(f'batch_key="{batch_key}" must be a column of categories, and in extras=["{path}"].')
         for loader in (train, validation):
-            if path and loader is not None and (loader._selection.obs_at(loader.rows)[path] < 0).any():
-                raise ValueError(f"Some cells have no {batch_key}, which scVI needs. Leave them out with rows=.")
+            if path and loader is not None and (loader.host.selection.obs_at(loader.rows)[path] < 0).any():
+                raise InputError(f"Some cells have no {batch_key}, which scVI needs. Leave them out with rows=.")
         if validation is not None and not (
             validation.var_names.equals(train.var_names)
             and validation.extra_categories.get(path or "") == train.extra_categories.get(path or "")
         ):
-            raise ValueError("The loaders differ in their genes or categories. Make both with one `split`.")
+            raise InputError("The loaders differ in their genes or categories. Make both with one `split`.")
         self._train = _for_scvi(train, path)
         self._validation = None if validation is None else _for_scvi(validation, path)
         self.n_vars = train.shape[1]

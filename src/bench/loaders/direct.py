@@ -31,7 +31,7 @@ class Direct(Loader):
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
     streams: ClassVar[bool] = True
     joins: ClassVar[bool] = True
-    preload: ClassVar[tuple[str, ...]] = ("bench.direct.loader",)
+    preload: ClassVar[tuple[str, ...]] = ("bench.direct.host",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         if request.batch_size == 1 and stored.shape[0] % request.world_size and not request.drop_last:
@@ -56,30 +56,39 @@ class Direct(Loader):
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from bench.direct.loader import DirectLoader, epochs_on_host, size_for_atlas
+        from bench.cells.files import open_source
+        from bench.direct.host import Atlas, HostLoader
 
-        job, selection = request.job, request.selection
+        selection = request.selection
         # A converted store has only some columns of obs, so there these extras are looked up by row.
-        arguments = self._arguments(request) | _job_arguments(stored, job if stored.in_place else _without_obs(job))
+        job = request.job if stored.in_place else _without_obs(request.job)
         if job.genes is not None:
-            arguments["genes"] = selection.genes
-        loader = DirectLoader(stored.paths, **arguments, rank=request.rank, world_size=request.world_size)
-        size_for_atlas(loader, _atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED)
-        pinned_for = request.device if request.pin_memory else None
-        on_host = epochs_on_host(loader, narrow=request.device != "cpu", pinned_for=pinned_for)
+            job = replace(job, genes=selection.genes)
+        join: Any = stored.join
+        loader = HostLoader(
+            open_source(list(map(str, stored.paths)), layer=None, label=None, join=join),
+            job,
+            **self._arguments(request),
+            world_size=request.world_size,
+            sample_of=Atlas(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
+        )
+        read_epoch = loader.reader(
+            narrow=request.device != "cpu", pinned_for=request.device if request.pin_memory else None
+        )
         rows_and_labels = numbering(stored)
 
         def batches(epoch: int) -> Iterator[Batch]:
-            for batch in on_host(epoch):
+            loader.check_unchanged()
+            for batch in read_epoch(epoch, request.rank, 0):
                 rows, labels = rows_and_labels(batch.rows)
-                looked_up = {} if stored.in_place or not job.extras else selection.obs_at(rows)
+                looked_up = {} if stored.in_place or not request.job.extras else selection.obs_at(rows)
                 yield Batch(batch.x, rows, labels, {**(batch.extras or {}), **looked_up})
 
         yield batches
         conditions = {
-            "block_size": loader.block_size,
-            "block_rows": loader.block_size,
-            "buffer_size": loader.buffer_size,
+            "block_size": loader.order.block_size,
+            "block_rows": loader.order.block_size,
+            "buffer_size": loader.order.buffer_size,
             "direct_io": loader.direct_io,
             "route": "+".join(sorted(set(loader.routes))),
         }

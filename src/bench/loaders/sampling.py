@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.cells.errors import InputError
 from bench.cells.matrix import Rows
 from bench.contracts import Request, Unsupported
 from bench.loaders.rows import random_batches
@@ -52,7 +53,7 @@ class JobBatches:
         try:
             shuffle = BlockShuffle(*sizes, request.shuffle, request.drop_last, request.seed, request.world_size)
             return Sampler(shuffle, population)
-        except ValueError as error:
+        except InputError as error:
             raise Unsupported("These ranks cannot have equally many batches. Add drop_last=true.") from error
 
 

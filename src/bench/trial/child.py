@@ -18,9 +18,11 @@ from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
+import fsspec.config
 import torch
 import torch.distributed as dist
 
+from bench.cells.remote import s3_options
 from bench.console import explained
 from bench.contracts import Invalid, Unsupported
 from bench.datasets.cut import count_genes
@@ -91,6 +93,8 @@ def _import(modules: Iterable[str]) -> None:
 
 def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> None:
     request = spec.request
+    if str(spec.stored.paths[0] if spec.stored.paths else "").startswith(("s3://", "s3a://")):
+        fsspec.config.conf["s3"] = s3_options()  # For the libraries that open URLs themselves.
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
     delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
     n_vars = count_genes(request.job, spec.stored.shape[1])

@@ -17,8 +17,8 @@ from bench.direct.fill.buffers import Buffer, Buffers
 from bench.direct.fill.collection import Collection
 from bench.direct.kernels.cutting import order_rows
 from bench.direct.kernels.destinations import Copy, Room, send_from
-from bench.direct.kernels.gather import Spans
-from bench.direct.storage.base import Numbers, ReadStep
+from bench.direct.kernels.gather import Numbers, Spans
+from bench.direct.storage.base import ReadStep
 
 _LEAST_VALUES_IN_TASK = 2**17  # Each thread gets one task, but a small buffer is shared between fewer.
 _MOST_HELD_BYTES = 2**27  # In all the reads that are under way. Only very large chunks come to that.

@@ -9,11 +9,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.formats.codecs import DECODERS, Bytes
+from bench.direct.formats.codecs import CODECS, Bytes
 from bench.direct.kernels import blosc
 from bench.direct.kernels.destinations import Destination, send
-from bench.direct.kernels.gather import UNWRITTEN, Segments, Spans, cut_at_chunks
-from bench.direct.storage.base import Extents, Numbers, Raw, ReadStep, Use
+from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks
+from bench.direct.storage.base import Extents, Raw, ReadStep, Use
 
 type Fetch = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.
 
@@ -90,7 +90,7 @@ class Array:
 
     def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
         for codec in self.chunks.decoders(chunk):
-            content = DECODERS[codec](content, self._chunk_bytes, self.fill.itemsize)
+            content = CODECS[codec].decode(content, self._chunk_bytes, self.fill.itemsize)
         if len(content) != self._chunk_bytes:
             raise ValueError(f"a chunk holds {len(content)} bytes, not {self._chunk_bytes}")
         return np.frombuffer(memoryview(content).toreadonly(), np.uint8)

@@ -1,7 +1,8 @@
-"""Decode stored chunks, through libraries that release the GIL."""
+"""The codecs that are decoded here, through libraries that release the GIL. To add one, add it to `CODECS`."""
 
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 import deflate
 import numpy as np
@@ -30,10 +31,20 @@ def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
     return np.stack(list(np.frombuffer(chunk, np.uint8).reshape(itemsize, -1)), axis=1).tobytes()
 
 
-DECODERS: dict[str, Decode] = {
-    "zlib": lambda chunk, size, _: deflate.zlib_decompress(chunk, size),
-    "gzip": lambda chunk, size, _: deflate.gzip_decompress(chunk, size),
-    "zstd": _zstd,
-    "blosc": _blosc,
-    "shuffle": _unshuffle,
+class Codec(NamedTuple):
+    """`route` is its name in `loader.routes`, or None if it does not compress. `hdf5_filter` is its number in HDF5."""
+
+    decode: Decode
+    route: str | None
+    hdf5_filter: int | None = None
+
+
+# By the name that zarr's metadata has for each.
+CODECS = {
+    "zlib": Codec(lambda chunk, size, _: deflate.zlib_decompress(chunk, size), "gzip", hdf5_filter=1),
+    "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip"),
+    "zstd": Codec(_zstd, "zstd", hdf5_filter=32015),
+    "blosc": Codec(_blosc, "blosc", hdf5_filter=32001),
+    "shuffle": Codec(_unshuffle, None, hdf5_filter=2),
 }
+COMPRESSORS = frozenset(name for name, codec in CODECS.items() if codec.route)

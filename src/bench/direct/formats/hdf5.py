@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from bench.cells.filters import filter_numbers
 from bench.cells.remote import is_remote
 from bench.direct.formats.chunked_array import Array, Bands, fill_of
+from bench.direct.formats.codecs import CODECS, COMPRESSORS
 from bench.direct.formats.hdf5_index import list_chunks
-from bench.direct.kernels.gather import UNWRITTEN
-from bench.direct.storage.base import Extents, Numbers
+from bench.direct.kernels.gather import UNWRITTEN, Numbers
+from bench.direct.storage.base import Extents
 
-_FILTERS = {1: "zlib", 2: "shuffle", 32001: "blosc", 32015: "zstd"}  # Codecs by HDF5's number for the filter.
-_COMPRESSORS = ("zlib", "blosc", "zstd")
-_KNOWN_PIPELINES = {(), *((name,) for name in _COMPRESSORS), *(("shuffle", name) for name in _COMPRESSORS)}
+_FILTERS = {codec.hdf5_filter: name for name, codec in CODECS.items()}
+_KNOWN_PIPELINES = {(), *((name,) for name in COMPRESSORS), *(("shuffle", name) for name in COMPRESSORS)}
 # h5py 3.16 does not wrap this function, but its module leads to the library that has it.
 _get_chunk_options = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts
 
@@ -87,7 +87,7 @@ def bands(dataset: Any, path: Path) -> Bands | None:
     if n_listed > np.count_nonzero(offsets != UNWRITTEN):
         raise ValueError(f"{dataset.name} lists a chunk twice")
 
-    codec = codecs[-1].replace("zlib", "gzip") if codecs else None
+    codec = CODECS[codecs[-1]].route if codecs else None
     only_blosc = codecs == ("blosc",) and not skipped.any()
     located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
     return Bands([Array(chunks, chunk_length, fill, codec, only_blosc) for chunks in located], stored_bytes)

@@ -16,7 +16,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.storage.base import Numbers, Staged
+from bench.direct.kernels.gather import Numbers
+from bench.direct.storage.base import Staged
 from bench.direct.storage.bucket import plain_storage
 
 _LAYOUT_MESSAGE, _LAYOUT_VERSION, _CHUNKED = 8, 3, 2

@@ -14,11 +14,11 @@ from numcodecs import CRC32C
 
 from bench.cells.listing import file_sizes
 from bench.direct.formats.chunked_array import Array, Bands, fill_of
-from bench.direct.kernels.gather import UNWRITTEN
-from bench.direct.storage.base import Extents, Numbers, Staged
+from bench.direct.formats.codecs import CODECS, COMPRESSORS
+from bench.direct.kernels.gather import UNWRITTEN, Numbers
+from bench.direct.storage.base import Extents, Staged
 from bench.direct.storage.bucket import plain_storage
 
-_COMPRESSORS = {"blosc", "zstd", "gzip", "zlib"}
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES = 16, 4
 
 
@@ -39,7 +39,7 @@ def bands(array: Any, path: Path) -> Bands | None:
         plain_index = sharding is None or _codec_names(sharding["index_codecs"]) == ["bytes", "crc32c"]
         plain = serializer == "bytes" and metadata["chunk_grid"]["name"] == "regular" and plain_index
     zipped = isinstance(array.store, zarr.storage.ZipStore)
-    decodable = len(codecs) <= 1 and set(codecs) <= _COMPRESSORS
+    decodable = len(codecs) <= 1 and set(codecs) <= COMPRESSORS
     if fill is None or zipped or not (plain and decodable):
         return None
     # A chunk that is not listed is taken to be unwritten. So the list must be whole, which a web server's need not be.
@@ -50,7 +50,7 @@ def bands(array: Any, path: Path) -> Bands | None:
         array, path / array.path, sizes, index_first=bool(sharding and sharding["index_location"] == "start")
     )
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
-    codec = codecs[0].replace("zlib", "gzip") if codecs else None
+    codec = CODECS[codecs[0]].route if codecs else None
     located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
     arrays = [Array(chunks, math.prod(array.chunks), fill, codec, only_blosc=codec == "blosc") for chunks in located]
     return Bands(arrays, sum(sizes.values()))

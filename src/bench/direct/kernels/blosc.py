@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.direct.kernels.destinations import Destination, send
-from bench.direct.kernels.gather import UNWRITTEN, Segments
-from bench.direct.storage.base import Numbers
+from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments
 
 _HEADER_BYTES = 16
 _STORED_SIZE_AT = 12  # In the header, as a little-endian uint32.

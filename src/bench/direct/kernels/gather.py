@@ -20,6 +20,7 @@ class Spans(NamedTuple):
 # A segment is the part of a span that lies in one chunk: `count` values from the chunk's value number `start` on.
 # `continues` says that the span began in the chunk before.
 SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "target", "continues")])
+type Numbers = NDArray[np.int64]
 type Segments = NDArray[np.void]
 
 UNWRITTEN = -1  # The offset of a chunk that was never written.

@@ -1,4 +1,4 @@
-"""Which rows go into which batch. Nothing here depends on files or threads."""
+"""The shuffle in two steps: blocks of rows in a random order, and then the rows within each buffer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+
+from bench.cells.errors import InputError
 
 type Numbers = NDArray[np.int64]
 
@@ -45,7 +47,7 @@ class BlockShuffle:
 
     def __post_init__(self) -> None:
         if self.n_obs // self.world_size < len(self):
-            raise ValueError(
+            raise InputError(
                 f"{self.world_size} ranks cannot have equally many batches of {self.n_obs} rows. Pass drop_last=True."
             )
 
@@ -59,14 +61,14 @@ class BlockShuffle:
         if skip >= len(self):
             return
         rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
-        order = Order(self.file_rows or (self.n_obs,), self.block_size, rng)
+        blocks = Blocks(self.file_rows or (self.n_obs,), self.block_size, rng)
         batch_edges = self.batch_edges(rank)
-        for start, stop in pairwise(self._buffer_edges(batch_edges, order).tolist()):
+        for start, stop in pairwise(self._buffer_edges(batch_edges, blocks).tolist()):
             first_kept = max(start, int(batch_edges[skip]))
             if first_kept >= stop:
                 continue
             # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
-            rows = order.rows_at(np.arange(start, stop))
+            rows = blocks.rows_at(np.arange(start, stop))
             if self.shuffle and self.block_size > 1:
                 first_batch = int(np.searchsorted(batch_edges, start))
                 np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
@@ -84,17 +86,17 @@ class BlockShuffle:
             edges[-2] -= 1
         return edges
 
-    def _buffer_edges(self, batch_edges: Numbers, order: "Order") -> Numbers:
+    def _buffer_edges(self, batch_edges: Numbers, blocks: "Blocks") -> Numbers:
         """Where this rank's buffers start and end in the epoch's order."""
         if self.file_rows:
-            starts = order.block_starts(step=max(1, self.buffer_size // self.block_size))
+            starts = blocks.block_starts(step=max(1, self.buffer_size // self.block_size))
         else:
             starts = batch_edges[:: max(1, self.buffer_size // self.batch_size)]
         first, last = batch_edges[0], batch_edges[-1]
         return np.concatenate([[first], starts[(first < starts) & (starts < last)], [last]])
 
 
-class Order:
+class Blocks:
     """An epoch's blocks, one after the other. A row's place is its position in that order.
 
     Each part is cut into blocks, and its last block is short by a gap. Rows and places are computed as if the gaps

@@ -11,8 +11,9 @@ import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bench.cells.selection import Codes
+from bench.cells.errors import InputError
 
+type Codes = NDArray[np.integer]  # Of each row's class or group, from 0 on.
 type RowNumbers = NDArray[np.integer]  # As narrow as the dataset allows, since there is one for each row.
 
 _ROWS_AT_ONCE = 2**20
@@ -79,13 +80,13 @@ def checked_rows(rows: ArrayLike | None, mask: NDArray[np.bool_] | None, n_obs: 
     given = np.asarray(rows)
     if given.dtype == bool:
         if given.shape != (n_obs,):
-            raise ValueError(f"rows= is a mask of shape {given.shape}, but the files have {n_obs:,} rows.")
+            raise InputError(f"rows= is a mask of shape {given.shape}, but the files have {n_obs:,} rows.")
         numbers = np.flatnonzero(given if mask is None else given & mask)
     else:
         _check_numbers(given, n_obs)
         numbers = given if mask is None or not given.size else given[mask[given]]
     if not len(numbers):
-        raise ValueError(f"rows= leaves no row{'' if mask is None else ' that `where` keeps'}. Select at least one.")
+        raise InputError(f"rows= leaves no row{'' if mask is None else ' that `where` keeps'}. Select at least one.")
     return numbers.astype(row_dtype(n_obs))
 
 
@@ -94,25 +95,25 @@ def checked_weights(weights: ArrayLike | None, n_obs: int) -> NDArray[Any] | Non
         return None
     given = np.asarray(weights)
     if given.shape != (n_obs,) or given.dtype.kind not in "biuf":
-        raise ValueError(
+        raise InputError(
             f"weights= should be a number for each of the files' {n_obs:,} rows, not {given.dtype} {given.shape}."
         )
     if not (given.min() >= 0 and np.isfinite(given.max())):
         row = np.flatnonzero(~(np.isfinite(given) & (given >= 0)))[0]
-        raise ValueError(f"weights= has {given[row]} for row {row}. Each should be finite, and 0 or more.")
+        raise InputError(f"weights= has {given[row]} for row {row}. Each should be finite, and 0 or more.")
     return given
 
 
 def split_rows(rows: RowNumbers, shares: Sequence[float], units: Codes | None, seed: int) -> list[RowNumbers]:
     """Deal rows out at random, in about these shares. Rows with the same code in `units` stay together."""
     if len(shares) < 2 or not min(shares) > 0 or not math.isclose(sum(shares), 1):
-        raise ValueError(f"split{tuple(shares)} needs two or more shares above 0 that add up to 1, such as (0.9, 0.1).")
+        raise InputError(f"split{tuple(shares)} needs two or more shares above 0 that add up to 1, such as (0.9, 0.1).")
     unit_of_row = np.arange(len(rows)) if units is None else units[rows]
     sizes = np.bincount(unit_of_row)
     order = np.random.default_rng(seed).permutation(np.flatnonzero(sizes))
     if len(order) < len(shares):
         what = "rows" if units is None else "values of that column"
-        raise ValueError(f"split needs {len(shares)} {what}, and the loader has {len(order)}. Ask for fewer parts.")
+        raise InputError(f"split needs {len(shares)} {what}, and the loader has {len(order)}. Ask for fewer parts.")
     middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / len(rows)
     part_of_unit = np.zeros(len(sizes), np.int16)
     start = 0
@@ -141,15 +142,15 @@ def _check_numbers(rows: NDArray[Any], n_obs: int) -> None:
     if not rows.size:
         return
     if rows.ndim != 1 or rows.dtype.kind not in "iu":
-        raise ValueError(f"rows= should be a list of row numbers or a mask, not {rows.dtype} {rows.shape}.")
+        raise InputError(f"rows= should be a list of row numbers or a mask, not {rows.dtype} {rows.shape}.")
     for extreme in (rows.min(), rows.max()):
         if not 0 <= extreme < n_obs:
-            raise ValueError(f"rows= has {extreme}, but the files' rows are numbered from 0 to {n_obs - 1}.")
+            raise InputError(f"rows= has {extreme}, but the files' rows are numbered from 0 to {n_obs - 1}.")
     is_listed = np.zeros(n_obs, bool)
     is_listed[rows] = True
     if np.count_nonzero(is_listed) < len(rows):
         twice = np.bincount(rows.astype(np.int64)).argmax()
-        raise ValueError(f"rows= has {twice} more than once. To draw a row more often, pass weights=.")
+        raise InputError(f"rows= has {twice} more than once. To draw a row more often, pass weights=.")
 
 
 def _scaled(weights: NDArray[Any], rows: RowNumbers | None, size: int) -> NDArray[np.float32]:
@@ -157,7 +158,7 @@ def _scaled(weights: NDArray[Any], rows: RowNumbers | None, size: int) -> NDArra
     spans = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, size, _ROWS_AT_ONCE)]
     largest = max(float(weights[span if rows is None else rows[span]].max()) for span in spans)
     if not largest:
-        raise ValueError("weights= is 0 for all the selected rows, so none can be drawn.")
+        raise InputError("weights= is 0 for all the selected rows, so none can be drawn.")
     scaled = np.empty(size, np.float32)
     for span in spans:
         scaled[span] = weights[span if rows is None else rows[span]].astype(np.float64) / largest

@@ -3,8 +3,6 @@
 import operator
 from dataclasses import dataclass, replace
 
-from bench.direct.arguments import whole_number
-
 
 @dataclass
 class Position:
@@ -31,7 +29,7 @@ class Passes:
 
     def choose(self, epoch: int) -> None:
         """Set the epoch of the next pass. A position that was loaded for this same epoch is kept."""
-        if whole_number("epoch", epoch, default=0, least=0) != self.position.epoch or self.position.begun:
+        if epoch != self.position.epoch or self.position.begun:
             self.position = Position(operator.index(epoch))
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,9 +1,9 @@
 """Which rows of a population go into which batch. It adds selections, weights and groups to a `BlockShuffle`.
 
-With weights, an epoch's draws are listed in the files' order, and the plan cuts that list into blocks. So reads stay
-in blocks, and a row that is drawn twice is mostly read once.
+With weights, an epoch's draws are listed in the files' order, and that list is cut into blocks. So reads stay in
+blocks, and a row that is drawn twice is mostly read once.
 
-With groups, the rows are dealt out to their groups in the plan's order of blocks. Each group's rows are cut into
+With groups, the rows are dealt out to their groups in the order of the shuffled blocks. Each group's rows are cut into
 batches, and a batch takes its turn when one of its rows would have. So rows that lie together are read at about the
 same time, even if they go to different batches.
 """
@@ -16,12 +16,12 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.cells.selection import Codes
-from bench.direct.order.block_shuffle import BlockShuffle, Fill, Numbers, Order
-from bench.direct.order.population import Population, RowNumbers, row_dtype, totals_by
+from bench.cells.errors import InputError
+from bench.direct.order.block_shuffle import Blocks, BlockShuffle, Fill, Numbers
+from bench.direct.order.population import Codes, Population, RowNumbers, row_dtype, totals_by
 
 _PLACES_AT_ONCE = 2**18
-_OWN_STREAM = (0, 0, 1)  # After the seed and the epoch, this gives random numbers that a plan does not use.
+_OWN_STREAM = (0, 0, 1)  # After the seed and the epoch, this gives random numbers that a block shuffle does not use.
 
 
 class _Batches(NamedTuple):
@@ -32,45 +32,45 @@ class _Batches(NamedTuple):
 
 
 class Sampler:
-    """`plan.n_obs` is the population's size."""
+    """`order.n_obs` is the population's size."""
 
-    def __init__(self, plan: BlockShuffle, population: Population) -> None:
-        self.plan, self.population = plan, population
+    def __init__(self, order: BlockShuffle, population: Population) -> None:
+        self.order, self.population = order, population
         self._fixed_batches = None
         if population.groups is not None and population.weights is None:
-            self._fixed_batches = _batches_of_groups(_count(population.groups), plan)
+            self._fixed_batches = _batches_of_groups(_count(population.groups), order)
 
     def __len__(self) -> int:
         """The number of batches, which is the same on all ranks and in all epochs."""
         if self._fixed_batches is None:
-            return len(self.plan)
-        return len(self._fixed_batches.sizes) // self.plan.world_size
+            return len(self.order)
+        return len(self._fixed_batches.sizes) // self.order.world_size
 
     def fills(self, epoch: int, rank: int, skip: int = 0) -> Iterator[Fill]:
         """The buffers of a rank's epoch, without its first `skip` batches."""
         if skip >= len(self):
             return
         population = self.population
-        rng = np.random.default_rng([self.plan.seed, epoch, *_OWN_STREAM])
+        rng = np.random.default_rng([self.order.seed, epoch, *_OWN_STREAM])
         if population.groups is not None:
             yield from self._grouped_fills(population.groups, rng, rank, skip)
             return
         drawn = None
         if population.weights is not None:
             drawn = _draw(population.weights, np.zeros(population.size, np.int8), np.array([population.size]), rng)
-        for fill in self.plan.fills(epoch, rank, skip):
+        for fill in self.order.fills(epoch, rank, skip):
             yield replace(fill, rows=population.row_numbers(fill.rows if drawn is None else drawn[fill.rows]))
 
     def _grouped_fills(self, groups: Codes, rng: np.random.Generator, rank: int, skip: int) -> Iterator[Fill]:
-        plan, population = self.plan, self.population
+        order, population = self.order, self.population
         drawn, batches = None, self._fixed_batches
         if batches is None:
             drawn, batches = self._draw_batches(groups, rng)
         count = population.size if drawn is None else len(drawn)
-        order = Order((count,), plan.block_size, rng if plan.shuffle else None)
+        blocks = Blocks((count,), order.block_size, rng if order.shuffle else None)
 
         def members_at(places: Numbers) -> NDArray[np.integer]:
-            positions = order.rows_at(places)
+            positions = blocks.rows_at(places)
             return positions if drawn is None else drawn[positions]
 
         group_at = np.empty(count, groups.dtype)
@@ -78,10 +78,10 @@ class Sampler:
             stop = min(start + _PLACES_AT_ONCE, count)
             group_at[start:stop] = groups[members_at(np.arange(start, stop))]
         places = _places_by_group(group_at)
-        leaders = batches.starts + (rng.integers(batches.sizes) if plan.shuffle else 0)
+        leaders = batches.starts + (rng.integers(batches.sizes) if order.shuffle else 0)
         turns = np.argsort(places[leaders])[rank * len(self) : (rank + 1) * len(self)]
 
-        step = max(1, plan.buffer_size // plan.batch_size)
+        step = max(1, order.buffer_size // order.batch_size)
         for first in range(skip, len(turns), step):
             starts, sizes = (column[turns[first : first + step]] for column in batches)
             own = np.concatenate([places[start : start + size] for start, size in zip(starts, sizes, strict=True)])
@@ -89,10 +89,10 @@ class Sampler:
             yield Fill(rows, [0, *np.cumsum(sizes).tolist()], ends_batch=True)
 
     def _draw_batches(self, groups: Codes, rng: np.random.Generator) -> tuple[RowNumbers, _Batches]:
-        """Draw a group for each of the plan's batches by its weight, and then enough of each group's members."""
+        """Draw a group for each batch by its weight, and then enough of each group's members."""
         weights = self.population.weights
         assert weights is not None
-        sizes = np.concatenate([np.diff(self.plan.batch_edges(rank)) for rank in range(self.plan.world_size)])
+        sizes = np.concatenate([np.diff(self.order.batch_edges(rank)) for rank in range(self.order.world_size)])
         totals = totals_by(groups, weights)
         group_of_batch = rng.choice(len(totals), len(sizes), p=totals / totals.sum())
         counts = np.bincount(group_of_batch, sizes, len(totals)).astype(np.int64)
@@ -100,19 +100,19 @@ class Sampler:
         return _draw(weights, groups, counts, rng), _Batches(np.cumsum(sizes) - sizes, sizes)
 
 
-def _batches_of_groups(group_sizes: Numbers, plan: BlockShuffle) -> _Batches:
+def _batches_of_groups(group_sizes: Numbers, order: BlockShuffle) -> _Batches:
     """Cut each group into batches. Without `drop_last`, the longest are halved until the ranks get equally many."""
-    counts = group_sizes // plan.batch_size if plan.drop_last else -(-group_sizes // plan.batch_size)
+    counts = group_sizes // order.batch_size if order.drop_last else -(-group_sizes // order.batch_size)
     group_stops = np.cumsum(group_sizes)
     number_in_group = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    starts = np.repeat(group_stops - group_sizes, counts) + plan.batch_size * number_in_group
-    sizes = np.minimum(plan.batch_size, np.repeat(group_stops, counts) - starts)
-    while len(sizes) % plan.world_size and not plan.drop_last:
+    starts = np.repeat(group_stops - group_sizes, counts) + order.batch_size * number_in_group
+    sizes = np.minimum(order.batch_size, np.repeat(group_stops, counts) - starts)
+    while len(sizes) % order.world_size and not order.drop_last:
         longest = sizes.argmax()
         half = sizes[longest] // 2
         if not half:
-            raise ValueError(
-                f"{plan.world_size} ranks cannot have equally many batches of these groups. Pass drop_last=True."
+            raise InputError(
+                f"{order.world_size} ranks cannot have equally many batches of these groups. Pass drop_last=True."
             )
         sizes[longest] -= half
         starts, sizes = np.append(starts, starts[longest] + sizes[longest]), np.append(sizes, half)

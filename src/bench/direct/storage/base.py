@@ -15,9 +15,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.kernels.gather import UNWRITTEN
+from bench.direct.kernels.gather import UNWRITTEN, Numbers
 
-type Numbers = NDArray[np.int64]
 type Raw = NDArray[np.uint8]
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from bench.cells.remote import CONNECTIONS, is_remote, reaching
-from bench.direct.storage.base import Numbers, Raw, Staged
+from bench.direct.kernels.gather import Numbers
+from bench.direct.storage.base import Raw, Staged
 from bench.direct.storage.disk import Disk
 
 _RETRY_PAUSES_SECONDS = (0.1, 0.5, 2.0)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.direct.kernels.gather import UNWRITTEN
-from bench.direct.storage.base import Extents, Numbers, ReadStep, Use
+from bench.direct.kernels.gather import UNWRITTEN, Numbers
+from bench.direct.storage.base import Extents, ReadStep, Use
 from bench.direct.storage.disk import Disk
 
 _MOST_READAHEAD_BYTES = 2**17  # Linux may cut a longer request short.

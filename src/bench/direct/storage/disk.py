@@ -9,7 +9,8 @@ from collections import deque
 import numba
 import numpy as np
 
-from bench.direct.storage.base import Numbers, Raw, Staged
+from bench.direct.kernels.gather import Numbers
+from bench.direct.storage.base import Raw, Staged
 
 _BLOCK_BYTES = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
 _STEPS_IN_SLAB = 8  # NumPy puts such an array in huge pages, which the kernel pins for a read far sooner.

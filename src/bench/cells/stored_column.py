@@ -1,0 +1,44 @@
+"""Find a column of a data frame such as `obs`, in any encoding that anndata has used. Nothing else decodes one."""
+
+from typing import Any, NamedTuple
+
+import anndata
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.cells.groups import Node, is_array, text_attr
+
+
+class StoredColumn(NamedTuple):
+    """A column's arrays in one file. With `categories`, `values` are codes. `mask` is True where one is missing."""
+
+    values: Node
+    mask: Node | None = None
+    categories: Node | None = None
+    ordered: bool = False
+
+    def read_categories(self) -> NDArray[Any]:
+        node: Node = self.categories
+        return np.atleast_1d(np.asarray(node[...] if is_array(node) else anndata.io.read_elem(node)))
+
+
+def index_name(frame: Node) -> str:
+    return text_attr(frame, "_index") or "_index"
+
+
+def find_column(root: Node, key: str, name: str | None) -> StoredColumn:
+    """The column `name` of the data frame at `key`, or for None its index."""
+    frame = root[key]
+    if is_array(frame):  # Before anndata 0.7: one compound array, whose first field is the index.
+        if name is None:
+            return StoredColumn(frame[...][frame.dtype.names[0]])
+        return StoredColumn(frame[...][name], categories=root.get(f"uns/{name}_categories"))
+    node = frame[index_name(frame) if name is None else name]
+    if not is_array(node) and "codes" in node:
+        return StoredColumn(node["codes"], None, node["categories"], bool(node.attrs.get("ordered")))
+    if not is_array(node):
+        return StoredColumn(node["values"], node["mask"])
+    if "categories" in node.attrs:  # Before anndata 0.8.
+        categories = frame[f"__categories/{index_name(frame) if name is None else name}"]
+        return StoredColumn(node, None, categories, bool(categories.attrs.get("ordered")))
+    return StoredColumn(node)
