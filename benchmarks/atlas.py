@@ -23,17 +23,17 @@ from bench.trial import page_cache
 N_FILES, ROWS_IN_FILE, N_VARS, VALUES_IN_ROW = 14, 7_200_000, 62_710, 1440
 
 
-def write_hollow(path, rng, n_obs=ROWS_IN_FILE):
-    indptr = np.r_[0, np.cumsum(rng.poisson(VALUES_IN_ROW, n_obs))]
+def write_hollow(path, rng):
+    indptr = np.r_[0, np.cumsum(rng.poisson(VALUES_IN_ROW, ROWS_IN_FILE))]
     shape = (int(indptr[-1]),)
     with h5py.File(path, "w") as file:
         anndata.io.write_elem(file, "var", pd.DataFrame(index=[f"gene{index}" for index in range(N_VARS)]))
         obs = file.create_group("obs")
         obs.attrs["column-order"] = ["cell_line"]
-        lines = pd.Categorical.from_codes(rng.integers(50, size=n_obs), [f"line{index}" for index in range(50)])
+        lines = pd.Categorical.from_codes(rng.integers(50, size=ROWS_IN_FILE), [f"line{index}" for index in range(50)])
         anndata.io.write_elem(obs, "cell_line", lines)
         matrix = file.create_group("X")
-        matrix.attrs.update({"encoding-type": "csr_matrix", "shape": [n_obs, N_VARS]})
+        matrix.attrs.update({"encoding-type": "csr_matrix", "shape": [ROWS_IN_FILE, N_VARS]})
         matrix.create_dataset("indptr", data=indptr, maxshape=(None,))
         for name, dtype in ("data", "f4"), ("indices", "i4"):
             early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)

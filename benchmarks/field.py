@@ -1,6 +1,7 @@
 """Measure every loader, at its defaults and at its best, and write the table. Run it again to resume.
 
 Without `dataset=`, the data is 12 copies of PBMC 8k. Any other key=value goes to every campaign.
+It needs about 9 GB of disk, and Chrome or Chromium for the figure.
 """
 
 import argparse

@@ -30,7 +30,7 @@ def hardware(rehearse):
 
 
 def main_job(rehearse):
-    """The README's first command, without a model and with one. BENCH_GPU_FILES names real files to run it on."""
+    """A sweep of annbatch's chunk size, without a model and with one. BENCH_GPU_FILES names real files to run it on."""
     files = os.environ.get("BENCH_GPU_FILES")
     data = ["dataset=files", f"dataset.path={Path(files).absolute()}"] if files else []
     if rehearse:

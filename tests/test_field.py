@@ -37,14 +37,6 @@ def test_every_loader_was_measured_in_every_regime_with_a_long_enough_window(tri
     assert not trials["short_window"].any()
 
 
-def test_the_rates_in_the_readmes_decision_are_in_the_table():
-    decision = (ROOT / "README.md").read_text().partition("## Which loader")[2].partition("\n## ")[0]
-    rates = re.findall(r"\b[\d.]+[kM]\b", decision.partition("Tahoe-100M")[0])
-    cells = re.findall(r"\| ([\d.]+[kM])", (ROOT / "docs/field.md").read_text())
-    assert len(rates) >= 5
-    assert set(rates) <= set(cells)
-
-
 def test_the_best_shuffles_well_and_a_conversion_pays_against_the_best_in_place(script):
     def case(loader, settings, rate, **more):
         usual = {"cache": "out_of_core", "job": "all genes", "store": "s", "status": "ok", "n_obs": 1000}

@@ -16,16 +16,12 @@ from support import QUICK, ROOT, counts, write
 pytestmark = pytest.mark.slow
 
 README = (ROOT / "README.md").read_text()
-COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:python -m )?bench (.*)$", README, re.M)]
-# What makes each brief. `bench ui` serves until it is ended, so tests/tracking/test_tracking.py runs it.
+COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    bench (.*)$", README, re.M)]
+# What makes each brief.
 BRIEF = {
-    "loader=annbatch": QUICK,
     "loader=annbatch,direct": QUICK,
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
     "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
-    "sweep=workers": ["dry_run=true"],
-    "sweep=training": ["dry_run=true"],
-    "--help": [],
 }
 
 
@@ -40,7 +36,7 @@ def test_make_run_prints_the_table_that_is_shown(bench, monkeypatch):
     assert {result["loader"] for result in outcome.all_ok(4)} == set(re.findall(r"^    \d=? +(\w+)", README, re.M))
 
 
-@pytest.mark.parametrize("command", [command for command in COMMANDS if command != ["ui"]], ids=" ".join)
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_each_command_runs(bench, command):
     Path("atlas").mkdir()
     write("atlas/a.h5ad", counts())

@@ -59,31 +59,6 @@ class Paced:
         yield lambda epoch: iter(waiting.get, None)
 
 
-@dataclass(frozen=True)
-class Frugal:
-    """Holds one batch at a time, so that any memory that grows with the rows is the harness's."""
-
-    formats: ClassVar[tuple[str, ...]] = ("h5ad",)
-    requires: ClassVar[tuple[str, ...]] = ()
-
-    @contextmanager
-    def open(self, stored, request):
-        import h5py
-
-        def batches(epoch):
-            offset = 0
-            for path in stored.paths:
-                with h5py.File(path) as file:
-                    x = anndata.io.sparse_dataset(file["X"], should_cache_indptr=False)
-                    codes = file["obs"][stored.label]["codes"]
-                    for start in range(0, x.shape[0], request.batch_size):
-                        span = slice(start, min(start + request.batch_size, x.shape[0]))
-                        yield Batch(x[span], offset + np.arange(span.start, span.stop), codes[span])
-                    offset += x.shape[0]
-
-        yield batches
-
-
 def make_step(n_genes, n_classes, device, ms):
     """A step of known cost. On a GPU, `step_ms` is one."""
     return lambda batch: wait_until(time.perf_counter() + ms / 1000)

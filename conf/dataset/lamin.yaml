@@ -1,4 +1,5 @@
 # A collection of AnnData artifacts in LaminDB. Needs the extra `lamin`. files.yaml explains the other keys.
+# Buckets are reached with your own credentials, or with none, and not with LaminHub's.
 _target_: bench.datasets.lamin.Lamin
 instance: ???  # owner/name
 key: null  # The collection's key, for its latest version,

@@ -1,4 +1,6 @@
 # Generated counts, 560 MB: enough to rank loaders in a minute.
+# Gene frequencies follow a power law, and library sizes are log-normal. The same seed gives the same bytes with the
+# same versions of NumPy and HDF5.
 _target_: bench.datasets.generated.Generated
 n_obs: 50000
 n_vars: 20000

@@ -1,4 +1,5 @@
 # Your own TileDB arrays, by path or URI, with the same integer keys. A y of one dimension holds the labels.
+# y must be dense. TileDB-ML fails on an empty row in a sparse x.
 _target_: bench.datasets.tiledb.TileDBArrays
 x_uri: ???
 y_uri: ???

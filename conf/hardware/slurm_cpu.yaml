@@ -1,4 +1,8 @@
 # A SLURM job array on CPU nodes. null leaves a setting to the site, or derives it from the cases.
+# Write shell variables as $NAME, since Hydra resolves those in braces. SBATCH_* variables that clash with a setting, or
+# that change a job's size, logs or environment, are kept from sbatch with a warning.
+# A requeued job goes on after its last finished trial. One that squeue does not list counts as alive while sacct says
+# so. If accounting has missed its end, an administrator can mend that with `sacctmgr show runawayjobs`.
 defaults:
   - auto
   - _self_

@@ -1,4 +1,5 @@
 # Reads chunks of consecutive rows from sharded zarr with threads, and shuffles them in a buffer.
+# Its workers must be spawned, so they take seconds to start, and direct_io and zarr_threads do not reach them.
 _target_: bench.loaders.annbatch.Annbatch
 chunk_size: 256  # Consecutive rows in one read.
 preload_nchunks: null  # Chunks in the buffer, whose rows must be a multiple of batch_size. null is about 16,384 rows.

@@ -1,4 +1,6 @@
 # This project's own entry: reads .h5ad and zarr where they lie, with threads. See docs/direct.md.
+# From a disk it keeps 32 reads in flight with O_DIRECT, or plain reads where that is refused. From a bucket it keeps 64
+# ranged requests in flight, tries each up to four times, and notices a changed .h5ad only at the next epoch.
 _target_: bench.loaders.direct.Direct
 block_size: null  # Consecutive rows in one read. 1 is a true permutation. null is the quickest that mixes well.
 buffer_size: null  # Rows that are shuffled together, in whole batches. null takes about 200 MB.

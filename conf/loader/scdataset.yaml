@@ -1,4 +1,5 @@
 # Fetches several batches' worth of random blocks at once, from .h5ad or zarr, and shuffles them.
+# It deals whole fetches to ranks and workers, so a small dataset leaves some idle.
 _target_: bench.loaders.scdataset.ScDataset
 block_size: 16  # Consecutive rows in one read.
 fetch_factor: null  # Batches in one fetch. null is 16, or as many as leave each rank a fetch.

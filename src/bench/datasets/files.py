@@ -10,19 +10,20 @@ from bench.cells.errors import InputError
 from bench.cells.file_search import find, in_collection, is_parquet, repeated
 from bench.cells.listing import digest, stamp
 from bench.cells.part import Part, check_offsets, inspect
-from bench.cells.remote import is_folder, is_remote, is_web
+from bench.cells.remote import is_remote
 from bench.cells.source import Source
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline, Whole
 from bench.datasets.parquet_source import ParquetSource, Shard, inspect_shard
 from bench.datasets.whole import rows_of_all, whole_of
 from bench.io.cache import Cache, Recipe, copying
+from bench.io.copying import check_copyable
 from bench.validation import Duration, Positive
 
 
 @dataclass(frozen=True)
 class Files(Dataset):
-    """AnnData or Parquet files, local or remote. docs/data.md explains the settings."""
+    """AnnData or Parquet files, local or remote. conf/dataset/files.yaml explains the settings."""
 
     path: str | tuple[str, ...]
     layer: str | None = None
@@ -85,8 +86,7 @@ class Files(Dataset):
         if self.stream or is_parquet(paths[0]) or not any(map(is_remote, paths)):
             return None
         used = _source(self, paths, stamp(paths)).paths
-        if folder := next((path for path in used if is_web(path) and is_folder(path)), None):
-            raise InputError(f"A web server need not list the chunks of {folder}, so use dataset.stream=true for it.")
+        check_copyable(used)
         return copying(f"download-{stamp(used)}", f"a copy of {self.outline().description}", used)
 
     def source(self, cache: Cache) -> Source:
