@@ -20,6 +20,7 @@ COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    bench
 # What makes each brief.
 BRIEF = {
     "loader=annbatch,direct": QUICK,
+    "loader=annbatch": QUICK,
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
     "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
 }

@@ -135,7 +135,7 @@ def test_a_pass_that_began_before_a_fork_raises_in_the_child_where_a_new_one_wor
         signal.alarm(30)
         try:
             list(batches)
-        except RuntimeError as error:
+        except InputError as error:
             os._exit("before a fork" not in str(error) or len(list(loader)) != 10)
         finally:
             os._exit(2)

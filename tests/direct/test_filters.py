@@ -44,6 +44,7 @@ def picker(*seed):
 
 
 def rewritten_in_hdf5(x, filters, pick, raw_edges):
+    Path("a.h5ad").unlink(missing_ok=True)  # If numba has just compiled, its garbage holds the last one open.
     path = write(Path("a.h5ad"), x)
     key = "X/data" if sp.issparse(x) else "X"
     with h5py.File(path, "a", libver=pick("earliest", "latest")) as file:

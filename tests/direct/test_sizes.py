@@ -74,8 +74,9 @@ def test_each_tall_dense_chunk_is_decoded_once(kind, buffer_size, threads, monke
     x = 1 + counts(2500, 20)
     paths = [write_as(".", f"{index}", kind, part, chunk=(333, 8)) for index, part in enumerate(np.split(x, [1100]))]
     decoded, codec = [], kind.split()[-1].replace("gzip", "zlib")
-    decode = codecs.DECODERS[codec]
-    monkeypatch.setitem(codecs.DECODERS, codec, lambda *chunk: decoded.append(1) or decode(*chunk))
+    real = codecs.CODECS[codec]
+    counting = real._replace(decode=lambda *chunk: decoded.append(1) or real.decode(*chunk))
+    monkeypatch.setitem(codecs.CODECS, codec, counting)
     monkeypatch.setattr("bench.direct.fill.threads._LEAST_VALUES_IN_TASK", 1)
     with pytest.warns(UserWarning, match="chunks of 333 rows, so batches will mix poorly. Pass buffer_size=2550"):
         loader = DirectLoader(paths, 50, buffer_size=buffer_size, threads=threads)

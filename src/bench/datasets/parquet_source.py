@@ -126,6 +126,8 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as stream:
             yield pq.ParquetFile(stream)
+    except InputError:
+        raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(
             f"Cannot read {path} as Parquet ({one_line(error)}). If it is truncated or damaged, copy it again."

@@ -1,0 +1,63 @@
+"""The loader is a guest in someone's training process."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+import scipy.sparse as sp
+
+import bench
+from bench.direct import DirectLoader, InputError
+from support import counts, write
+
+TRAINING = """
+import copy, json, sys, fsspec.config, torch, zarr
+before = copy.deepcopy((zarr.config.config, fsspec.config.conf))
+
+from bench.direct import DirectLoader
+from bench.cells.remote import locate
+
+loader = DirectLoader("a.h5ad", 8, label="kind")
+model = torch.nn.Linear(loader.shape[1], len(loader.categories))
+for batch in loader:
+    torch.nn.functional.cross_entropy(model(batch.x.to_dense()), batch.labels).backward()
+list(DirectLoader("a.zarr"))
+if "s3" in sys.argv:
+    locate("s3://bucket/a.h5ad")  # This makes no request.
+assert (zarr.config.config, fsspec.config.conf) == before
+print(json.dumps({name: hasattr(module, "__path__") for name, module in sys.modules.copy().items()}))
+"""
+
+
+@pytest.mark.slow
+def test_training_loads_nothing_of_the_harness_and_changes_no_config():
+    write("a.h5ad", sp.csr_matrix(counts()), compression="gzip", kind=["a", "b"] * 20)
+    write("a.zarr", sp.csr_matrix(counts()))
+    command = [sys.executable, "-c", TRAINING, *(["s3"] if importlib.util.find_spec("s3fs") else [])]
+    is_package = json.loads(subprocess.check_output(command))
+    ours = {name for name in is_package if name.startswith("bench.") and name.count(".") == 1}
+    assert {name for name in ours if is_package[name]} == {"bench.cells", "bench.delivery", "bench.direct"}
+    assert {name for name in ours if not is_package[name]} == {"bench.allocation", "bench.waiting", "bench.watch"}
+    assert not is_package.keys() & {"hydra", "omegaconf", "mlflow", "plotly", "optuna"}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: DirectLoader("absent.h5ad"),
+        lambda: DirectLoader("a.h5ad", batch_size=0),
+        lambda: DirectLoader("a.h5ad", genes=["absent"]),
+        lambda: DirectLoader("a.h5ad", rows=[99]),
+        lambda: DirectLoader("a.h5ad", batch_size=1, world_size=3, rank=0),
+        lambda: DirectLoader("a.h5ad").split(0.5, 0.4),
+        lambda: DirectLoader("a.h5ad").load_state_dict({}),
+    ],
+)
+def test_every_mistake_raises_the_one_exported_error(mistake):
+    write("a.h5ad", counts())
+    with pytest.raises(InputError) as raised:
+        mistake()
+    assert isinstance(raised.value, ValueError)
+    assert InputError is bench.InputError
