@@ -96,6 +96,21 @@ def test_the_lock_works_where_it_needs_a_writable_descriptor(monkeypatch):
     assert Path("loaderbench.lock").stat().st_mode & 0o666 == 0o666
 
 
+def test_another_user_waits_for_the_lock_and_then_takes_it(monkeypatch):
+    need(os.geteuid() == 0, "root, to be another user")
+    Path.cwd().chmod(0o1777)  # As /tmp is.
+    monkeypatch.setenv("BENCH_LOCK_DIR", ".")
+    script = (
+        "import os; from bench.trial.lock import measuring_alone; "
+        "os.setgid(65534); os.setuid(65534); measuring_alone().__enter__()"
+    )
+    with measuring_alone():
+        other = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
+        until(lambda: other.poll() is not None or f" {other.pid} " in Path("/proc/locks").read_text(), 60)
+    assert "waiting for another measurement" in other.communicate(timeout=30)[1]
+    assert other.returncode == 0
+
+
 def test_too_few_descriptors_are_named_with_the_cure(launch):
     Path("many").mkdir()
     content = write(Path("one.h5ad"), sp.csr_matrix(counts())).read_bytes()

@@ -32,7 +32,6 @@ from bench.results.schema import flatten
 from bench.stores.base import Store
 from bench.stores.prepare import Data
 from bench.validation import checked
-from bench.workloads.as_loader import AsLoaderWorkload
 from bench.workloads.base import StoreWorkload, Workload
 
 type Config = dict[str, Any]
@@ -77,11 +76,10 @@ def resolve(case: CaseConfig) -> Config:
 
     workload = _target("workload", config["workload"])
     is_store_workload = isinstance(workload, type) and issubclass(workload, StoreWorkload)
-    has_loader = not is_store_workload and not hasattr(workload, "as_loader")
     return {
         "dataset": checked_section("dataset", config["dataset"]),
         "store": checked_section("store", config["store"]) if "_target_" in config["store"] else config["store"],
-        "loader": checked_section("loader", config["loader"]) if has_loader else {},
+        "loader": {} if is_store_workload else checked_section("loader", config["loader"]),
         "workload": checked_section("workload", config["workload"]),
         **{section: checked(schema, config[section], section) for section, schema in _FIXED.items()},
         **checked(Settings, {key: value for key, value in config.items() if key in _SETTINGS}),
@@ -163,8 +161,6 @@ def build_case(config: Config, outline: Outline | None = None) -> Case:
         world_size=hardware.ranks,
         job=job_in_trial,
     )
-    if hasattr(workload, "as_loader"):
-        workload = AsLoaderWorkload(workload, data)
     if isinstance(workload, StoreWorkload):
         return Case(data, None, workload, dataclasses.replace(hardware, device="cpu"), settings, request, job)
     return Case(data, loader, workload, hardware, settings, request, job)

@@ -1,5 +1,1 @@
 """A dataset's rows in one on-disk format. `base` has the contract, and `prepare` converts and caches."""
-
-from bench.stores.base import Read, Store
-
-__all__ = ["Read", "Store"]

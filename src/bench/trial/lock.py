@@ -44,7 +44,4 @@ def _opened(path: Path) -> BinaryIO:
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o666)
-    try:
-        return path.open("r+b")
-    except PermissionError:  # Release 0.1.0 made it read-only.
-        return path.open("rb")
+    return path.open("r+b")
