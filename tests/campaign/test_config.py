@@ -98,11 +98,22 @@ def test_paths_can_be_listed_or_swept():
     assert [c.result.dataset.n_obs for c in planned("dataset=files", "dataset.path=é.h5ad,a (2).h5ad")] == [40, 10]
 
 
-@pytest.mark.parametrize(("encoding", "suffix"), [("utf-8-sig", "yaml"), ("utf-16", "yaml"), ("utf-8", "yml")])
+@pytest.mark.parametrize(("encoding", "suffix"), [("utf-8-sig", "yaml"), ("utf-8", "yml")])
 def test_yaml_saved_on_windows_keeps_its_package_line(encoding, suffix):
     Path("mine/experiment").mkdir(parents=True)
     Path(f"mine/experiment/big.{suffix}").write_bytes("# @package _global_\r\nbatch_size: 77\r\n".encode(encoding))
     assert planned("+experiment=big", config_dir="mine")[0].config["batch_size"] == 77
+
+
+@pytest.mark.parametrize(
+    ("file", "argument"),
+    [("experiment/big.yaml", "+experiment=big"), ("loader/big.yml", "loader=big"), ("big.yaml", "--config-name=big")],
+)
+def test_yaml_in_utf_16_is_refused_with_the_cure_and_only_if_it_is_used(bench, file, argument):
+    Path("mine", file).parent.mkdir(parents=True)
+    Path("mine", file).write_text("# @package _global_\nbatch_size: 77\n", encoding="utf-16")
+    assert bench("--config-dir", "mine", argument).refused("not in UTF-8", "Save")
+    assert planned(config_dir="mine")
 
 
 @pytest.mark.parametrize(

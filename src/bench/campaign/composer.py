@@ -86,6 +86,10 @@ class Composer:
         if key not in _composed:
             try:
                 _composed[key] = self._loader.load_configuration(name, overrides, RunMode.RUN)
+            except UnicodeDecodeError:
+                raise InputError(
+                    f"Cannot compose {name}: one of its YAML files is not in UTF-8. Save your own files as UTF-8."
+                ) from None
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
                 raise InputError(f"Cannot compose {name}: {first_paragraph(error)}") from None
             except KeyError as error:

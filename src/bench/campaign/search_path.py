@@ -1,6 +1,6 @@
 """The folders in which Hydra looks for configs: the built-in conf/, and the user's own."""
 
-import json
+import codecs
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -44,7 +44,7 @@ def searching(config_path: Path = CONF, config_dir: Path | None = None) -> Itera
         make_importable(users)
         Plugins.instance().register(_ExtraFolders)
         if any(Path(copies).iterdir()):
-            _ExtraFolders.first["re-encoded copies"] = Path(copies)
+            _ExtraFolders.first["plain copies"] = Path(copies)
         if config_path != CONF:
             _ExtraFolders.last["built-in"] = CONF
         if config_dir:
@@ -78,10 +78,9 @@ def _refuse_built_in_names(config_dir: Path) -> None:
 
 
 def _copy_as_plain_yaml(folder: Path, copies: Path) -> None:
-    """Hydra overlooks `.yml`, cannot read UTF-16, and misses a `# @package` line that follows a byte-order mark."""
+    """Hydra overlooks `.yml`, and misses a `# @package` line that follows a byte-order mark."""
     for file, name in _yaml_files(folder):
         content = file.read_bytes()
-        encoding = json.detect_encoding(content)  # YAML tells its encodings apart as JSON does.
-        if encoding != "utf-8" or file.suffix != ".yaml":
+        if content.startswith(codecs.BOM_UTF8) or file.suffix != ".yaml":
             (copies / name).parent.mkdir(exist_ok=True)
-            (copies / name).write_text(content.decode(encoding, errors="replace"), encoding="utf-8")
+            (copies / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
