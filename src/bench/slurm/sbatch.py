@@ -10,7 +10,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 
 from bench.cells.errors import InputError, suggest
 from bench.plan import PlannedCase, Resources
-from bench.slurm.variables import default_for
+from bench.slurm.variables import default_for, flattened
 
 type Options = dict[str, Any]
 
@@ -40,9 +40,8 @@ def check_launcher_settings(planned: PlannedCase) -> None:
 
 def check_text(options: Options, logs: Path) -> None:
     """Each option is a comment in a shell script, so a line break in one would start a command."""
-    flat = {**options, **options["additional_parameters"], "output": logs}
-    for key, value in flat.items():
-        if key not in ("setup", "teardown", "additional_parameters") and not f"{key}{value}".isprintable():
+    for key, value in (flattened(options) | {"output": logs}).items():
+        if key not in ("setup", "teardown") and not f"{key}{value}".isprintable():
             raise InputError(f"sbatch's option {key!r} would be {str(value)!r}. Take the control character out of it.")
 
 

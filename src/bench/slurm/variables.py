@@ -22,6 +22,12 @@ def default_for(option: str) -> str | None:
     return own or (os.environ.get("SLURM_CLUSTERS") if option == "clusters" else None) or None
 
 
+def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
+    """submitit's own options and its `additional_parameters` side by side, as sbatch gets them."""
+    own = {key: value for key, value in options.items() if key != "additional_parameters"}
+    return {**own, **options["additional_parameters"]}
+
+
 def warn_of_ignored(options: Mapping[str, Any]) -> None:
     """Name the variables that a job with these options will not follow."""
     given = _as_variables(options)
@@ -48,6 +54,6 @@ def _overriding(options: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _as_variables(options: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {**options, **options["additional_parameters"]}
+    flat = flattened(options)
     variables = {f"SBATCH_{key.upper().replace('-', '_')}": value for key, value in flat.items()}
     return variables | {"SLURM_CLUSTERS": flat["clusters"]} if "clusters" in flat else variables
