@@ -16,7 +16,7 @@ from bench.cells.errors import InputError
 from bench.io.disk import free_bytes, human_size
 from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
 from bench.runner import Runner
-from bench.slurm.job_state import ask_queue, is_alive
+from bench.slurm.job_state import ask_queue, has_live_job
 
 _TRIAL_BYTES, _REPORT_BYTES = 100_000, 10_000_000
 
@@ -62,9 +62,11 @@ def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *
 
 def _live_jobs(root: Path, earlier: Earlier) -> list[str]:
     """The jobs that have outlived the command that submitted them."""
-    uncollected = [folder.job_id for folder, result in earlier.values() if folder.job_id and not result.collected]
-    queue = ask_queue(root, uncollected) if uncollected else {}
-    return [job_id for job_id in uncollected if is_alive(job_id, queue)]
+    uncollected = {
+        folder.job_id: folder for folder, result in earlier.values() if folder.job_id and not result.collected
+    }
+    queue = ask_queue(root, list(uncollected)) if uncollected else {}
+    return [job_id for job_id, folder in uncollected.items() if has_live_job(folder, queue)]
 
 
 def _beside_earlier(planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[str]) -> PlannedCase:

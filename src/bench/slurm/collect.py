@@ -13,11 +13,10 @@ from bench.results.folder import SCRATCH, CaseFolder, find_cases
 from bench.results.schema import Result
 from bench.slurm import commands
 from bench.slurm.commands import Queue
-from bench.slurm.job_state import LOGS, cluster_of, how_it_ended, is_alive
+from bench.slurm.job_state import LOGS, cluster_of, has_live_job, how_it_ended
 
 _MOST_SILENT_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15
-_ACCOUNTING_LAG_SECONDS = 60
 # A job that is pending for one of these reasons waits only for the campaign itself.
 _ORDINARY_WAITS = frozenset({"None", "Dependency", "JobArrayTaskLimit", "BeginTime"})
 
@@ -62,7 +61,7 @@ def follow(root: Path, folders: Sequence[CaseFolder]) -> Iterator[CaseFolder]:
 
 def collect_ended(folders: Sequence[CaseFolder], queue: Queue) -> list[CaseFolder]:
     """Complete the result of each case whose job is gone, and return those cases."""
-    gone = [folder for folder in folders if _is_gone(folder, queue)]
+    gone = [folder for folder in folders if folder.job_id and not has_live_job(folder, queue)]
     for folder in gone:
         _explain_failure(folder, queue)
         for scratch in folder.path.glob(f"{SCRATCH}*"):
@@ -82,15 +81,6 @@ def collect_ended(folders: Sequence[CaseFolder], queue: Queue) -> list[CaseFolde
             )
         folder.save(result)
     return gone
-
-
-def _is_gone(folder: CaseFolder, queue: Queue) -> bool:
-    """Accounting can miss a job's end for good, so a result counts for more than its word."""
-    if not (job_id := folder.job_id):
-        return False
-    if job_id not in queue:  # squeue may hide it, and accounting hears of a job some seconds late.
-        return folder.ended or folder.seconds_since_submitted > _ACCOUNTING_LAG_SECONDS
-    return not is_alive(job_id, queue) or (queue[job_id].reason == commands.ONLY_ACCOUNTED and folder.ended)
 
 
 def _explain_failure(folder: CaseFolder, queue: Queue) -> None:

@@ -1,17 +1,20 @@
 """Whether a job is still alive, and if not, what became of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.cells.errors import InputError
 from bench.io.disk import write_atomically
+from bench.results.folder import CaseFolder
 from bench.results.schema import Status
 from bench.slurm import commands
 from bench.slurm.commands import Queue
 
 LOGS = ".submitit"
 _CLUSTER = "cluster"
+_ACCOUNTING_LAG_SECONDS = 60
 _CAUSES: dict[str, tuple[Status, str]] = {
     "CANCELLED": ("failed", "was cancelled."),
     "TIMEOUT": ("timeout", "reached its time limit. Raise hardware.timeout_min."),
@@ -61,8 +64,19 @@ def ask_queue(root: Path, job_ids: Sequence[str]) -> Queue:
         raise InputError(f"Cannot ask SLURM about this campaign's jobs: {error}.") from None
 
 
-def is_alive(job_id: str, queue: Queue) -> bool:
-    return job_id in queue and queue[job_id].state not in _ENDED
+def is_alive(job_id: str, queue: Queue, *, age_seconds: float = math.inf, has_result: bool = False) -> bool:
+    """Whether a job that was submitted `age_seconds` ago may still be queued or running."""
+    if job_id not in queue:  # squeue may hide it, and accounting hears of a job some seconds late.
+        return not has_result and age_seconds <= _ACCOUNTING_LAG_SECONDS
+    if has_result and queue[job_id].reason == commands.ONLY_ACCOUNTED:  # Accounting can miss a job's end for good.
+        return False
+    return queue[job_id].state not in _ENDED
+
+
+def has_live_job(folder: CaseFolder, queue: Queue) -> bool:
+    if not (job_id := folder.job_id):
+        return False
+    return is_alive(job_id, queue, age_seconds=folder.seconds_since_submitted, has_result=folder.ended)
 
 
 def how_it_ended(job_id: str, queue: Queue, logs: Path) -> Ending:

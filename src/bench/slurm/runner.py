@@ -6,9 +6,10 @@ its jobs end, and hangs if a job dies on a cluster without accounting.
 
 import io
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder
 from bench.runner import Runner
 from bench.slurm import collect, commands, resources, sbatch, variables
-from bench.slurm.commands import array_of
+from bench.slurm.commands import Queue, array_of
 from bench.slurm.job_state import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
 
 type Job = Callable[[], Any]  # It is pickled, and called on a compute node.
@@ -39,6 +40,19 @@ class _TooManyJobs(InputError):
     """SLURM limits how many jobs a user may have in the queue, or an array may hold."""
 
 
+@dataclass(frozen=True)
+class _Preparing:
+    """The job that prepares the data. Unlike a case's job, it has no folder that says when it was submitted."""
+
+    job: submitit.Job[str | None]
+    submitted_at: float
+
+    def is_alive(self, queue: Queue) -> bool:
+        age_seconds = time.monotonic() - self.submitted_at
+        has_result = self.job.paths.result_pickle.exists()
+        return is_alive(self.job.job_id, queue, age_seconds=age_seconds, has_result=has_result)
+
+
 class SlurmRunner(Runner):
     """Each submission waits for the one before it, so that `hardware.max_jobs` holds for the whole campaign."""
 
@@ -48,6 +62,7 @@ class SlurmRunner(Runner):
         self._measuring_job = measuring_job
         self._preparing_job = preparing_job
         self._submitted: list[str] = []
+        self._preparing: _Preparing | None = None
         self._unsubmitted: list[tuple[list[PlannedCase], Resources]] = []
 
     def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
@@ -77,13 +92,14 @@ class SlurmRunner(Runner):
         return blocks
 
     def prepare(self, plan: Plan) -> str | None:
-        job = self._submit_preparing(plan, waiting=[])
+        preparing = self._submit_preparing(plan, waiting=[])
+        job = preparing.job
         say(f"Submitted job {job.job_id}, which prepares the data. Its log: {job.paths.stdout}")
         if plan.settings.detach:
             return None
         try:
             for queue in collect.watch_queue(plan.root, [job.job_id]):
-                if not is_alive(job.job_id, queue):
+                if not preparing.is_alive(queue):
                     break
         except KeyboardInterrupt:
             commands.cancel(cluster_of(plan.root), [job.job_id])
@@ -93,11 +109,11 @@ class SlurmRunner(Runner):
         return how_it_ended(job.job_id, ask_queue(plan.root, [job.job_id]), job.paths.folder).reason
 
     def start(self, plan: Plan) -> None:
-        self._submitted, self._unsubmitted = [], list(_arrays(plan))
+        self._submitted, self._preparing, self._unsubmitted = [], None, list(_arrays(plan))
         if plan.to_prepare("slurm"):
             with ctrl_c_held_back():  # So that no job is submitted whose id is not known.
-                job = self._submit_preparing(plan, waiting=plan.to_run("slurm"))
-            say(f"Submitted job {job.job_id}, which prepares the data.")
+                self._preparing = self._submit_preparing(plan, waiting=plan.to_run("slurm"))
+            say(f"Submitted job {self._preparing.job.job_id}, which prepares the data.")
         if self._submit_what_fits(plan):
             count = sum(len(cases) for cases, _ in self._unsubmitted)
             later = "Repeat this with resume=true later" if plan.settings.detach else "They follow as room is made"
@@ -120,13 +136,13 @@ class SlurmRunner(Runner):
             commands.cancel(cluster_of(plan.root), jobs)
             say("\nCancelled the campaign's jobs.")
 
-    def _submit_preparing(self, plan: Plan, waiting: Sequence[PlannedCase]) -> submitit.Job[str | None]:
+    def _submit_preparing(self, plan: Plan, waiting: Sequence[PlannedCase]) -> _Preparing:
         waiters: dict[str | None, list[CaseFolder]] = {}
         for planned in waiting:
             waiters.setdefault(_missing_store(planned), []).append(plan.folder(planned))
         stores = [(planned, waiters.get(_missing_store(planned), [])) for planned in plan.to_prepare("slurm")]
         [job] = self._submit(plan, _preparing_options(plan), [self._preparing_job(stores)])
-        return job
+        return _Preparing(job, time.monotonic())
 
     def _submit_what_fits(self, plan: Plan) -> _TooManyJobs | None:
         """Submit arrays, and halve one that is too large. Returns SLURM's refusal if not even one more case fits."""
@@ -151,15 +167,22 @@ class SlurmRunner(Runner):
 
     def _submit_next(self, plan: Plan) -> list[CaseFolder]:
         """Submit more cases as soon as SLURM takes any, and return them. Only this user's other jobs are waited for."""
-        queues = collect.watch_queue(plan.root, [])
+        queues = collect.watch_queue(plan.root, [self._preparing.job.job_id] if self._preparing else [])
         while self._unsubmitted:
-            queue = next(queues)
+            is_busy = self._has_live_jobs(next(queues))  # First, since a job may end just after a refusal.
             refusal = self._submit_what_fits(plan)
             if folders := _uncollected(plan):
                 return folders
-            if refusal and not any(is_alive(job_id, queue) for job_id in queue):
+            if refusal and not is_busy:
                 raise refusal
         return []
+
+    def _has_live_jobs(self, queue: Queue) -> bool:
+        """Whether any job of this user's may still take up room in the queue."""
+        alive = {job_id: is_alive(job_id, queue) for job_id in queue}
+        if self._preparing:
+            alive[self._preparing.job.job_id] = self._preparing.is_alive(queue)
+        return any(alive.values())
 
     def _submit(self, plan: Plan, options: sbatch.Options, calls: Sequence[Job]) -> list[submitit.Job[Any]]:
         extra = options["additional_parameters"]
