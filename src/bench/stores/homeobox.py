@@ -29,6 +29,7 @@ SPACE, LAYER = "gene_expression", "counts"
 @dataclass(frozen=True)
 class Homeobox(Store):
     format: ClassVar[str] = "homeobox"
+    version: ClassVar[int] = 2
     requires: ClassVar[tuple[str, ...]] = ("homeobox",)
     extra: ClassVar[str] = "homeobox"
 
@@ -36,7 +37,8 @@ class Homeobox(Store):
         return outline.row_bytes // 2  # Bit-packing at least halves the size.
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
-        with _library() as hox:
+        # zarr leaves out a chunk that is all zeros, and homeobox 0.2's own reader fails on a chunk that is missing.
+        with _library() as hox, zarr.config.set({"array.write_empty_chunks": True}):
             self._ingest(hox, source, columns, folder / "atlas", advance)
         return [folder / "atlas", write_labels(source, columns, folder)]
 
