@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import scipy.sparse as sp
 import torch
+from upath import UPath
 
 from bench import Request, Stored
 from bench.datasets.files import Files
@@ -21,11 +22,10 @@ from bench.loaders import annbatch
 from bench.loaders.base import Loader
 from bench.redact import redact
 from bench.stores.prepare import Data
-from support import CONF, EVERY_LOADER, LOADERS, counts, loader_named, need_module, write
+from support import CONF, EVERY_LOADER, LOADERS, counts, loader_named, write
 from support.loading import built
 from support.s3 import SECRET, running_s3
 
-UPath = need_module("upath").UPath
 pytestmark = pytest.mark.slow
 
 X = counts(100, 12) + (counts(100, 12, seed=1) == 0)
