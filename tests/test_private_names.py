@@ -54,9 +54,7 @@ CHECKS = {
     # cell-load keeps each file's columns for the life of the process.
     "_cache": lambda: isinstance(need_module("cell_load.utils.data_utils").GlobalH5MetadataCache()._cache, dict),
     # LaminDB ends a run only through `finish`, which takes the script for the run's source.
-    "_status_code": lambda: (
-        "_status_code" in Path(find_spec("lamindb").origin).with_name("models").joinpath("run.py").read_text()
-    ),
+    "_status_code": lambda: "_status_code" in (Path(find_spec("lamindb").origin).parent / "models/run.py").read_text(),
 }
 
 

@@ -174,7 +174,7 @@ class HostLoader:
                 yield Batch(batch.x, batch.rows, codes, {**self.selection.obs_at(batch.rows), **(batch.extras or {})})
 
     def _select(self, rows: RowNumbers | None, order: BlockShuffle) -> None:
-        """Draw from these rows. Only the order's sizes are chosen anew."""
+        """Draw from exactly these rows, which may be one part of a split. Only the order's sizes are chosen anew."""
         classes, groups = self.selection.classes, self.selection.groups
         self._population = population_of(self._source.shape[0], rows, self._weights, classes, groups)
         self._choose_sizes(replace(order, n_obs=self._population.size))

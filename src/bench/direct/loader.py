@@ -80,7 +80,7 @@ class DirectLoader:
     categories, extra_categories
         What the codes of `labels` stand for, and those of each categorical extra.
     routes
-        How each file is read: "mmap", "pread", "gzip", "blosc", "zstd", or the slower "general".
+        How each file is read: "mmap", "pread", a codec's name such as "gzip", or the slower "general".
     sampler
         Has the `set_epoch` that Lightning calls.
     host
