@@ -1,6 +1,6 @@
 """What a release promised: programs written against it keep working, and what it stored opens whole.
 
-Each folder vN holds what one release wrote, and is never edited. save.py says how to add the next.
+Each folder holds what one release wrote: save.py made v1, and save_v2.py made v2. Their data is never edited.
 """
 
 import inspect
@@ -11,10 +11,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import pytest
+from bench.direct import DirectLoader
 
-VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
-every_version = pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 
 HOME = "/home/me/project"  # In the saved files, it stands for the folder in which the release ran.
 DATABASE = "sqlite:///mlflow.db"
@@ -64,3 +63,22 @@ def parameters_of(function):
 
 def rows_of(batches):
     return [batch.rows.tolist() for batch in batches]
+
+
+def contents_of(batches):
+    return [
+        {
+            "rows": batch.rows.tolist(),
+            "x": batch.x.to_dense().tolist(),
+            "labels": batch.labels.tolist(),
+            "extras": {path: values.to_dense().tolist() for path, values in (batch.extras or {}).items()},
+        }
+        for batch in batches
+    ]
+
+
+def loader_for(arguments, rank):
+    """The loader with these arguments. With `split` among them, its first part."""
+    loader = DirectLoader(**{name: value for name, value in arguments.items() if name != "split"}, rank=rank)
+    split = arguments.get("split")
+    return loader.split(*split["shares"], by=split["by"])[0] if split else loader

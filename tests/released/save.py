@@ -1,16 +1,15 @@
-"""Have a release write the fixtures that hold later code to its promises.
+"""Have commit 1b8bba0 write v1, the fixtures that hold later code to its promises.
 
-For the next release, make tests/released/v2, and put in it `mine/` (the loaders of that release's docs), `campaign/`
-(a finished one, with a skipped case), and data.tar.gz and other-stores.tar.gz (data folders, as test_saved.py reads
-them). Those of v1 can be copied where the format is unchanged. Then, with the release's source unpacked in RELEASE:
+The folder must already have `mine/` (the loaders of that release's docs), `campaign/` (a finished one, with a skipped
+case), and data.tar.gz and other-stores.tar.gz (data folders, as test_saved.py reads them). Then, with the release's
+source unpacked in RELEASE:
 
-    PYTHONPATH=RELEASE/src:tests unshare -n python -m released.save RELEASE tests/released/v2
+    PYTHONPATH=RELEASE/src:tests unshare -n python -m released.save RELEASE tests/released/v1
 
 That writes the rest. The release runs in a temporary folder, whose path and host name are then replaced. `unshare -n`
-keeps Deep Lake from calling home. v1 is commit 1b8bba0. Its `campaign/` and first two archives are a little older.
+keeps Deep Lake from calling home. `campaign/` and the first two archives are a little older than that commit.
 """
 
-import argparse
 import dataclasses
 import importlib
 import inspect
@@ -28,7 +27,6 @@ import tempfile
 from contextlib import chdir, closing, redirect_stdout
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import yaml
 from hydra.utils import get_object
@@ -47,7 +45,7 @@ from released import (
     unpack,
 )
 
-COMMANDS = ["", "prepare", "tune", "report", "compare", "sync", "ui", "doctor", "cache"]  # "" measures.
+UNDOCUMENTED = ("shared_bytes", "slurm_cpu")
 GROUPS = ["dataset", "loader", "store", "workload", "hardware"]
 HOST = {"name": "node1", "system": "Linux x86_64"}  # In place of the real ones.
 PLATES = "data/generated-*/*.h5ad"
@@ -100,25 +98,6 @@ def describe_export(thing):
     return described
 
 
-def describe_command(command):
-    """The flags and subcommands in the command's parser, each with its choices."""
-    parsers = []
-
-    def stop(parser, *_, **__):
-        parsers.append(parser)
-        raise KeyboardInterrupt
-
-    with mock.patch.multiple(argparse.ArgumentParser, parse_known_args=stop, parse_known_intermixed_args=stop):
-        cli.main(command.split())
-    words = {"-h": [], "--help": []} | ({} if command else {"help": [], "--version": []})
-    for action in parsers[0]._actions:
-        if command != "tune" or action.dest not in ("cfg", "info"):  # It parses these two only to refuse them.
-            words |= {flag: list(action.choices or ()) for flag in action.option_strings}
-        if not action.option_strings:
-            words |= {choice: [] for choice in action.choices or ()}
-    return words
-
-
 def describe_interface(conf):
     config = describe_config(conf)
     targets = {option.get("_target_") for group in config["groups"].values() for option in group.values()} - {None}
@@ -132,8 +111,14 @@ def describe_interface(conf):
         },
         "direct_loader_attributes": [name for name in vars(DirectLoader(PLATES)) if not name.startswith("_")],
         "result_columns": list(load_results("campaign").columns),
-        "commands": {command: describe_command(command) for command in COMMANDS},
     }
+
+
+def documented(described):
+    """Without the names that the docs never showed."""
+    if isinstance(described, dict):
+        return {name: documented(value) for name, value in described.items() if name not in UNDOCUMENTED}
+    return [item for item in described if item not in UNDOCUMENTED] if isinstance(described, list) else described
 
 
 def direct_states():
@@ -189,13 +174,16 @@ def save_stores(version):
     generated, images = SAVED_DATA[:-1], ["dataset=images", "dataset.n_obs=6", "dataset.size=8"]
     run("prepare", *generated, "store=deeplake,deeplake_dense,h5ad", "store.compressor=gzip", "data_dir=more")
     run("prepare", *images, "store=deeplake,png", "data_dir=more")
+    pack(Path("more"), version / "more-stores.tar.gz")
 
+
+def pack(folder, path):
     def without_owner(member):
         member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
         return member
 
-    with tarfile.open(version / "more-stores.tar.gz", "w:gz") as archive:
-        for entry in sorted(Path("more").glob("[!.]*")):
+    with tarfile.open(path, "w:gz") as archive:
+        for entry in sorted(folder.glob("[!.]*")):
             archive.add(entry, entry.name, filter=without_owner)
 
 
@@ -210,7 +198,7 @@ def main(release, version):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         unpack(version / "data.tar.gz")
         shutil.copytree(version / "campaign", "campaign")
-        write_json(version / "interface.json", describe_interface(release / "conf"))
+        write_json(version / "interface.json", documented(describe_interface(release / "conf")))
         write_json(version / "direct-states.json", direct_states())
         save_unfinished(version)
         save_database(version)

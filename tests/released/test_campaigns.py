@@ -10,11 +10,9 @@ import yaml
 from bench import load_results
 from bench.results.folder import CaseFolder
 from bench.tracking.tracker import Tracker
-from released import DATABASE, every_version, read_json, restore
+from released import DATABASE, V1, read_json, restore
 from support import runs_of
 from support.planning import planned
-
-pytestmark = every_version
 
 
 def tables():
@@ -33,8 +31,8 @@ def database_uri():
     return f"sqlite:///{Path.cwd()}/mlflow.db"
 
 
-def test_a_campaign_that_was_logged_is_not_logged_again(version, bench):
-    restore(version)
+def test_a_campaign_that_was_logged_is_not_logged_again(bench):
+    restore(V1)
     before = tables()
     outcome = bench("sync", "campaign", "--tracking-uri", DATABASE)
     assert outcome.status == 0, outcome.err
@@ -42,8 +40,8 @@ def test_a_campaign_that_was_logged_is_not_logged_again(version, bench):
     assert tables() == before
 
 
-def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(version, bench):
-    restore(version)
+def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(bench):
+    restore(V1)
     released = {run.info.run_id: run for run in runs_in("campaign")}
     assert bench("sync", "campaign", "--tracking-uri", DATABASE, "--experiment", "today").status == 0
     today = {run.data.tags["case_key"]: run for run in runs_in("campaign") if run.info.run_id not in released}
@@ -55,16 +53,16 @@ def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(version, be
             assert getattr(new.data, kind).items() >= getattr(old.data, kind).items()
 
 
-def test_the_ui_finds_its_pages_in_the_database(version):
-    restore(version)
+def test_the_ui_finds_its_pages_in_the_database():
+    restore(V1)
     [latest] = runs_in("unfinished")
     pages = Tracker(DATABASE, "loaderbench").pages()
     assert f"experiments/{latest.info.experiment_id}/runs" in pages["Runs"]
     assert f"viewStateShareKey={latest.data.tags['campaign']}" in pages["Comparison"]
 
 
-def test_an_unfinished_campaign_is_read_reported_and_closed(version, bench):
-    restore(version)
+def test_an_unfinished_campaign_is_read_reported_and_closed(bench):
+    restore(V1)
     done = read_json(Path("unfinished/0/result.json"))
     table = load_results("unfinished")
     assert list(table["loader.block_size"]) == [2, 4]
@@ -80,17 +78,17 @@ def test_an_unfinished_campaign_is_read_reported_and_closed(version, bench):
 
 
 @pytest.mark.parametrize(("loader", "key"), [("direct", "c968b6abffda2a7f"), ("annbatch", "c9dcbce60c3428e0")])
-def test_a_loader_that_has_gained_settings_keeps_the_key_by_which_its_cases_resume(version, loader, key):
+def test_a_loader_that_has_gained_settings_keeps_the_key_by_which_its_cases_resume(loader, key):
     [case] = planned("dataset=tiny", "hardware=cpu", "repeats=1", "n_samples=100", f"loader={loader}")
     assert case.result.key == key
 
 
-def test_resuming_runs_only_the_unfinished_case_and_records_all_that_the_release_did(version, bench):
-    restore(version)
+def test_resuming_runs_only_the_unfinished_case_and_records_all_that_the_release_did(bench):
+    restore(V1)
     done, pending = read_json(Path("unfinished/0/result.json")), read_json(Path("unfinished/1/pending.json"))
     [old] = runs_in("unfinished")
 
-    outcome = bench(*read_json(version / "unfinished.json"), "resume=true", f"mlflow.tracking_uri={DATABASE}")
+    outcome = bench(*read_json(V1 / "unfinished.json"), "resume=true", f"mlflow.tracking_uri={DATABASE}")
     [result] = outcome.all_ok(1)
     assert (result["key"], result["campaign"]) == (pending["key"], pending["campaign"])
     assert [read_json(file) for file in sorted(Path("unfinished").glob("*/result.json"))] == [done, result]

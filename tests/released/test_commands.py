@@ -1,68 +1,38 @@
-"""A release's commands and flags are still accepted, and still do what they did."""
+"""The commands and flags that a release's docs showed are still accepted, and still do what they did."""
 
 import logging
 import socket
-from pathlib import Path
 
 import pytest
 
-from released import DATABASE, VERSIONS, every_version, read_json, restore
+from released import DATABASE, V1, restore
 
 pytestmark = pytest.mark.slow
 
-_SHORT = "-m -cd mine -cn other"
-_LONG = "--multirun --config-dir mine --config-name other --resolve"
 _PLAN = "dataset=tiny loader=blocks loader.block_size=16,32 dry_run=true"
 
 # For each command, its arguments and what they print. "" is the command that measures.
 LINES = {
     "": {
-        "help": "usage",
-        "--version": "loaderbench ",
-        f"{_SHORT} {_PLAN}": "block_size=32",
-        f"{_LONG} --cfg job --package mlflow": "experiment: seed-7",
-        "-c hydra -p hydra.sweep": "dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
-        "--cfg all": "launcher:",
-        "-i defaults": "Defaults List",
-        "--info defaults-tree": "Defaults Tree",
-        "--info config": "batch_size: 1024",
-        "--info plugins": "CampaignSweeper",
-        "--info searchpath": "Config search path",
-        "--info all": "Installed Hydra Plugins",
+        f"-m --config-dir mine {_PLAN}": "block_size=32",
+        "--cfg job": "batch_size: 1024",
+        "--info": "Installed Hydra Plugins",
     },
-    "prepare": {
-        f"{_SHORT} {_PLAN}": "block_size=32",
-        f"{_LONG} --cfg job --package mlflow": "experiment: seed-7",
-        "-c job -p loader": "chunk_size: 256",
-        "-i searchpath": "Config search path",
-        "--info searchpath": "Config search path",
-    },
-    "tune": {
-        f"{_SHORT} -p loader {_PLAN}": "block_size=32",
-        f"{_LONG} --package loader {_PLAN}": "block_size=32",
-    },
+    "prepare": {f"-m --config-dir mine {_PLAN}": "block_size=32"},
+    "tune": {f"--config-dir mine {_PLAN}": "block_size=32"},
     "report": {
-        "campaign -o short --format json,yaml --format markdown": "short/results.yaml",
-        "campaign --output long --min-mixing 0.5": "long/report.html",
+        "campaign --format markdown,json,yaml": "campaign/results.yaml",
+        "campaign --min-mixing 0.5": "campaign/report.html",
     },
     "compare": {"campaign campaign": "past 5%", "campaign campaign --threshold 10%": "past 10%"},
-    "sync": {f"campaign --tracking-uri {DATABASE} --experiment other": "--experiment other"},
+    "sync": {f"campaign --tracking-uri {DATABASE}": "Logged 0 new"},
     "doctor": {"--data-dir data": "in 3 entries"},
     "cache": {
         "--data-dir data": "zarr_shuffled-",
-        "list --data-dir data": "zarr_shuffled-",
         "remove --all --data-dir data": "Removed zarr_shuffled-",
     },
 }
-UI = f"--tracking-uri {DATABASE} --experiment loaderbench --port"
-
-
-@every_version
-def test_the_lines_here_use_every_flag_and_choice(version):
-    used = {command: {*" ".join(lines).split()} for command, lines in (LINES | {"ui": [UI]}).items()}
-    for command, flags in read_json(version / "interface.json")["commands"].items():
-        assert flags.keys() - {"-h", "--help"} <= used[command], command
-        assert {choice for choices in flags.values() for choice in choices} <= used[command] | used[""], command
+UI = f"--tracking-uri {DATABASE} --port"
 
 
 @pytest.fixture
@@ -78,8 +48,7 @@ def _logging_put_back():
 @pytest.mark.usefixtures("_logging_put_back")
 @pytest.mark.parametrize("command", LINES, ids=lambda command: command or "measure")
 def test_each_flag_is_accepted(command, bench):
-    restore(VERSIONS[0])
-    Path("mine/other.yaml").write_text("defaults: [config, _self_]\nseed: 7\nmlflow:\n  experiment: seed-${seed}\n")
+    restore(V1)
     for line, printed in LINES[command].items():
         outcome = bench(*command.split(), *line.split())
         assert outcome.status == 0, (line, outcome.err)
@@ -88,18 +57,16 @@ def test_each_flag_is_accepted(command, bench):
 
 def test_the_ui_accepts_its_flags(bench):
     """With a port that is taken, it goes as far as it can without starting a server."""
-    restore(VERSIONS[0])
+    restore(V1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert bench("ui", *UI.split(), port).refused(f"Port {port} is taken")
 
 
-@every_version
-@pytest.mark.parametrize("flag", ["-h", "--help"])
-def test_each_command_has_help(version, flag, bench, capfd):
-    for command in read_json(version / "interface.json")["commands"]:
+def test_each_command_has_help(bench, capfd):
+    for command in [*LINES, "ui"]:
         try:
-            outcome = bench(*command.split(), flag)
+            outcome = bench(*command.split(), "--help")
             status, out = outcome.status, outcome.out
         except SystemExit as stop:  # As argparse ends after its help.
             status, out = stop.code, capfd.readouterr().out

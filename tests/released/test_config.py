@@ -6,7 +6,7 @@ from itertools import zip_longest
 import pytest
 import yaml
 
-from released import VERSIONS, every_version, read_json
+from released import V1, read_json
 from support import ROOT, counts, write
 
 pytestmark = pytest.mark.slow
@@ -26,17 +26,16 @@ _GIVEN = {
 }
 
 
-def config_of(version):
-    return read_json(version / "interface.json")["config"]
+def released_config():
+    return read_json(V1 / "interface.json")["config"]
 
 
 def selections():
     """As few commands as choose every option once: each takes the next option of every group."""
-    for version in VERSIONS:
-        groups = config_of(version)["groups"]
-        for names in zip_longest(*groups.values()):
-            chosen = {group: name for group, name in zip(groups, names, strict=True) if name}
-            yield pytest.param(version, chosen, id="-".join([version.name, *chosen.values()]))
+    groups = released_config()["groups"]
+    for names in zip_longest(*groups.values()):
+        chosen = {group: name for group, name in zip(groups, names, strict=True) if name}
+        yield pytest.param(chosen, id="-".join(chosen.values()))
 
 
 def dotted(config, prefix=""):
@@ -61,9 +60,9 @@ def shown(bench, *arguments):
     return yaml.safe_load(outcome.out)
 
 
-@pytest.mark.parametrize(("version", "chosen"), list(selections()))
-def test_each_option_keeps_its_defaults_and_takes_each_key_as_an_override(version, chosen, bench):
-    released = config_of(version)
+@pytest.mark.parametrize("chosen", list(selections()))
+def test_each_option_keeps_its_defaults_and_takes_each_key_as_an_override(chosen, bench):
+    released = released_config()
     sections = {group: released["groups"][group][name] for group, name in chosen.items()}
     defaults = dotted(released["top"] | released["default_options"] | sections)
     options = [f"{group}={name}" for group, name in chosen.items()]
@@ -88,17 +87,15 @@ def test_a_dry_run_would_refuse_a_key_that_was_dropped(key, bench):
     assert bench("dataset=tiny", "dry_run=true", f"{key}=1").refused("gone")
 
 
-@every_version
-def test_each_sweep_keeps_its_grids(version):
-    for name, released in config_of(version)["sweeps"].items():
+def test_each_sweep_keeps_its_grids():
+    for name, released in released_config()["sweeps"].items():
         today = yaml.safe_load((ROOT / "conf" / "sweep" / f"{name}.yaml").read_text())
         assert today.get("common") == released.get("common"), name
         assert [grid for grid in released["grids"] if grid not in today["grids"]] == [], name
 
 
-@every_version
-def test_a_search_keeps_its_defaults_and_takes_each_key_as_an_override(version, bench):
-    released = config_of(version)["tune"]
+def test_a_search_keeps_its_defaults_and_takes_each_key_as_an_override(bench):
+    released = released_config()["tune"]
     assert_has(yaml.safe_load((ROOT / "conf" / "tune.yaml").read_text()), released)
     outcome = bench("tune", "dataset=tiny", "loader=memory", "dry_run=true", *overrides(dotted(released, "tune.")))
     assert outcome.status == 0, outcome.err

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from released import ONE_EPOCH, SAVED_DATA, every_version, restore
+from released import ONE_EPOCH, SAVED_DATA, V1, restore
 from support import results_in
 
-pytestmark = [pytest.mark.slow, every_version]
+pytestmark = pytest.mark.slow
 
 MINE = ["--config-dir", "mine", *SAVED_DATA, *ONE_EPOCH, "batch_size=8", "hardware=cpu"]
 TUNE = ["tune", *MINE, "tune.min_mixing=0", "hydra.sweep.dir=out"]
 
 
-def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(version, bench):
-    restore(version)
+def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(bench):
+    restore(V1)
     outcome = bench(*TUNE, "loader=blocks", "loader.block_size=2")
     result = outcome.all_ok(2)[0]
     assert result["audit"]["labels_checked"]
@@ -25,8 +25,8 @@ def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(version,
     assert runpy.run_path("train.py", run_name="__main__")["x"].shape[1] == 20
 
 
-def test_preload_resolve_and_snippet_take_effect(version, bench):
-    restore(version)
+def test_preload_resolve_and_snippet_take_effect(bench):
+    restore(V1)
     outcome = bench(*TUNE, "loader=plain")
     assert outcome.status == 0, outcome.out + outcome.err
     result = results_in("out")[0]
@@ -35,8 +35,8 @@ def test_preload_resolve_and_snippet_take_effect(version, bench):
     assert "read_plainly((60, 20), batch_size=8)" in outcome.out
 
 
-def test_streams_extra_and_footprint_decide_why_a_case_is_skipped(version, bench):
-    restore(version)
+def test_streams_extra_and_footprint_decide_why_a_case_is_skipped(bench):
+    restore(V1)
     grid = ["loader=plain,blocks", "loader.library=h5py,no-such-library", "loader.memory_gb=1000000"]
     results = bench(*MINE, *grid, "store_url=null,memory://stores", "loader.block_size=3", "-m").results
     reasons = {}

@@ -8,9 +8,7 @@ from hydra.utils import get_object
 
 from bench import load_results
 from bench.direct import DirectLoader
-from released import every_version, parameters_of, read_json, rows_of, unpack
-
-pytestmark = every_version
+from released import V1, parameters_of, read_json, rows_of, unpack
 
 
 def assert_takes(function, released):
@@ -36,33 +34,33 @@ def assert_matches(thing, released):
             assert_takes(getattr(thing, name), parameters)
 
 
-def test_each_exported_name_keeps_its_signature_and_members(version):
-    for path, exports in read_json(version / "interface.json")["exports"].items():
+def test_each_exported_name_keeps_its_signature_and_members():
+    for path, exports in read_json(V1 / "interface.json")["exports"].items():
         module = importlib.import_module(path)
         assert {*module.__all__} >= {*exports}
         for name, released in exports.items():
             assert_matches(getattr(module, name), released)
 
 
-def test_each_target_keeps_its_path_and_fields(version):
-    for path, released in read_json(version / "interface.json")["targets"].items():
+def test_each_target_keeps_its_path_and_fields():
+    for path, released in read_json(V1 / "interface.json")["targets"].items():
         assert_matches(get_object(path), released)
 
 
-def test_the_table_of_results_keeps_its_columns(version):
-    assert {*load_results(version / "campaign").columns} >= {*read_json(version / "interface.json")["result_columns"]}
+def test_the_table_of_results_keeps_its_columns():
+    assert {*load_results(V1 / "campaign").columns} >= {*read_json(V1 / "interface.json")["result_columns"]}
 
 
-def test_the_direct_loader_keeps_its_attributes(version):
-    unpack(version / "data.tar.gz")
+def test_the_direct_loader_keeps_its_attributes():
+    unpack(V1 / "data.tar.gz")
     loader = DirectLoader("data/generated-*/*.h5ad")
-    assert {*dir(loader)} >= {*read_json(version / "interface.json")["direct_loader_attributes"]}
+    assert {*dir(loader)} >= {*read_json(V1 / "interface.json")["direct_loader_attributes"]}
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_a_saved_position_resumes_with_the_same_rows(version, world_size):
-    unpack(version / "data.tar.gz")
-    checkpoints = [saved for saved in read_json(version / "direct-states.json") if len(saved["ranks"]) == world_size]
+def test_a_saved_position_resumes_with_the_same_rows(world_size):
+    unpack(V1 / "data.tar.gz")
+    checkpoints = [saved for saved in read_json(V1 / "direct-states.json") if len(saved["ranks"]) == world_size]
     assert checkpoints
     for saved in checkpoints:
         for rank, released in enumerate(saved["ranks"]):

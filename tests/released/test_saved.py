@@ -13,7 +13,7 @@ from bench.datasets.images import Images
 from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
-from released import ONE_EPOCH, SAVED_DATA, VERSIONS, every_version, read_json, unpack
+from released import ONE_EPOCH, SAVED_DATA, V1, V2, read_json, unpack
 from support import dense, loader_named, need_deeplake
 from support.loading import built, one_epoch
 
@@ -30,7 +30,7 @@ def assert_found_with_its_rows(loader, dataset, store, cache):
     assert (x.reshape(rows.shape).tolist(), labels) == (rows.tolist(), list(source.labels))
 
 
-@every_version
+@pytest.mark.parametrize("version", [V1, V2], ids=lambda path: path.name)
 def test_results_open_whole(version):
     files = [*version.glob("*/*/result.json"), *version.glob("*/*/pending.json")]
     assert files
@@ -42,9 +42,8 @@ def test_results_open_whole(version):
         assert read == saved
 
 
-@every_version
-def test_stores_are_found_again_and_pass_the_audit(version, bench):
-    unpack(version / "data.tar.gz")
+def test_stores_are_found_again_and_pass_the_audit(bench):
+    unpack(V1 / "data.tar.gz")
     before = Cache.at("data").entries()
     stores = ["loader=scdataset", "loader.num_workers=0", "store=h5ad,zarr,zarr_shuffled"]
     bench(*SAVED_DATA, *ONE_EPOCH, *stores, "-m").all_ok(3)
@@ -52,37 +51,33 @@ def test_stores_are_found_again_and_pass_the_audit(version, bench):
     assert len(before) == 3
 
 
-@every_version
 @pytest.mark.parametrize("name", ["direct", "cellstream", "scdl", "slaf", "soma", "tiledb_ml"])
-def test_the_other_stores_are_found_again_and_give_their_rows(version, name):
-    unpack(version / "other-stores.tar.gz")
+def test_the_other_stores_are_found_again_and_give_their_rows(name):
+    unpack(V1 / "other-stores.tar.gz")
     dataset, cache, loader = Generated(60, 200, n_files=2), Cache.at("data"), loader_named(name)
     store = built("store", "h5ad_compact" if name == "direct" else loader.formats[0])
     assert_found_with_its_rows(loader, dataset, store, cache)
 
 
-@every_version
 @pytest.mark.parametrize(
     ("dataset", "store"),
     [(COUNTS, "deeplake"), (COUNTS, "deeplake_dense"), (IMAGES, "deeplake")],
     ids=["sparse", "dense", "images"],
 )
-def test_deep_lake_stores_are_found_again_and_give_their_rows(version, dataset, store):
+def test_deep_lake_stores_are_found_again_and_give_their_rows(dataset, store):
     need_deeplake()
-    unpack(version / "more-stores.tar.gz")
+    unpack(V1 / "more-stores.tar.gz")
     assert_found_with_its_rows(loader_named("deeplake"), dataset, built("store", store), Cache.at("data"))
 
 
-@every_version
-def test_a_store_with_settings_is_found_again_and_gives_its_rows(version):
-    unpack(version / "more-stores.tar.gz")
+def test_a_store_with_settings_is_found_again_and_gives_its_rows():
+    unpack(V1 / "more-stores.tar.gz")
     store = built("store", "h5ad", compressor="gzip")
     assert_found_with_its_rows(loader_named("anndata_backed"), COUNTS, store, Cache.at("data"))
 
 
-@every_version
-def test_the_png_store_is_found_again_and_passes_the_audit(version, bench):
-    unpack(version / "more-stores.tar.gz")
+def test_the_png_store_is_found_again_and_passes_the_audit(bench):
+    unpack(V1 / "more-stores.tar.gz")
     before = Cache.at("data").entries()
     images = ["dataset=images", "dataset.n_obs=6", "dataset.size=8", "data_dir=data"]
     [result] = bench(*images, *ONE_EPOCH, "store=png", "workload=read").all_ok(1)
@@ -90,17 +85,33 @@ def test_the_png_store_is_found_again_and_passes_the_audit(version, bench):
     assert Cache.at("data").entries() == before
 
 
-@every_version
-def test_every_released_store_has_a_saved_copy(version):
+@pytest.mark.parametrize(
+    ("loader", "store"),
+    [("hf_datasets", "arrow"), ("hf_datasets", "parquet"), ("cell_load", "cell_load"), ("direct", "zarr_compact")],
+)
+def test_the_later_stores_are_found_again_and_give_their_rows(loader, store):
+    unpack(V2 / "stores.tar.gz")
+    assert_found_with_its_rows(loader_named(loader), COUNTS, built("store", store), Cache.at("data"))
+
+
+def test_a_homeobox_store_that_may_lack_a_chunk_is_written_again_but_still_opens(monkeypatch):
+    unpack(V2 / "stores.tar.gz")
+    store, cache = built("store", "homeobox"), Cache.at("data")
+    assert Data(COUNTS, store, cache).missing()
+    monkeypatch.setattr(type(store), "version", 1)
+    assert_found_with_its_rows(loader_named("homeobox"), COUNTS, store, cache)
+
+
+def test_every_released_store_has_a_saved_copy():
     saved = set()
-    for path in version.glob("*.tar.gz"):
+    for path in [*V1.glob("*.tar.gz"), *V2.glob("*.tar.gz")]:
         with tarfile.open(path) as archive:
             saved |= {name.removeprefix("./").partition("-")[0] for name in archive.getnames()}
-    assert saved >= read_json(version / "interface.json")["config"]["groups"]["store"].keys() - {"auto"}
+    assert saved >= read_json(V1 / "interface.json")["config"]["groups"]["store"].keys() - {"auto"}
 
 
 def test_a_result_from_a_later_release_asks_for_an_upgrade():
-    saved = read_json(VERSIONS[0] / "campaign/0/result.json")
+    saved = read_json(V1 / "campaign/0/result.json")
     Path("result.json").write_text(json.dumps(saved | {"schema_version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         CaseFolder(Path()).read()

@@ -1,0 +1,15 @@
+- dataset=tiny
+- loader=direct
+- hardware=cpu
+- dataset.n_obs=60
+- dataset.n_vars=20
+- dataset.n_files=2
+- n_samples=-1
+- repeats=1
+- workload.warmup_seconds=0
+- genes=5
+- balance=cell_line
+- extras=[obs/cell_line]
+- workload.model=mlp
+- batch_size=8
+- data_dir=stores
