@@ -21,7 +21,7 @@ from bench.contracts import Stored
 from bench.datasets.annotations import Table, annotations_of, take_in_order
 from bench.datasets.outline import Outline
 from bench.io.anndata.write import mark
-from bench.io.anndata.write_compact import FrameWriter, MatrixWriter
+from bench.io.anndata.write_compact import FrameWriter, matrix_writer
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces, read_in_order_of, shuffled_buffers
 from bench.stores.slices import anndata_reader
@@ -75,7 +75,7 @@ def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table
     matrix_writers = {}
     for key, matrix in matrices.items():
         dtype = narrowest_dtype(matrix, _blocks(matrix, functools.partial(report, matrix.row_bytes)))
-        matrix_writers[key] = MatrixWriter(root, key, matrix.shape, dtype, matrix.sparse)
+        matrix_writers[key] = matrix_writer(root, key, matrix.shape, dtype, matrix.sparse)
     table_writers = {}
     for key, table in tables.items():
         added: dict[str | None, Kind] = {ROW_COLUMN: Kind(np.dtype(np.int64))} if key == "obs" else {}
@@ -91,8 +91,8 @@ def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table
             if key == "obs":
                 columns[ROW_COLUMN] = Values(rows, np.zeros(len(rows), bool))
             table_writers[key].append(columns)
-    for matrix_writer in matrix_writers.values():
-        matrix_writer.close()
+    for writer in matrix_writers.values():
+        writer.close()
     for table_writer in table_writers.values():
         table_writer.close()
 

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,9 +19,10 @@ from bench.cells.groups import Node
 from bench.cells.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
-# Creates an array to fill, from its name, the shape of one item, its dtype, and the items for each row of the matrix.
+# Creates an array to fill, from its path, the shape of one item, and its dtype.
 # An item is a whole row of a dense matrix, and a single value or index of a sparse one.
-type _Create = Callable[[str, tuple[int, ...], np.dtype[Any], float], Node]
+type _Create = Callable[[str, tuple[int, ...], np.dtype[Any]], Node]
+type _Csr = tuple[np.dtype[Any], Appender | list[NDArray[Any]]]
 
 _ITEM_BYTES, _SPARE_BYTES = 80, 2**20  # For the name and the offset of a row or a gene, and for all else.
 
@@ -36,6 +38,10 @@ class Content:
     dtype: np.dtype[Any]
     values_per_row: float | None
 
+    def items_in(self, n_rows: int) -> int:
+        """The length of a chunk that holds about this many rows."""
+        return max(1, round(n_rows * (1 if self.values_per_row is None else self.values_per_row)))
+
 
 def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H5adCompressor = "none") -> None:
     """Write an .h5ad in chunks of `chunk_size` rows. The default chunks are about as large as those of anndata."""
@@ -43,8 +49,8 @@ def write_h5ad(path: Path, content: Content, chunk_size: int = 16, compressor: H
     # Without a chunk cache, a full disk fails the write. With one it fails the close, after which HDF5 2.0 crashes.
     with h5py.File(path, "w", rdcc_nbytes=0) as root:
 
-        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
-            chunk = max(1, round(min(chunk_size, len(content.rows)) * items_per_row))
+        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Node:
+            chunk = content.items_in(min(chunk_size, len(content.rows)))
             return root.create_dataset(
                 name, (0, *item_shape), dtype, chunks=(chunk, *item_shape), maxshape=(None, *item_shape), **compression
             )
@@ -59,7 +65,7 @@ def write_contiguous_h5ad(path: Path, content: Content, n_values: int) -> None:
     """
     with h5py.File(path, "w", alignment_threshold=2**16, alignment_interval=2**12) as root:
 
-        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
+        def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Node:
             return root.create_dataset(name, (len(content.rows), *item_shape) if item_shape else (n_values,), dtype)
 
         _write(root, content, create, np.min_scalar_type(len(content.genes) - 1))
@@ -76,19 +82,17 @@ def write_zarr(path: Path, content: Content, chunk_size: int, shard_size: int, c
     root = zarr.open_group(path, mode="w", zarr_format=3)
     chunk_size = min(chunk_size, len(content.rows))
     chunks_per_shard = max(1, min(shard_size, len(content.rows)) // chunk_size)
-
-    def create(name: str, item_shape: tuple[int, ...], dtype: np.dtype[Any], items_per_row: float) -> Node:
-        chunk = max(1, round(chunk_size * items_per_row))
-        return root.create_array(
-            name,
-            shape=(0, *item_shape),
-            dtype=dtype,
-            chunks=(chunk, *item_shape),
-            shards=(chunk * chunks_per_shard, *item_shape),
-            compressors=codecs[compressor],
-        )
-
+    chunk = content.items_in(chunk_size)
+    create = partial(create_sharded, root, chunk=chunk, chunks_per_shard=chunks_per_shard, codec=codecs[compressor])
     _write(root, content, create, np.min_scalar_type(len(content.genes)))
+
+
+def create_sharded(
+    group: Node, name: str, item: tuple[int, ...], dtype: Any, *, chunk: int, chunks_per_shard: int, codec: Any
+) -> Node:
+    """An empty zarr array that grows by items of this shape."""
+    chunks, shards = (chunk, *item), (chunk * chunks_per_shard, *item)
+    return group.create_array(name, shape=(0, *item), dtype=dtype, chunks=chunks, shards=shards, compressors=codec)
 
 
 def mark(node: Node, encoding: str) -> None:
@@ -99,29 +103,18 @@ def mark(node: Node, encoding: str) -> None:
 
 def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[Any]) -> None:
     mark(root, "anndata")
-    if content.values_per_row is None:
-        x = Appender(create("X", (len(content.genes),), content.dtype, 1))
-        for block in content.blocks:
-            x.append(block)
-        x.flush()
+    sparse, shape = content.values_per_row is not None, (len(content.rows), len(content.genes))
+    indptr: list[NDArray[Any]] = []
+    x = MatrixWriter(root, "X", shape, content.dtype, create, (index_dtype, indptr) if sparse else None)
+    for block in content.blocks:
+        x.append(block)
+    x.close()
+    if not sparse:
         mark(root["X"], "array")
-    else:
-        shape = [len(content.rows), len(content.genes)]
-        mark(root.create_group("X"), "csr_matrix")
-        root["X"].attrs["shape"] = shape
-        data = Appender(create("X/data", (), content.dtype, content.values_per_row))
-        indices = Appender(create("X/indices", (), index_dtype, content.values_per_row))
-        lengths = [np.zeros(1, np.int32)]
-        for block in content.blocks:
-            data.append(block.data)
-            indices.append(block.indices)
-            lengths.append(np.diff(block.indptr))
-        data.flush()
-        indices.flush()
     if isinstance(root, h5py.File):
         _check_room_for_the_rest(Path(root.filename), content)
-    if content.values_per_row is not None:
-        anndata.io.write_elem(root["X"], "indptr", np.cumsum(np.concatenate(lengths), dtype=np.int64))
+    if sparse:
+        anndata.io.write_elem(root["X"], "indptr", np.concatenate(indptr))
     # Rows are named by their number: the names in the source would cost more memory than they are worth here.
     names = pd.Index(content.rows.astype(str), dtype=object)
     _write_obs(root, pd.DataFrame(content.columns, index=names))
@@ -179,3 +172,33 @@ class Appender:
         self._array[start : self._n_written] = values[:count]
         self._held = [values[count:].copy()]
         self._n_held = keep
+
+
+class MatrixWriter:
+    """Appends rows to a new matrix at `key`. For CSR, `csr` is the type of its indices and what takes its `indptr`."""
+
+    def __init__(
+        self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], create: _Create, csr: _Csr | None
+    ) -> None:
+        self._sparse, self._n_values = csr is not None, 0
+        if csr is None:
+            self._arrays = [Appender(create(key, shape[1:], dtype))]
+            return
+        index_dtype, self._indptr = csr
+        mark(root.require_group(key), "csr_matrix")
+        root[key].attrs["shape"] = list(shape)
+        self._arrays = [Appender(create(f"{key}/data", (), dtype)), Appender(create(f"{key}/indices", (), index_dtype))]
+        self._indptr.append(np.zeros(1, np.int64))
+
+    def append(self, block: Block) -> None:
+        for array, values in zip(self._arrays, (block.data, block.indices) if self._sparse else (block,), strict=True):
+            array.append(values)
+        if self._sparse:
+            self._indptr.append(block.indptr[1:].astype(np.int64) + self._n_values)
+            self._n_values += block.nnz
+
+    def close(self) -> None:
+        for array in self._arrays:
+            array.flush()
+        if self._sparse and isinstance(self._indptr, Appender):
+            self._indptr.flush()

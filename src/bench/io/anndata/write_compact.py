@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import anndata
@@ -10,8 +11,7 @@ import zarr
 
 from bench.cells.frame import TEXT, Kind, Values
 from bench.cells.groups import PYTHON_PIPELINE, Node
-from bench.cells.matrix import Block
-from bench.io.anndata.write import Appender, mark
+from bench.io.anndata.write import Appender, MatrixWriter, create_sharded, mark
 
 # LZ4HC is decoded as LZ4 is, and takes a seventh less room. A delta filter would save a little more, but is no part of
 # zarr's specification, so that only Python could read the store.
@@ -22,36 +22,13 @@ _SHARD_ROWS = 2**19  # For arrays with one item for each row.
 _NULLABLE = {"O": "nullable-string-array", "b": "nullable-boolean", "i": "nullable-integer", "u": "nullable-integer"}
 
 
-class MatrixWriter:
-    """Appends rows to a new matrix at `key`, which is CSR if `sparse`."""
-
-    def __init__(self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], sparse: bool) -> None:
-        self._sparse = sparse
-        if not sparse:
-            self._arrays = {"data": _appender(root, key, dtype, _SHARD_VALUES, row_shape=shape[1:])}
-            return
+def matrix_writer(root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], sparse: bool) -> MatrixWriter:
+    """For a new matrix at `key`, which is CSR if `sparse`."""
+    csr = None
+    if sparse:
         group = root.create_group(key, attributes={"shape": list(shape)})
-        mark(group, "csr_matrix")
-        self._arrays = {
-            "data": _appender(group, "data", dtype, _SHARD_VALUES),
-            "indices": _appender(group, "indices", np.min_scalar_type(shape[1]), _SHARD_VALUES),
-            "indptr": _appender(group, "indptr", np.dtype(np.int64), _SHARD_ROWS),
-        }
-        self._arrays["indptr"].append(np.zeros(1, np.int64))
-        self._n_values = 0
-
-    def append(self, block: Block) -> None:
-        if not self._sparse:
-            self._arrays["data"].append(block)
-            return
-        self._arrays["data"].append(block.data)
-        self._arrays["indices"].append(block.indices)
-        self._arrays["indptr"].append(block.indptr[1:].astype(np.int64) + self._n_values)
-        self._n_values += block.nnz
-
-    def close(self) -> None:
-        for array in self._arrays.values():
-            array.flush()
+        csr = np.min_scalar_type(shape[1]), _column(group, "indptr", np.dtype(np.int64))
+    return MatrixWriter(root, key, shape, dtype, partial(_create, root, shard_values=_SHARD_VALUES), csr)
 
 
 class FrameWriter:
@@ -74,9 +51,9 @@ class FrameWriter:
                 path += "/codes"
             elif kind.nullable:
                 mark(frame.create_group(path), _NULLABLE[kind.dtype.kind])
-                self._masks[name] = _appender(frame, f"{path}/mask", np.dtype(bool), _SHARD_ROWS)
+                self._masks[name] = _column(frame, f"{path}/mask", np.dtype(bool))
                 path += "/values"
-            self._values[name] = _appender(frame, path, kind.dtype, _SHARD_ROWS)
+            self._values[name] = _column(frame, path, kind.dtype)
 
     def append(self, columns: Mapping[str | None, Values]) -> None:
         for name, (values, missing) in columns.items():
@@ -89,21 +66,17 @@ class FrameWriter:
             array.flush()
 
 
-def _appender(
-    group: Node, name: str, dtype: np.dtype[Any], shard_values: int, row_shape: tuple[int, ...] = ()
-) -> Appender:
-    chunk = max(1, _CHUNK_VALUES // math.prod(row_shape))
-    shard = chunk * max(1, shard_values // (chunk * math.prod(row_shape)))
+def _column(group: Node, name: str, dtype: np.dtype[Any]) -> Appender:
+    return Appender(_create(group, name, (), dtype, _SHARD_ROWS))
+
+
+def _create(group: Node, name: str, item: tuple[int, ...], dtype: np.dtype[Any], shard_values: int) -> Node:
+    chunk = max(1, _CHUNK_VALUES // math.prod(item))
+    per_shard = max(1, shard_values // (chunk * math.prod(item)))
+    stored_as, encoding = (str, "string-array") if dtype == TEXT else (dtype, "array")
     # zarrs 0.2 would put a shard's chunks in the order in which its threads finish them. In their own order, a block
     # of rows is one read.
     with zarr.config.set(PYTHON_PIPELINE):
-        array = group.create_array(
-            name,
-            shape=(0, *row_shape),
-            dtype=str if dtype == TEXT else dtype,
-            chunks=(chunk, *row_shape),
-            shards=(shard, *row_shape),
-            compressors=_CODEC,
-        )
-    mark(array, "string-array" if dtype == TEXT else "array")
-    return Appender(array)
+        array = create_sharded(group, name, item, stored_as, chunk=chunk, chunks_per_shard=per_shard, codec=_CODEC)
+    mark(array, encoding)
+    return array
