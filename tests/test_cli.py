@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -48,3 +49,7 @@ def test_an_unknown_word_gets_a_hint(bench, word, hint):
 
 def test_the_config_can_be_shown(bench):
     assert "block_size: 8" in bench("loader=scdataset", "loader.block_size=8", "--cfg", "job").out
+
+
+def test_the_version_is_the_installed_one(bench):
+    assert bench("--version").out == f"loaderbench {importlib.metadata.version('loaderbench')}\n"

@@ -11,6 +11,7 @@ import weakref
 from collections import namedtuple
 from collections.abc import Sized
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,6 +126,7 @@ def test_its_memory_does_not_grow_and_it_holds_no_batch():
         (bench.Batch(X, None), 8),
         (["one text", "another"], 2),
         ([{"x": X}] * 100, 100),
+        (SimpleNamespace(name="a", x=X), 8),
         (object(), 1),
     ],
     ids=lambda value: type(value).__name__,
@@ -134,6 +136,21 @@ def test_any_type_of_batch_is_passed_on_and_counted(batch, samples):
     assert all(given is batch for given in loader)
     assert loader.summary()["samples"] == 2 * samples
     assert through(bench.watch([batch], count=lambda _: 5))["samples"] == 5
+
+
+@pytest.mark.parametrize("batch_size", [4, 64])
+@pytest.mark.parametrize("collate_fn", [None, list])
+def test_a_list_of_samples_is_not_taken_for_a_list_of_fields(batch_size, collate_fn):
+    loader = DataLoader([(np.zeros(200), 1)] * 130, batch_size, collate_fn=collate_fn)
+    assert through(bench.watch(loader))["samples"] == 130
+
+
+def test_an_endless_iterator_can_be_stepped_through(clock):
+    batches = bench.watch(itertools.cycle([X]))
+    for _ in range(5):
+        assert next(batches) is X
+        clock.sleep(1)
+    assert batches.summary()["samples_per_sec"] == pytest.approx(8)
 
 
 def test_a_pass_that_is_left_counts_and_a_look_at_one_batch_does_not(clock, capsys):

@@ -1,5 +1,6 @@
 """`bench.watch`: how long a training script waits for its own loader. It needs only the standard library."""
 
+import functools
 import os
 import sys
 import warnings
@@ -11,7 +12,7 @@ from bench.waiting import BUSY_WAIT_SHARE, Tally, start_tally
 
 type Count = Callable[[Any], int]
 
-_MOST_FIELDS = 16  # A longer list is taken for a batch's samples, and not for its fields, such as [x, y].
+_MOST_FIELDS = 16
 # Python looks for these on the class, and so does Lightning when it decides whether to save a loader's state.
 _FOUND_ON_THE_CLASS = ("__len__", "__getitem__", "state_dict", "load_state_dict")
 
@@ -22,7 +23,7 @@ def watch(loader: Iterable[Any], count: Count | None = None) -> Any:
     Its `summary()` returns the latest epoch's figures. `count` gives the number of samples in a batch. By default that
     is the length of the first array in it.
     """
-    watcher = _Watcher(count or _count_samples)
+    watcher = _Watcher(count or _SampleCounter(getattr(loader, "batch_size", None)))
     torch_data = sys.modules.get("torch.utils.data")
     if torch_data and isinstance(loader, torch_data.DataLoader):
         return _watched_data_loader(type(loader), vars(loader), watcher)
@@ -98,6 +99,9 @@ def _watched_iterable(loader: Any, watcher: _Watcher) -> Any:
     for name in _FOUND_ON_THE_CLASS:
         if hasattr(loader, name):
             setattr(Watched, name, staticmethod(getattr(loader, name)))
+    if isinstance(loader, Iterator):  # A script may step through it with `next`.
+        only_pass = functools.cache(lambda: watcher.start_pass(lambda: loader))
+        Watched.__next__ = lambda _: next(only_pass())  # type: ignore[attr-defined]
     return Watched()
 
 
@@ -134,28 +138,35 @@ def _watched_data_loader(loader_class: type, attributes: dict[str, Any], watcher
     return watched
 
 
-def _count_samples(batch: Any) -> int:
-    rows = _rows_of_first_array(batch)
-    if rows is not None:
-        return rows
-    return len(batch) if isinstance(batch, list | tuple) else 1
+class _SampleCounter:
+    """Takes a list for a batch's fields, such as [x, y], until one is as long as a batch or too long for fields."""
+
+    def __init__(self, batch_size: object) -> None:
+        self._batch_size = batch_size
+        self._lists_are_samples = False
+
+    def __call__(self, batch: Any) -> int:
+        if type(batch) in (list, tuple):
+            self._lists_are_samples |= len(batch) > _MOST_FIELDS or len(batch) == self._batch_size
+            rows = None if self._lists_are_samples else _rows_of_first_array(batch)
+            return len(batch) if rows is None else rows
+        rows = _rows_of_first_array(batch if hasattr(batch, "shape") else _fields_of(batch))
+        return 1 if rows is None else rows
 
 
-def _rows_of_first_array(batch: Any) -> int | None:
-    if shape := getattr(batch, "shape", None):
+def _fields_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping | list | tuple):
+        return batch
+    return getattr(batch, "__dict__", None) or [getattr(batch, name, None) for name in getattr(batch, "__slots__", ())]
+
+
+def _rows_of_first_array(fields: Any) -> int | None:
+    if shape := getattr(fields, "shape", None):
         return int(shape[0])
-    fields: Iterable[Any]
-    if isinstance(batch, Mapping):
-        fields = batch.values()
-    elif isinstance(batch, list | tuple):
-        if len(batch) > _MOST_FIELDS and not hasattr(batch, "_fields"):
-            return len(batch)
-        fields = batch
-    else:
-        fields = (getattr(batch, name, None) for name in getattr(batch, "__dataclass_fields__", ()))
-    for field in fields:
-        if (rows := _rows_of_first_array(field)) is not None:
-            return rows
+    if isinstance(fields, Mapping | list | tuple):
+        for field in fields.values() if isinstance(fields, Mapping) else fields:
+            if (rows := _rows_of_first_array(field)) is not None:
+                return rows
     return None
 
 

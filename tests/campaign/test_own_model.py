@@ -57,6 +57,13 @@ def as_dicts(paths):
     x = np.concatenate([anndata.read_h5ad(path).X.toarray() for path in paths])
     return [{"name": "a", "X": row[None]} for row in x]
 
+def label_first():
+    return [{"label": 1, "counts": np.ones(6)}] * 128
+
+class Broken(Cells):
+    def __getitem__(self, row):
+        return 1 / 0
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         yield np.ones(6)
@@ -203,6 +210,8 @@ def test_a_dataset_may_cut_the_genes_itself_but_only_to_the_jobs(bench):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        (["loader.dataset=script.label_first"], "The Dataset must give a cell's counts first"),
+        (["loader.dataset=script.Broken", "loader.num_workers=1"], "The Dataset raised ZeroDivisionError"),
         (["loader.dataset=script.Stream"], "has no numbered items"),
         (["loader.dataset=script.Cells", "loader.dataset.skip=1"], "has 126 items, and the files have 128 rows"),
         (["loader.dataset=script.Cells", "loader.dataset.path=absent.h5ad"], "script.Cells raised FileNotFoundError"),
@@ -210,4 +219,4 @@ def test_a_dataset_may_cut_the_genes_itself_but_only_to_the_jobs(bench):
 )
 def test_a_dataset_that_cannot_be_a_case_says_why(bench, settings, words):
     [result] = cells(bench, *settings).results
-    assert (result["status"], words in result["reason"]) == ("failed", True), result["reason"]
+    assert (result["status"], words in result["reason"].splitlines()[0]) == ("failed", True), result["reason"]

@@ -2,15 +2,18 @@
 
 import importlib.util
 import json
+import pickle
 import subprocess
 import sys
 
+import fsspec.config
 import pytest
 import scipy.sparse as sp
 
 import bench
+from bench.cells.remote import locate
 from bench.direct import DirectLoader, InputError
-from support import counts, write
+from support import counts, need_module, write
 
 TRAINING = """
 import copy, json, sys, fsspec.config, torch, zarr
@@ -41,6 +44,13 @@ def test_training_loads_nothing_of_the_harness_and_changes_no_config():
     assert {name for name in ours if is_package[name]} == {"bench.cells", "bench.delivery", "bench.direct"}
     assert {name for name in ours if not is_package[name]} == {"bench.allocation", "bench.waiting", "bench.watch"}
     assert not is_package.keys() & {"hydra", "omegaconf", "mlflow", "plotly", "optuna"}
+
+
+def test_a_pickled_path_holds_no_credentials(monkeypatch):
+    need_module("s3fs")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "me", "secret": "hunter2"})
+    path = locate("s3://bucket/a.h5ad")
+    assert (path.fs.secret, b"hunter2" in pickle.dumps(path)) == ("hunter2", False)
 
 
 @pytest.mark.parametrize(

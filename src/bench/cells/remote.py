@@ -51,11 +51,12 @@ def locate(text: str) -> Path:
 
 
 def s3_options() -> dict[str, Any]:
-    """The arguments for s3fs, with those that the user has given fsspec on top."""
+    """Our defaults for s3fs. What the user has given fsspec is left there, since a path is pickled with its options."""
     from fsspec.config import conf
 
-    options: dict[str, Any] = _S3 | conf.get("s3", {})
-    if not options.keys() & {"anon", "key", "profile"}:
+    users = conf.get("s3", {})
+    options: dict[str, Any] = {name: value for name, value in _S3.items() if name not in users}
+    if not users.keys() & {"anon", "key", "profile"}:
         options["anon"] = not _has_aws_credentials()
     return options
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import anndata
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,9 +31,10 @@ def find_column(root: Node, key: str, name: str | None) -> StoredColumn:
     """The column `name` of the data frame at `key`, or for None its index."""
     frame = root[key]
     if is_array(frame):  # Before anndata 0.7: one compound array, whose first field is the index.
+        table = frame if isinstance(frame, h5py.Dataset) else frame[...]  # Only h5py can read a single field.
         if name is None:
-            return StoredColumn(frame[...][frame.dtype.names[0]])
-        return StoredColumn(frame[...][name], categories=root.get(f"uns/{name}_categories"))
+            return StoredColumn(table[frame.dtype.names[0]])
+        return StoredColumn(table[name], categories=root.get(f"uns/{name}_categories"))
     node = frame[index_name(frame) if name is None else name]
     if not is_array(node) and "codes" in node:
         return StoredColumn(node["codes"], None, node["categories"], bool(node.attrs.get("ordered")))

@@ -160,7 +160,7 @@ class DirectLoader:
         )
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
         self.extra_categories = self.host.selection.extra_categories
-        self.routes, self.threads = self.host.routes, self.host.threads
+        self.routes = self.host.routes
         self.sampler = Passes()
         self._output = "dense" if dense and self.host.has_sparse else "native"
 
@@ -175,6 +175,10 @@ class DirectLoader:
     @property
     def buffer_size(self) -> int:
         return self.host.order.buffer_size
+
+    @property
+    def threads(self) -> int:
+        return self.host.threads
 
     @property
     def direct_io(self) -> bool:

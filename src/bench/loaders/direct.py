@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import zarr
+
 from bench.cells.batch import Batch
+from bench.cells.groups import PYTHON_PIPELINE
 from bench.cells.job import TrainingJob
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
@@ -65,13 +68,14 @@ class Direct(Loader):
         if job.genes is not None:
             job = replace(job, genes=selection.genes)
         join: Any = stored.join
-        loader = HostLoader(
-            open_source(list(map(str, stored.paths)), layer=None, label=None, join=join),
-            job,
-            **self._arguments(request),
-            world_size=request.world_size,
-            sample_of=Atlas(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
-        )
+        with zarr.config.set(PYTHON_PIPELINE):  # As in a user's script, where the harness has not chosen zarrs.
+            loader = HostLoader(
+                open_source(list(map(str, stored.paths)), layer=None, label=None, join=join),
+                job,
+                **self._arguments(request),
+                world_size=request.world_size,
+                sample_of=Atlas(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
+            )
         read_epoch = loader.reader(
             narrow=request.device != "cpu", pinned_for=request.device if request.pin_memory else None
         )

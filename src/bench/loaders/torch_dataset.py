@@ -59,8 +59,10 @@ class TorchDataset(Loader):
         def batches(epoch: int) -> Iterator[Batch]:
             nonlocal cut_by_dataset
             sampler.epoch = epoch
-            for x, positions, was_cut_already in loader:
-                cut_by_dataset = was_cut_already
+            for read in loader:
+                if isinstance(read, InputError):
+                    raise read
+                x, positions, cut_by_dataset = read
                 yield Batch(x, *rows_and_labels(positions))
 
         yield batches
@@ -101,18 +103,23 @@ class _BatchReader:
     n_vars: int
     columns: Any
 
-    def __getitem__(self, positions: Rows) -> tuple[Any, Rows, bool]:
-        """The matrix, the positions, and whether the Dataset had cut the genes itself."""
+    def __getitem__(self, positions: Rows) -> tuple[Any, Rows, bool] | InputError:
+        """The matrix, the positions, and whether the Dataset had cut the genes itself.
+
+        An error is returned, since a worker would bury one that is raised in torch's own traceback.
+        """
         indices = positions.tolist()
         try:
             read_many = getattr(self.dataset, "__getitems__", None)
             x = self.collate(read_many(indices) if read_many else [self.dataset[index] for index in indices])
         except Exception as error:
-            raise UserCodeFailed.of("The Dataset", error) from error
+            return UserCodeFailed.of("The Dataset", error)
         if isinstance(x, Mapping):
             x = next((x[key] for key in ("x", "X") if key in x), next(iter(x.values())))
         elif isinstance(x, list | tuple):
             x = x[0]
+        if getattr(x, "ndim", 0) < 2:
+            return InputError('The Dataset must give a cell\'s counts first in each item, or in a dict under "x".')
         if x.ndim > 2:  # A row of a sparse matrix has the shape (1, genes).
             x = x.reshape(len(x), -1)
         if x.shape[1] == self.n_vars:

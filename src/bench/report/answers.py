@@ -112,6 +112,8 @@ def _not_ranked(group: Group) -> Iterator[Point]:
 
 
 def _headroom(best: Result) -> Iterator[Point]:
+    if "wait_share" in best.metrics and not has_model_limit(best):  # As results were saved before there was a limit.
+        yield Point("Waiting", f"The training step waited for data {percent(best.metrics['wait_share'])} of the time.")
     if limit := nearest(best):
         name, share = limit
         if name in _LIMITS:  # The answer has opened with the model's.

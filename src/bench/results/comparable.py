@@ -17,6 +17,8 @@ def _data(result: Result) -> str:
 
 def _output(result: Result) -> str:
     default = "dense" if result.conditions.device == "cuda" or result.config["workload"].get("model") else "native"
+    if default == "dense" and result.config["output"] is None and result.conditions.layout == "sparse":
+        return "native"  # As a model on a CPU got its batches in earlier releases.
     return "default" if result.config["output"] in (None, default) else str(result.config["output"])
 
 

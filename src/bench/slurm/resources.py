@@ -11,6 +11,7 @@ from bench.slurm import commands, sbatch
 
 _CPUS_PER_RANK = 8
 _HARNESS_BYTES = 2 * 10**9  # For each task: the watching process, the fork server and the audit.
+_MODEL_BYTES = 8 * 10**9  # A guess, since only a trial builds the model.
 _MOST_CACHED_BYTES = 32 * 10**9
 _SLOW_SAMPLES_PER_SEC = 500
 _SLOW_BYTES_PER_SEC = 20 * 10**6
@@ -49,6 +50,8 @@ def for_case(planned: PlannedCase) -> Resources:
     store_bytes = case.data.outline.shape[0] * case.data.outline.row_bytes
     will_be_warmed = case.settings.page_cache == "warm" or store_bytes < _MOST_CACHED_BYTES
     memory = 2 * case.memory_bytes + tasks * _HARNESS_BYTES
+    if case.workload.model is not None:
+        memory += tasks * _MODEL_BYTES
     if will_be_warmed:  # The page cache counts towards a job's memory, and a store is warmed if it fits in half.
         memory += 2 * store_bytes
     # Time for a slow loader, and for a hang that must run into its timeout.

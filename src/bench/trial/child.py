@@ -93,8 +93,8 @@ def _import(modules: Iterable[str]) -> None:
 
 def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> None:
     request = spec.request
-    if str(spec.stored.paths[0] if spec.stored.paths else "").startswith(("s3://", "s3a://")):
-        fsspec.config.conf["s3"] = s3_options()  # For the libraries that open URLs themselves.
+    if any(str(path).startswith(("s3://", "s3a://")) for path in spec.stored.paths):
+        fsspec.config.conf.setdefault("s3", {}).update(s3_options())  # For the libraries that open URLs themselves.
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
     delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
     n_vars = count_genes(request.job, spec.stored.shape[1])

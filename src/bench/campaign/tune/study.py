@@ -17,7 +17,7 @@ from bench.campaign.tune.search import Search
 from bench.console import say
 from bench.plan import Plan, PlannedCase
 from bench.report.formatting import plural
-from bench.results.claims import at_the_limit, keeps_model_busy
+from bench.results.claims import at_the_limit, has_model_limit, keeps_model_busy
 from bench.results.needs import needs_of
 from bench.results.schema import Result
 from bench.tracking.tracker import Tracker
@@ -110,6 +110,8 @@ class Study:
 
     def _with_fewest_cpus(self, point: PlannedCase, result: Result) -> PlannedCase:
         """Bisect, starting from as many CPUs as the point kept busy."""
+        if not has_model_limit(result):  # The search was resumed, and an earlier release measured this point.
+            return point
         needs = needs_of(result)
         if needs.busy_cpus == needs.cpus and not keeps_model_busy(result):
             return point
