@@ -1,12 +1,16 @@
 """A training job, from the command line to the table."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 
 from bench.cells.errors import InputError
+from bench.cells.selection import Selection
+from bench.loaders import snippets
 from support import QUICK, counts, own_warnings, write
 from support.planning import planned
 
@@ -95,3 +99,38 @@ def test_a_job_that_the_data_cannot_serve_is_refused_before_anything_runs(files,
     with pytest.raises(InputError) as refusal:
         planned(*files, *setting.split())
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("where.sample=1_1", [["1_1"]]),
+        ("where.sample=1.10,1e3,11", [["1.10"], ["1e3"], ["11"]]),
+        ("where.sample=[1_1, 1.10,null,T cell]", [["1_1", "1.10", None, "T cell"]]),
+        ("where={sample:1_1}", [["1_1"]]),
+        ("where.sample='1_1'", [["1_1"]]),
+    ],
+)
+def test_a_name_means_what_was_typed(typed, names):
+    samples = ["1_1", "11", "1.10", "1.1", "1e3", "1000", "T cell", None]
+    write("a.h5ad", counts(8), sample=pd.Categorical(samples), **{"1_0": range(8)})
+    cases = [
+        own.case for own in planned("dataset=files", "dataset.path=a.h5ad", "dataset.label=1_0", typed, "-m").cases
+    ]
+    masks = [Selection(case.data.prepare().source, case.job).mask for case in cases]
+    assert [set(np.array(samples)[mask]) for mask in masks] == list(map(set, names))
+
+
+@pytest.mark.slow
+def test_a_column_is_no_credential_and_its_value_is_found_as_typed_in_any_store(bench):
+    obs = {"gene_signature": ["high", "low"] * 100, "dose": np.float32([0.1, 0.1, 1, 1] * 50), "ok": [True] * 200}
+    write("a.h5ad", sp.csr_matrix(counts(200)), **obs)
+    where = ["where.gene_signature=high", "where.dose=0.10", "where.ok=true"]
+    outcome = bench(
+        *QUICK[1:], "dataset=files", "dataset.path=a.h5ad", "loader=direct", *where, "store=h5ad,zarr", "-m"
+    )
+    for result in outcome.all_ok(2):
+        assert (result["dataset"]["n_selected"], "***" in json.dumps(result)) == (50, False)
+    job = {"where": {"gene_signature": ("high",)}, "url": "s3://a?X-Amz-Signature=abc"}
+    assert "'gene_signature': ['high']" in snippets.call("f", job)
+    assert "abc" not in snippets.call("f", job)

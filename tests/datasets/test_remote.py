@@ -1,5 +1,8 @@
 """Against a real S3 server. Each command has a process of its own, since libraries keep their first connection."""
 
+import os
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -175,3 +178,28 @@ def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):
     assert outcome.statuses[0] in ("failed", "timeout")
     assert (outcome.statuses[1], outcome.status) == ("ok", 1)
     assert SECRET not in outcome.out + outcome.err + Path("out/0/case.log").read_text()
+
+
+FORKING = """
+import multiprocessing, sys
+from bench.direct import DirectLoader
+
+loader = DirectLoader(sys.argv[1], 50)
+total = sum(batch.x.values().numpy().sum() for batch in loader)
+
+def check():
+    assert sum(batch.x.values().numpy().sum() for batch in loader) == total > 0
+
+child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+child.start()
+child.join(60)
+sys.exit(child.exitcode != 0)
+"""
+
+
+@pytest.mark.parametrize("name", ["h5ad/a.h5ad", "zarr/a.zarr", "lzf.h5ad"])
+def test_a_forked_child_reads_a_bucket_through_connections_of_its_own(s3, name):
+    s3[2].put(write("lzf.h5ad", sp.csr_matrix(counts(200, 50)), compression="lzf"), "atlas/lzf.h5ad")
+    command = [sys.executable, "-c", FORKING, f"s3://atlas/{name}"]
+    done = subprocess.run(command, env=os.environ | s3[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

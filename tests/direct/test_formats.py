@@ -1,9 +1,11 @@
 """Every route gives what anndata reads, and a damaged file gives an error that names it."""
 
+import ctypes
 import shutil
 import struct
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -177,3 +179,45 @@ def test_files_that_do_not_belong_together_are_refused():
 def test_a_zipped_store_is_read_where_it_lies():
     loader = DirectLoader(shutil.make_archive("a.zarr", "zip", write("a.zarr", sp.csr_matrix(counts()))), 16)
     assert np.array_equal(in_order(loader), counts())
+
+
+@pytest.mark.parametrize("fill", ["undefined", "never written"])
+def test_a_chunk_that_hdf5_fills_with_nothing_reads_as_it_does_in_h5py(fill):
+    with h5py.File(path := write(Path("a.h5ad"), counts(8, 4)), "r+") as file:
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_chunk((4, 4))
+        if fill == "undefined":
+            hdf5, ids = ctypes.PyDLL(h5py.h5p.__file__), (properties.id, h5py.h5t.NATIVE_FLOAT.id)
+            assert hdf5.H5Pset_fill_value(*map(ctypes.c_int64, ids), None) >= 0
+        else:
+            properties.set_fill_value(np.array(7, np.float32))
+            properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        del file["X"]
+        h5py.h5d.create(file.id, b"X", h5py.h5t.NATIVE_FLOAT, h5py.h5s.create_simple((8, 4)), properties)
+        file["X"][:4] = counts(4, 4)
+    assert np.array_equal(in_order(DirectLoader(path)), np.r_[counts(4, 4), np.zeros((4, 4))])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_rectilinear_grid_of_chunks_is_read(sparse):
+    x = counts(40, 6)
+    path = write(Path("a.zarr"), sp.csr_matrix(x) if sparse else x)
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        root = zarr.open_group(path, mode="r+", use_consolidated=False)
+        for key in ("X/data", "X/indices") if sparse else ("X",):
+            values, attributes = root[key][...], dict(root[key].attrs)
+            chunks = [[3, 11, size - 14] if size > 14 else [2, size - 2] for size in values.shape]
+            options = {"dtype": values.dtype, "chunks": chunks, "attributes": attributes, "overwrite": True}
+            root.create_array(key, shape=values.shape, **options)[...] = values
+        zarr.consolidate_metadata(path)
+    with zarr.config.set({"array.rectilinear_chunks": False}):
+        loader = DirectLoader(path, 7, buffer_size=14)
+        assert (loader.routes, in_order(loader).tolist()) == (("general",), x.tolist())
+
+
+@pytest.mark.parametrize("library", [object(), SimpleNamespace(H5Pget_chunk_opts=lambda *_: -1)])
+def test_a_file_whose_chunk_options_are_not_told_takes_the_general_route(library, monkeypatch):
+    path = write(Path("a.h5ad"), sp.csr_matrix(counts()), compression="gzip")
+    monkeypatch.setattr(ctypes, "PyDLL", lambda _: library)
+    loader = DirectLoader(path)
+    assert (loader.routes, in_order(loader).tolist()) == (("general",), counts().tolist())

@@ -1,11 +1,14 @@
 """Reading past the page cache, and what happens when a disk, a file or a connection misbehaves."""
 
 import errno
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -150,3 +153,31 @@ def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeyp
     faults_left.clear()
     with pytest.raises(InputError, match=f"Cannot reach {url}"):
         list(loader)
+
+
+def test_direct_io_reads_into_shared_memory_that_a_forked_child_leaves_alone(path):
+    storage = disk.Disk(direct_io=True)
+    memory = storage._read_all(str(path), np.array([[0, 4096, 0]]), 4096)
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    assert [mode for span, mode, *_ in maps if int(span.split("-")[0], 16) == memory.ctypes.data] == ["rw-s"]
+    storage._give_back(memory)
+    child = multiprocessing.get_context("fork").Process(target=storage.read, args=(str(path), [8192], 4096))
+    child.start()
+    child.join()
+    assert (child.exitcode, memory[:4096].tobytes()) == (0, path.read_bytes()[:4096])
+
+
+def test_a_file_system_that_may_ignore_advice_is_read_with_threads(path, monkeypatch):
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=Path.cwd(), fstype="lustre")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    readers, real_read = set(), disk._OpenFile.read_all
+    loader = DirectLoader(path)
+
+    def read_all(*arguments):
+        readers.add(threading.current_thread().name)
+        real_read(*arguments)
+
+    monkeypatch.setattr(disk._OpenFile, "read_all", read_all)
+    assert np.array_equal(in_order(loader), X)
+    assert (loader.direct_io, {name.rpartition("_")[0] for name in readers}) == (False, {"direct-read"})
+    assert len(readers) > 1

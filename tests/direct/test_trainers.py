@@ -130,6 +130,28 @@ def test_a_run_that_resumes_at_any_step_or_epochs_end_sees_the_same_batches(job,
         assert fit(checkpoint=checkpoint) == {later: whole[later] for later in range(step, len(whole))}, checkpoint
 
 
+class PairRecorder(Recorder):
+    def training_step(self, batch):
+        return super().training_step(batch["short"])
+
+
+def test_the_shorter_of_two_loaders_is_never_replayed_and_resumes():
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    write("a.h5ad", sp.csr_matrix(counts(641)))
+
+    def fit(checkpoint=None):
+        model, callback = PairRecorder(), ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
+        loaders = {name: DirectLoader("a.h5ad", 50, rows=range(n)) for name, n in {"long": 641, "short": 150}.items()}
+        lightning.Trainer(max_epochs=3, callbacks=[callback], **QUIET).fit(model, loaders, ckpt_path=checkpoint)
+        return model.seen
+
+    whole = fit()
+    assert len(set(map(tuple, whole.values()))) == 39
+    for step in (13, 17, 19):
+        assert fit(f"steps/step={step}.ckpt") == {later: whole[later] for later in range(step, 39)}
+
+
 TWO_RANKS = """
 import json, pathlib, sys
 import lightning, torch

@@ -78,7 +78,7 @@ def contents_of(batches):
 
 
 def loader_for(arguments, rank):
-    """The loader with these arguments. With `split` among them, its first part."""
+    """The loader with these arguments. With `split` among them, the part that it names, or the first."""
     loader = DirectLoader(**{name: value for name, value in arguments.items() if name != "split"}, rank=rank)
     split = arguments.get("split")
-    return loader.split(*split["shares"], by=split["by"])[0] if split else loader
+    return loader.split(*split["shares"], by=split["by"])[split.get("part", 0)] if split else loader

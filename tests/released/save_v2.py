@@ -41,6 +41,8 @@ JOBS = {
     "group_by": FILES | {"group_by": "donor"},
     "split": FILES | {"split": {"shares": [0.7, 0.3], "by": None}},
     "split_by_donor": FILES | {"balance": "cell_type", "split": {"shares": [0.7, 0.3], "by": "donor"}},
+    "held_out": FILES
+    | {"balance": "cell_type", "drop_last": True, "split": {"shares": [0.6, 0.4], "by": None, "part": 1}},
     "two_ranks": FILES | {"world_size": 2, "genes": GENES, "where": BLOOD, "balance": "cell_type"} | BLOCKS,
     "two_ranks_in_groups": FILES | {"world_size": 2, "group_by": "tissue", "drop_last": True},
     "zarr_compact": {"paths": "data/atlas.zarr", "genes": GENES, "where": BLOOD, "extras": EXTRAS},

@@ -1,7 +1,11 @@
 """The store that people train from."""
 
 import shutil
+import signal
+import subprocess
+import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import anndata
@@ -13,6 +17,7 @@ import zarr
 from filelock import FileLock
 
 from bench.cells.errors import InputError
+from bench.cells.listing import digest
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.io.anndata import write_compact
@@ -164,3 +169,32 @@ def test_a_named_store_that_was_removed_is_written_again_and_a_failure_leaves_no
 
 def test_the_loaders_that_read_zarr_pass_the_audit_on_it(bench):
     bench(*QUICK, "store=zarr_compact", "loader=direct,annbatch,scdataset", "-m").all_ok(3)
+
+
+KILLED = """
+import os, signal, sys
+from bench.cli import main
+from bench.stores import zarr_compact
+zarr_compact._write_rows = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
+
+
+def test_what_a_killed_conversion_leaves_is_listed_and_removed(bench):
+    command = ["prepare", "dataset=tiny", "store=zarr_compact", "store.path=out/a.zarr", "data_dir=data"]
+    assert subprocess.run([sys.executable, "-c", KILLED, *command]).returncode == -signal.SIGKILL
+    assert Path("out/.a.zarr.partial").is_dir()
+    [line] = [line for line in bench("cache", "--data-dir", "data").out.splitlines() if "out/.a.zarr.partial" in line]
+    bench("cache", "remove", line.split()[0], "--data-dir", "data")
+    assert not list(Path("out").iterdir())
+
+
+def test_a_store_that_a_release_may_have_cut_by_position_is_written_again(cache):
+    adata = cells(9, 0)
+    adata.raw = adata.copy()
+    data = Data(Files(save(adata, "a.h5ad"), layer="raw"), ZarrCompact(layers=("spliced",)), cache)
+    as_released = digest(data.outline.fingerprint, data.columns, {"layers": ("spliced",)}, 1)
+    assert data.prepare().name != f"zarr_compact-{as_released}"
+    data = replace(data, dataset=Files("a.h5ad"))
+    as_released = digest(data.outline.fingerprint, data.columns, {"layers": ("spliced",)}, 1)
+    assert data.prepare().name == f"zarr_compact-{as_released}"

@@ -13,11 +13,15 @@ from hydra.errors import HydraException
 from omegaconf import ListConfig, OmegaConf
 
 from bench.cells.errors import InputError
+from bench.cells.values import label_text
 from bench.config import MOST_CASES
 
 _PARSER = OverridesParser.create()
 _WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
+# The settings whose values are names in the user's files, and a word in such a value that is not a key.
+_TAKES_NAMES = re.compile(r"\+*(where(\..+)?|genes|balance|group_by|dataset\.(label|layer)|store\.(layers|obsm))")
+_WORD = re.compile(r"""'[^']*'|"[^"]*"|\w+\(.*\)|[^\s,:'"\[\]{}][^,'"\[\]{}]*?(?=\s*(?:[,:\]}]|$))""")
 # These do not belong in the command line of a single case: the step before Hydra adds them, or they make a sweep.
 _NOT_TO_TYPE_AGAIN = ("hydra/sweeper", "hydra.sweeper.params", "hydra/hydra_logging", "hydra/job_logging")
 
@@ -54,6 +58,9 @@ def parse(argument: str) -> Axis:
         raise InputError(
             f"{argument} would be a sweep over {text.replace(',', ' and ')}. Write {key}={text.replace(',', '')}."
         )
+    if _TAKES_NAMES.fullmatch(key) and (key.lstrip("+") != "genes" or text.startswith("[")):
+        as_typed = _parse_strictly(f"{key}={_WORD.sub(_keep_as_typed, text)}")
+        argument = as_typed.input_line if as_typed and as_typed.input_line else argument
     # os.path, because pathlib raises on text that is too long for a name, or that starts with an unknown ~user.
     if key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
         override = _parse_strictly(argument)
@@ -130,6 +137,13 @@ def _parse_strictly(argument: str) -> Override | None:
 def _quote(text: str) -> str:
     """Hydra refuses `~`, accents, brackets and `=` outside quotes."""
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _keep_as_typed(word: re.Match[str]) -> str:
+    """Quote a name that Hydra would take for a number with another spelling, as it takes 1_1 for 11."""
+    override = _parse_strictly(f"key={word[0]}")
+    value = override and override.value()
+    return _quote(word[0]) if isinstance(value, int | float) and label_text(value) != word[0] else word[0]
 
 
 def _quote_each(text: str) -> str:

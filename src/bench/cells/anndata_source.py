@@ -8,26 +8,34 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from numpy.typing import NDArray
-from pandas.api.types import union_categoricals
 
-from bench.cells.columns import read_labels, read_numbers
+from bench.cells.columns import read_labels, read_numbers, value_type
 from bench.cells.errors import InputError
 from bench.cells.groups import ROW_COLUMN, Node, open_group
 from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
+from bench.cells.obsm import FrameSource
 from bench.cells.part import Part, inspect_beside, matrix_bytes, reading
 from bench.cells.source import Source
+from bench.cells.values import Labels, join_labels, join_numbers
 
 type Join = Literal["inner", "outer"] | None
 
 
 class AnnDataSource(Source):
-    """The first `n_obs` rows of `parts`, with their genes aligned."""
+    """The first `n_obs` rows of `parts`, with their genes aligned by `join`, or to `genes` if those are given."""
 
-    def __init__(self, parts: Sequence[Part], label: str | None, join: Join = None, n_obs: int | None = None) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        label: str | None,
+        join: Join = None,
+        n_obs: int | None = None,
+        genes: Sequence[str] | None = None,
+    ) -> None:
         self.parts = tuple(parts)
         self.label = label
         self.join = join
-        self.genes = _join_genes(parts, join)
+        self.genes = genes or _join_genes(parts, join)
         lengths = [part.n_obs for part in parts]
         if n_obs:  # It ends inside the last part, or at its end.
             lengths[-1] = n_obs - sum(lengths[:-1])
@@ -64,30 +72,42 @@ class AnnDataSource(Source):
 
     def column(self, name: str) -> pd.Categorical:
         """A column of `obs` over all the files. Its categories are in the order in which the files first list them."""
-        return union_categoricals(self._pieces_of(name, read_labels))
+        pieces = self._from_each_file(name, read_labels)
+        return join_labels([Labels(self._cut(own.values, file), own.are_numbers) for file, own in enumerate(pieces)])
 
     def numbers(self, name: str) -> NDArray[Any] | None:
-        pieces = self._pieces_of(name, read_numbers)
-        return None if any(piece is None for piece in pieces) else np.concatenate(pieces)
+        pieces = self._from_each_file(name, read_numbers)
+        if any(piece is None for piece in pieces):
+            return None
+        return join_numbers([self._cut(piece, file) for file, piece in enumerate(pieces)], name)
 
-    def _pieces_of(self, name: str, read: Callable[[Node, str], Any]) -> list[Any]:
+    def holds_numbers(self, name: str) -> bool:
+        return any(dtype.kind != "O" for dtype in self.value_types(name))
+
+    def value_types(self, name: str) -> set[np.dtype[Any]]:
+        """The types in which the files have the values of a column of `obs`."""
+        return set(self._from_each_file(name, value_type))
+
+    def _from_each_file[Piece](self, name: str, read: Callable[[Node, str], Piece]) -> list[Piece]:
         """What `read` makes of each file's column."""
         pieces = []
-        for part, length in zip(self.parts, self.lengths, strict=True):
+        for part in self.parts:
             if name not in part.obs_columns:
                 raise InputError(f"{part.path} has no column {name} in obs. Add it there, or leave that file out.")
             with reading(part.path):
-                piece = read(open_group(part.path), name)
-                if piece is not None and len(piece) != part.n_obs:
-                    raise ValueError(f"obs has {len(piece)} rows and {part.key} has {part.n_obs}")
-            pieces.append(None if piece is None else piece[:length])
+                pieces.append(read(open_group(part.path), name))
         return pieces
 
-    def matrix(self, key: str) -> "AnnDataSource":
-        matrix = self.matrix_or_frame(key, "extras")
-        if matrix is None:
-            raise InputError(f"{key} is a data frame, and extras are arrays. Store it as one, or its columns in obs.")
-        return matrix
+    def _cut(self, column: Any, file: int) -> Any:
+        """Those of a file's rows that belong to the source."""
+        part = self.parts[file]
+        with reading(part.path):
+            if len(column) != part.n_obs:
+                raise ValueError(f"obs has {len(column)} rows and {part.key} has {part.n_obs}")
+        return column[: self.lengths[file]]
+
+    def matrix(self, key: str) -> Source:
+        return self.matrix_or_frame(key, "extras") or FrameSource(self.paths, self.lengths, key, self.join)
 
     def matrix_or_frame(self, key: str, setting: str) -> "AnnDataSource | None":
         """A layer or an entry of `obsm`, or None if it is a data frame. `setting` is the one that asked for it."""
@@ -97,7 +117,16 @@ class AnnDataSource(Source):
             return None
         if len(found) < len(parts) or (key.startswith("obsm/") and len({part.genes for part in found}) > 1):
             raise InputError(f"The files differ in the columns of {key}. Leave it out of {setting}.")
-        return AnnDataSource(found, None, self.join, self.shape[0])
+        if key.startswith("obsm/"):
+            return AnnDataSource(found, None, None, self.shape[0])
+        layer = AnnDataSource(found, None, self.join, self.shape[0], self.genes)
+        pairs = {(part.genes, own.genes): own for part, own in zip(self.parts, found, strict=True)}
+        for (genes, own_genes), own in pairs.items():
+            if genes != own_genes:
+                if len(set(genes)) < len(genes) or len(set(own_genes)) < len(own_genes):
+                    raise InputError(f"{own.path} repeats gene names, so {key} cannot be matched to raw by name.")
+                layer.absent_genes |= set(genes) - set(own_genes)
+        return layer
 
     @cached_property
     def rows_before_shuffling(self) -> Rows | None:  # type: ignore[override]

@@ -1,6 +1,5 @@
 """Whole columns of one file's `obs` and `var`, as labels or as numbers."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,19 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bench.cells.groups import Node, is_array, text_attr
-from bench.cells.stored_column import find_column
-
-
-def label_text(value: object) -> str | None:
-    """One spelling for a label, so that 1, 1.0 and "1" in different files are the same. None if it is missing."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.item()
-    if isinstance(value, float):
-        if math.isnan(value):
-            return None
-        if value.is_integer():
-            return str(int(value))
-    return value.decode() if isinstance(value, bytes) else str(value)
+from bench.cells.stored_column import check_codes, find_column
+from bench.cells.values import Labels, as_labels, converted, label_text, recoded
 
 
 def column_names(frame: Node) -> list[str]:
@@ -57,40 +45,40 @@ def is_plain_column(obs: Node, name: str) -> bool:
     return count is None or (count > 0 and is_array(obs[name]["categories"]))
 
 
-def read_labels(root: Node, name: str) -> pd.Categorical:
-    """A column of `obs` of any type, as a categorical of text."""
+def value_type(root: Node, name: str) -> np.dtype[Any]:
+    """The type of the values of a column of `obs`, or of its categories. Text is `object`."""
     column = find_column(root, "obs", name)
+    node = column.values if column.categories is None else column.categories
+    dtype = np.dtype((node["values"] if hasattr(node, "keys") else node).dtype)
+    return dtype if dtype.kind in "biuf" else np.dtype(object)
+
+
+def read_labels(root: Node, name: str, key: str = "obs") -> Labels:
+    """A column of any type, as a categorical of text."""
+    column = find_column(root, key, name)
     values = column.values[...]
     if column.categories is not None:
-        return as_labels(values, list(column.read_categories()))
-    present = slice(None) if column.mask is None else ~column.mask[...].astype(bool)
-    codes = np.full(len(values), -1)
-    codes[present], categories = pd.factorize(values[present], sort=True)
-    return as_labels(codes, categories)
+        codes, categories = values, column.read_categories()
+        check_codes(codes, len(categories), name)
+    else:
+        present = slice(None) if column.mask is None else ~column.mask[...].astype(bool)
+        codes = np.full(len(values), -1)
+        codes[present], categories = pd.factorize(values[present], sort=True)
+    return Labels(as_labels(codes, categories), categories.dtype.kind in "biuf")
 
 
-def read_numbers(root: Node, name: str) -> NDArray[Any] | None:
-    """A column of `obs` as it is stored, or None if it holds categories or text. Missing numbers make it float."""
-    column = find_column(root, "obs", name)
+def read_numbers(root: Node, name: str, key: str = "obs") -> NDArray[Any] | None:
+    """A column as it is stored, or None if it holds categories or text. Missing numbers make it float."""
+    column = find_column(root, key, name)
     if column.categories is not None or column.values.dtype.kind not in "biuf":
         return None
     values: NDArray[Any] = column.values[...]
-    if column.mask is not None and (missing := column.mask[...]).any():
-        return np.where(missing, np.nan, values)
+    if column.mask is not None and (missing := column.mask[...].astype(bool)).any():
+        values[missing] = 0
+        return np.where(missing, np.nan, converted(values, np.result_type(values, np.float32), name))
     return values
-
-
-def as_labels(codes: NDArray[np.integer], categories: Sequence[object]) -> pd.Categorical:
-    """A categorical of text from codes into categories of any type. Categories with the same text are merged."""
-    texts = pd.Categorical([label_text(value) for value in categories], categories=_unique_texts(categories))
-    new_codes = np.append(texts.codes, np.int8(-1))  # The code -1 picks this last item, so missing stays missing.
-    return pd.Categorical.from_codes(new_codes[codes], dtype=texts.dtype)
 
 
 def read_codes(root: Node, name: str, categories: Sequence[str]) -> NDArray[np.integer]:
     """A column of `obs` as positions in `categories`, in the narrowest type, with -1 where it is missing."""
-    return np.asarray(read_labels(root, name).set_categories(pd.Index(categories, dtype=object)).codes)
-
-
-def _unique_texts(values: Sequence[object]) -> pd.Index:
-    return pd.Index([text for text in dict.fromkeys(map(label_text, values)) if text is not None], dtype=object)
+    return np.asarray(recoded(read_labels(root, name).values, categories).codes)

@@ -1,11 +1,10 @@
 """Find the files of cells that a path, a folder, a glob or a URL stands for."""
 
+import fnmatch
 import glob
 import itertools
 import math
 import re
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,13 @@ def find(pattern: str, key: str = "dataset.path") -> list[Path]:
     return [path for spelled in _without_braces(pattern, key) for path in _find_one(spelled, key)]
 
 
-def repeated(paths: Sequence[Path]) -> Path | None:
-    """One that is there more than once, as when a glob matches both a file and its folder, or a link to it."""
-    return next((path for path, count in Counter(paths).items() if count > 1), None)
+def would_find(pattern: str, path: Path) -> bool:
+    """Whether a new file at this resolved path would match the pattern, or lie in a folder that does."""
+    for spelled in () if is_remote(pattern) and not pattern.startswith("file://") else _without_braces(pattern, "path"):
+        wanted = locate(spelled).resolve()
+        if wanted in path.parents or any(fnmatch.fnmatchcase(str(own), str(wanted)) for own in (path, *path.parents)):
+            return True
+    return False
 
 
 def _without_braces(pattern: str, key: str) -> list[str]:

@@ -1,25 +1,29 @@
 """Find and inspect the files that a `DirectLoader` is given."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import scipy.sparse as sp
+
 from bench.cells.anndata_source import AnnDataSource, Join
 from bench.cells.errors import InputError
-from bench.cells.file_search import find, repeated
+from bench.cells.file_search import find
+from bench.cells.groups import open_group
 from bench.cells.listing import digest
-from bench.cells.part import Part, inspect
+from bench.cells.matrix import Matrix, by_part
+from bench.cells.part import Part, inspect, reading
+from bench.cells.repeats import check_listed_once, check_no_store_beside_its_files
+
+_SAMPLE_ROWS = 64
 
 
 def open_source(patterns: Sequence[str], layer: str | None, label: str | None, join: Join) -> AnnDataSource:
     """The matching files that are not empty. Raises if their genes differ and there is no `join`."""
     paths = [path for pattern in patterns for path in find(pattern, key="paths")]
-    if twice := repeated(paths):
-        warnings.warn(
-            f"paths names {twice} twice, so each epoch has its rows twice. List each file once.", stacklevel=3
-        )
+    check_listed_once(paths, "paths")
     parts: list[Part] = []
     for path in paths:
         part = inspect(path, layer, label, section="")
@@ -36,6 +40,7 @@ def open_source(patterns: Sequence[str], layer: str | None, label: str | None, j
         parts.append(part)
     if not parts:
         raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
+    check_no_store_beside_its_files(parts, "paths")
     return AnnDataSource(parts, label, join)
 
 
@@ -47,6 +52,19 @@ def file_digests(source: AnnDataSource) -> list[str]:
         (path.relative_to(shared), part.n_obs, part.n_values) for path, part in zip(paths, source.parts, strict=True)
     ]
     return [digest(files), digest(sorted(files))]
+
+
+def cells_digest(source: AnnDataSource) -> str:
+    """A digest of the values in some rows. It outlasts a new name, format, dtype or order of genes."""
+    rows = np.unique(np.linspace(0, source.shape[0] - 1, _SAMPLE_ROWS).astype(np.int64))
+    values = []
+    for file, own_rows in by_part(rows, source.lengths):
+        part = source.parts[file]
+        with reading(part.path):
+            block = sp.csr_matrix(Matrix(open_group(part.path)[part.key]).take(own_rows), dtype=np.float32)
+        block.sum_duplicates()
+        values += [np.sort(row[row != 0]).tolist() for row in np.split(block.data, block.indptr[1:-1])]
+    return digest(values)
 
 
 def check_same_order(saved: Sequence[str] | None, source: AnnDataSource) -> None:

@@ -23,6 +23,7 @@ SHUFFLED_ATTR = "loaderbench-shuffled"
 ROW_COLUMN = "source_row"  # The column of obs in which a shuffled store keeps each row's number in its source.
 
 PYTHON_PIPELINE = {"codec_pipeline.path": "zarr.core.codec_pipeline.BatchedCodecPipeline"}
+RECTILINEAR_CHUNKS = {"array.rectilinear_chunks": True}
 
 
 class _WebStore(zarr.storage.FsspecStore):  # type: ignore[misc]
@@ -78,9 +79,21 @@ def is_array(node: Node) -> bool:
     return isinstance(node, h5py.Dataset | zarr.Array)
 
 
+def chunk_rows(array: Node) -> int:
+    """The length of an array's chunks along its first axis. On a rectilinear grid it is that of the longest."""
+    return int(max(array.read_chunk_sizes[0], default=1) if _is_rectilinear(array) else array.chunks[0])
+
+
+def _is_rectilinear(array: Node) -> bool:
+    is_version_3 = isinstance(array, zarr.Array) and array.metadata.zarr_format == 3
+    return is_version_3 and not hasattr(array.metadata.chunk_grid, "chunk_shape")
+
+
 def trips_zarrs(array: Node) -> bool:
-    """zarrs 0.2 raises on an array in Fortran's order, and on one with blosc after another compressor."""
-    return isinstance(array, zarr.Array) and (len(array.compressors) > 1 or (array.ndim > 1 and array.order == "F"))
+    """zarrs 0.2 raises on Fortran's order, on a rectilinear grid, and on blosc after another compressor."""
+    if not isinstance(array, zarr.Array):
+        return False
+    return len(array.compressors) > 1 or (array.ndim > 1 and array.order == "F") or _is_rectilinear(array)
 
 
 def readable(array: Node) -> Node:

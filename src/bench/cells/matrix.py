@@ -11,7 +11,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.core.sync import sync
 
-from bench.cells.groups import Node, is_array, readable, text_attr, trips_zarrs
+from bench.cells.groups import Node, chunk_rows, is_array, readable, text_attr, trips_zarrs
 
 type Rows = NDArray[np.int64]
 type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.
@@ -189,7 +189,7 @@ async def _read_zarr_runs(array: Node, runs: list[tuple[int, int]]) -> list[NDAr
 
     A zarr read costs a millisecond, and decodes whole chunks.
     """
-    chunk = array.chunks[0]
+    chunk = chunk_rows(array)
     groups = [[runs[0]]]
     for start, stop in runs[1:]:
         group_start, group_stop = groups[-1][0][0], groups[-1][-1][1]

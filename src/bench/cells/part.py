@@ -8,14 +8,16 @@ from typing import Any
 
 import h5py
 import numpy as np
+import zarr
 
 from bench.cells.columns import column_names, count_categories, is_plain_column, read_index
 from bench.cells.errors import InputError, cure_for, one_line, suggest
 from bench.cells.filters import check_filters
-from bench.cells.groups import SHUFFLED_ATTR, Node, is_array, open_group, text_attr
+from bench.cells.groups import RECTILINEAR_CHUNKS, SHUFFLED_ATTR, Node, is_array, open_group, text_attr
 from bench.cells.listing import size_on_disk
 from bench.cells.matrix import BadOffsets, Matrix
 from bench.cells.remote import is_folder
+from bench.cells.stored_column import BadCodes
 
 _MOST_CATEGORIES = 10_000
 _IN_USE = "another process has it open for writing. Close it there, or wait until that has finished"
@@ -58,6 +60,13 @@ class Part:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """For opening a file's arrays. zarr 3.4 opens those with a rectilinear grid of chunks only if it is told to."""
+    with naming(path), zarr.config.set(RECTILINEAR_CHUNKS):
+        yield
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
     """Turn any error into an `InputError` that names the file. For a damaged one, h5py and zarr may raise anything."""
     try:
         yield
@@ -70,6 +79,8 @@ def reading(path: Path) -> Iterator[None]:
 def _explanation(error: Exception) -> str:
     if isinstance(error, BadOffsets):
         return f": {error}. Copy it again, or if the original has that fault too, write it anew."
+    if isinstance(error, BadCodes):
+        return f": {error}. Write the column anew, with the code -1 for a missing value."
     if cause := next((cause for words, cause in _CAUSES.items() if words in str(error)), None):
         return f": {cause}."
     if isinstance(error, PermissionError):
@@ -143,19 +154,23 @@ def _is_small_categorical(obs: Node, name: str) -> bool:
     return count is not None and 0 < count <= _MOST_CATEGORIES
 
 
-def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
-    """The keys of the chosen matrix and of its genes."""
-    matrices = {}
-    if "layers" in root:
-        matrices = {name: (f"layers/{name}", "var") for name in root["layers"]}
-        if layer and layer in root["layers"]:  # A web server may not list it.
-            matrices[layer] = (f"layers/{layer}", "var")
+def matrices_in(root: Node) -> dict[str, tuple[str, str]]:
+    """The keys of each matrix of genes and of its `var`, by the name that `layer` has for it."""
+    matrices = {name: (f"layers/{name}", "var") for name in (root["layers"] if "layers" in root else ())}  # noqa: SIM401
     if "raw.X" in root:
         matrices["raw"] = ("raw.X", "raw.var")
     elif "raw" in root and not is_array(root["raw"]) and "X" in root["raw"]:
         matrices["raw"] = ("raw/X", "raw/var")
     if "X" in root and root["X"].attrs.get("encoding-type") != "null":
         matrices["X"] = ("X", "var")
+    return matrices
+
+
+def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
+    """The keys of the chosen matrix and of its genes."""
+    matrices = matrices_in(root)
+    if layer and "layers" in root and layer in root["layers"]:  # A web server may not list it.
+        matrices.setdefault(layer, (f"layers/{layer}", "var"))
     chosen = layer or "X"
     if chosen in matrices:
         return matrices[chosen]
@@ -186,9 +201,11 @@ def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
         matrix.check()
         if matrix.shape[0] != part.n_obs:
             raise ValueError(f"{key} has {matrix.shape[0]} rows and {part.key} has {part.n_obs}")
-    if group == "layers" and matrix.shape[1] != len(part.genes):
-        raise InputError(f"{key} of {part.path} has other genes than {part.key}. Leave it out of {setting}.")
-    genes = part.genes if group == "layers" else tuple(map(str, range(matrix.shape[1])))
+        genes = tuple(map(str, range(matrix.shape[1]))) if group == "obsm" else part.genes
+        if group == "layers" and part.var_key != "var":  # raw has genes of its own.
+            genes = tuple(read_index(root, "var"))
+        if len(genes) != matrix.shape[1]:
+            raise ValueError(f"{key} has {matrix.shape[1]} columns and var has {len(genes)} genes")
     sparse = matrix.layout != "dense"
     return replace(part, key=key, genes=genes, sparse=sparse, dtype=matrix.dtype, n_values=matrix.n_values)
 

@@ -50,6 +50,16 @@ def locate(text: str) -> Path:
         return cast("Path", UPath(text, **s3_options() if text.startswith(("s3://", "s3a://")) else {}))
 
 
+def file_system(url: Path) -> Any:
+    """The URL's fsspec file system, for this process. The one that a `UPath` keeps does not survive a fork."""
+    return _file_system(str(url), os.getpid())
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_system(url: str, process: int) -> Any:
+    return cast("Any", locate(url)).fs
+
+
 def s3_options() -> dict[str, Any]:
     """Our defaults for s3fs. What the user has given fsspec is left there, since a path is pickled with its options."""
     from fsspec.config import conf

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.cells.columns import label_text
 from bench.cells.errors import InputError, suggest
 from bench.cells.job import TrainingJob
 from bench.cells.matrix import Rows
 from bench.cells.source import Source
+from bench.cells.values import as_number, equal_to, for_a_tensor, label_text, name_among, recoded
 
 type Codes = NDArray[np.integer]
 
@@ -25,11 +25,14 @@ _MOST_WHOLE_CLASSES, _MOST_FRACTIONAL_CLASSES = 1000, 50  # More distinct number
 
 
 class Selection:
-    """Each attribute is read from the source when it is first used. Arrays have an item for each row of the source."""
+    """Each attribute is read from the source when it is first used. Arrays have an item for each row of the source.
 
-    def __init__(self, source: Source, job: TrainingJob) -> None:
+    `categories` has, for some extras, the list that their codes are positions in.
+    """
+
+    def __init__(self, source: Source, job: TrainingJob, categories: Mapping[str, Sequence[str]] | None = None) -> None:
         check_extras(job.extras)
-        self.source, self.job = source, job
+        self.source, self.job, self._given_categories = source, job, categories or {}
         self._columns_read: dict[str, pd.Categorical] = {}
 
     def column(self, name: str) -> pd.Categorical:
@@ -73,10 +76,35 @@ class Selection:
             return None
         mask = np.ones(self.source.shape[0], bool)
         for name, values in self.job.where.items():
-            mask &= _matching(self, name, values)
+            mask &= self._matching(name, values)
         if not mask.any():
             raise InputError(f"No row has all that `where` asks of {' and '.join(self.job.where)}. Allow more values.")
         return mask
+
+    def _matching(self, name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
+        """The rows whose column has one of these values."""
+        if not values:
+            raise InputError(f"where has no values for {name}, so no row would be left. List those to keep.")
+        are_numbers = self.source.holds_numbers(name)
+        numbers = self.source.numbers(name) if are_numbers else None
+        if numbers is not None and numbers.dtype.kind == "f":  # These may be too many to give each a name.
+            return _matching_floats(numbers, name, values)
+        column = self.column(name)
+        texts = {text: value for value in values if (text := label_text(value)) is not None}
+        names = {text: name_among(column.categories, value, are_numbers=are_numbers) for text, value in texts.items()}
+        if unknown := [text for text, found in names.items() if found is None]:
+            raise InputError(
+                f"No row has {_some(unknown)} as its {name}, which `where` asks for. It has {_some(column.categories)}."
+            )
+        keeps_missing = None in map(label_text, values)
+        keeps = np.append(column.categories.isin(names.values()), keeps_missing)  # The code -1 picks this last item.
+        return np.asarray(keeps[column.codes])
+
+    @property
+    def where_by_name(self) -> dict[str, tuple[str | None, ...]]:
+        """`where` with the names of the values that it keeps, for a store that has its columns as text."""
+        kept = {name: self.column(name)[self.mask].unique() for name in self.job.where}
+        return {name: tuple(map(label_text, values)) for name, values in kept.items()}
 
     @cached_property
     def n_rows(self) -> int:
@@ -97,12 +125,15 @@ class Selection:
         """The extras from `obs`, each as numbers or as a categorical."""
         columns = {}
         for path in self.job.extras:
-            if path not in self.job.matrices:
-                name = path.removeprefix("obs/")
-                numbers = self.source.numbers(name)
-                if numbers is not None and numbers.dtype.kind == "f":
-                    numbers = numbers.astype(np.float32, copy=False)
-                columns[path] = self.column(name) if numbers is None else numbers
+            if path in self.job.matrices:
+                continue
+            name = path.removeprefix("obs/")
+            if path in self._given_categories:
+                columns[path] = recoded(self.column(name), self._given_categories[path])
+            elif (numbers := self.source.numbers(name)) is None:
+                columns[path] = self.column(name)
+            else:
+                columns[path] = for_a_tensor(numbers, name)
         return columns
 
     @property
@@ -111,7 +142,7 @@ class Selection:
         return {path: tuple(own.categories) for path, own in self._obs.items() if isinstance(own, pd.Categorical)}
 
     def obs_at(self, rows: Rows) -> dict[str, NDArray[Any]]:
-        """The extras from `obs` for these rows. Floats are float32, and codes and all other numbers are int64."""
+        """The extras from `obs` for these rows. Codes and whole numbers are int64."""
         taken = {}
         for path, column in self._obs.items():
             values = (column.codes if isinstance(column, pd.Categorical) else column)[rows]
@@ -121,7 +152,15 @@ class Selection:
     @cached_property
     def matrices(self) -> dict[str, Source]:
         """The extras that are layers or entries of `obsm`. A layer still has all the source's genes."""
-        return {path: self.source.matrix(path) for path in self.job.matrices}
+        matrices = {path: self.source.matrix(path) for path in self.job.matrices}
+        for path, matrix in matrices.items():
+            check_has_genes(matrix, path, self.genes)
+        return matrices
+
+
+def check_has_genes(matrix: Source, path: str, genes: Sequence[str]) -> None:
+    if absent := [gene for gene in genes if gene in matrix.absent_genes]:
+        raise InputError(f"{path} lacks genes that raw has: {_some(absent)}. List in genes only those that both have.")
 
 
 def check_extras(paths: Sequence[str]) -> None:
@@ -182,25 +221,14 @@ def _find_genes(names: Sequence[str], known: Sequence[str]) -> NDArray[np.intp]:
     return np.array([column_of[name] for name in names])
 
 
-def _matching(selection: Selection, name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
-    """The rows whose column has one of these values. Values are compared as text, so that 1 finds "1" and 1.0."""
-    if not values:
-        raise InputError(f"where has no values for {name}, so no row would be left. List those to keep.")
-    texts = [None if pd.isna(value) else label_text(value) for value in values]
-    numbers = selection.source.numbers(name)
-    if numbers is not None and numbers.dtype.kind == "f":  # As text, 0.1 would not find the float32 nearest to it.
-        wanted = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").to_numpy(numbers.dtype)
-        present = np.isin(wanted, numbers)
-        if unknown := [text for text, found in zip(texts, present, strict=True) if text is not None and not found]:
-            raise InputError(f"No row has {_some(unknown)} as its {name}, which `where` asks for. Leave that out.")
-        return np.isin(numbers, wanted) | (np.isnan(numbers) & (None in texts))
-    column = selection.column(name)
-    if unknown := [text for text in texts if text is not None and text not in column.categories]:
-        raise InputError(
-            f"No row has {_some(unknown)} as its {name}, which `where` asks for. It has {_some(column.categories)}."
-        )
-    keeps = np.append(column.categories.isin(texts), None in texts)  # The code -1 picks this last item.
-    return np.asarray(keeps[column.codes])
+def _matching_floats(numbers: NDArray[np.floating], name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
+    mask = np.zeros(len(numbers), bool)
+    for value in values:
+        number = as_number(value)
+        if number is None or not ((found := equal_to(numbers, number)).any() or label_text(value) is None):
+            raise InputError(f"No row has '{label_text(value)}' as its {name}, which `where` asks for. Leave that out.")
+        mask |= found
+    return mask
 
 
 def _some(names: Iterable[str]) -> str:

@@ -24,6 +24,7 @@ class Source(ABC):
     `lengths` is the number of rows in each file. `extras` are further sources with the same rows.
     `paths` and `disk_bytes` are what a loader reads in place.
     If this project shuffled the files, `rows_before_shuffling` has each row's earlier number, to judge mixing by.
+    `absent_genes` are those that a layer lacks, although `raw` has them. `is_frame` marks a data frame of `obsm`.
     """
 
     shape: tuple[int, int]
@@ -39,6 +40,8 @@ class Source(ABC):
     extras: Mapping[str, "Source"] = {}
     images: bool = False
     rows_before_shuffling: Rows | None = None
+    absent_genes: frozenset[str] = frozenset()
+    is_frame: bool = False
 
     @abstractmethod
     def take(self, rows: Rows) -> Block:
@@ -56,6 +59,10 @@ class Source(ABC):
     def numbers(self, name: str) -> NDArray[Any] | None:
         """A column of `obs` for all rows, or None if it holds categories or text, as by default it does."""
         return None
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether the names that `column` gives are those of numbers, in any of the files. By default they are text."""
+        return False
 
     def matrix(self, key: str) -> "Source":
         """A layer or an entry of `obsm` with the same rows, such as "obsm/X_pca". By default there is none."""

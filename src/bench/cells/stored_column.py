@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from bench.cells.groups import Node, is_array, text_attr
 
 
+class BadCodes(ValueError):
+    """A categorical has a code that stands for no category."""
+
+
 class StoredColumn(NamedTuple):
     """A column's arrays in one file. With `categories`, `values` are codes. `mask` is True where one is missing."""
 
@@ -21,6 +25,12 @@ class StoredColumn(NamedTuple):
     def read_categories(self) -> NDArray[Any]:
         node: Node = self.categories
         return np.atleast_1d(np.asarray(node[...] if is_array(node) else anndata.io.read_elem(node)))
+
+
+def check_codes(codes: NDArray[Any], n_categories: int, name: str | None) -> None:
+    for code in (codes.min(initial=-1 if codes.dtype.kind == "i" else 0), codes.max(initial=0)):
+        if not -1 <= code < n_categories and code in codes:
+            raise BadCodes(f"its column {name} has the code {code}, and {n_categories:,} categories")
 
 
 def index_name(frame: Node) -> str:

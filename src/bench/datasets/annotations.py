@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from bench.cells.anndata_source import AnnDataSource
 from bench.cells.errors import InputError
-from bench.cells.frame import TEXT, Frame, Kind, Values
+from bench.cells.frame import TEXT, Frame, Kind, Values, all_missing
 from bench.cells.matrix import Rows
+from bench.cells.selection import check_has_genes
 from bench.cells.source import Source
 from bench.datasets.cut import CutSource
 
@@ -39,8 +40,15 @@ class Annotations:
 
 def annotations_of(source: Source, columns: Sequence[str], layers: Iterable[str], obsm: Iterable[str]) -> Annotations:
     """All of `obs` and `var`, and these layers and entries of `obsm`. A source that is no AnnData has `columns`."""
+    annotations = _annotations_of(source, columns, layers, obsm)
+    for key, matrix in annotations.matrices.items():
+        check_has_genes(matrix, key, source.genes)
+    return annotations
+
+
+def _annotations_of(source: Source, columns: Sequence[str], layers: Iterable[str], obsm: Iterable[str]) -> Annotations:
     if isinstance(source, CutSource):
-        return _cut(annotations_of(source.uncut, columns, layers, obsm), source)
+        return _cut(_annotations_of(source.uncut, columns, layers, obsm), source)
     keys = [*(f"layers/{name}" for name in layers), *(f"obsm/{name}" for name in obsm)]
     var: Table = _Labels({}, np.array(source.genes, TEXT))
     if not isinstance(source, AnnDataSource):
@@ -49,8 +57,7 @@ def annotations_of(source: Source, columns: Sequence[str], layers: Iterable[str]
         return Annotations(var, {"obs": _Labels({name: source.column(name) for name in columns})}, {})
 
     first = source.parts[0]
-    if first.genes == source.genes:
-        var = Frame([first.path], [len(first.genes)], first.var_key)
+    var = _JoinedVar(source) if source.genes_differ else Frame([first.path], [len(first.genes)], first.var_key)
     tables: dict[str, Table] = {"obs": Frame(source.paths, source.lengths, "obs")}
     matrices: dict[str, Source] = {}
     for key in keys:
@@ -86,6 +93,28 @@ class _SomeRows:
 
     def take(self, rows: Rows) -> dict[str | None, Values]:
         return take_in_order(self._table, self._kept[rows].astype(np.int64))
+
+
+class _JoinedVar:
+    """The `var` of files whose genes differ. Each value comes from the first file that has one for that gene."""
+
+    def __init__(self, source: AnnDataSource) -> None:
+        self._source = source
+        self._lengths = [len(part.genes) for part in source.parts]
+        self._frame = Frame(source.paths, self._lengths, [part.var_key for part in source.parts])
+        self.index_name = self._frame.index_name
+        self.kinds = self._frame.kinds
+
+    def take(self, rows: Rows) -> dict[str | None, Values]:
+        taken = {name: all_missing(kind, self._source.shape[1]) for name, kind in self.kinds.items()}
+        for part, first_row in zip(self._source.parts, np.cumsum([0, *self._lengths]), strict=False):
+            genes = self._source.columns_of(part)
+            kept = np.flatnonzero(genes >= 0)
+            for name, own in self._frame.take(first_row + kept).items():
+                is_new = taken[name].missing[genes[kept]] & ~own.missing
+                taken[name].values[genes[kept][is_new]] = own.values[is_new]
+                taken[name].missing[genes[kept][is_new]] = False
+        return {name: Values(values[rows], missing[rows]) for name, (values, missing) in taken.items()}
 
 
 class _Labels:

@@ -1,6 +1,7 @@
 """The base class of every dataset."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 from bench.cells.source import Source
 from bench.datasets.outline import Outline
@@ -29,3 +30,7 @@ class Dataset(ABC):
     def recipe(self) -> Recipe | None:
         """What must be generated or downloaded into the data folder before the rows can be read. By default nothing."""
         return None
+
+    def would_find(self, path: Path) -> bool:
+        """Whether a store at this path would lie among the dataset's own files. By default it would not."""
+        return False

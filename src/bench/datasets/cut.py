@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,9 @@ class Cut(Dataset):
     def recipe(self) -> Recipe | None:
         return self.uncut.recipe()
 
+    def would_find(self, path: Path) -> bool:
+        return self.uncut.would_find(path)
+
     def source(self, cache: Cache) -> Source:
         selection = Selection(self.uncut.source(cache), self.job)
         selection.check()
@@ -70,6 +74,7 @@ class CutSource(Source):
         self.genes = uncut.genes if columns is None else tuple(uncut.genes[column] for column in columns)
         self.shape = (len(rows), len(self.genes))
         self.sparse, self.dtype, self.label = uncut.sparse, uncut.dtype, uncut.label
+        self.absent_genes, self.is_frame = uncut.absent_genes, uncut.is_frame
         in_files = np.diff(np.searchsorted(rows, np.cumsum([0, *uncut.lengths])))
         self.lengths = in_files[in_files > 0].tolist()
         self.paths, self.disk_bytes = (), 0  # It is never read in place.
@@ -99,6 +104,9 @@ class CutSource(Source):
     def numbers(self, name: str) -> NDArray[Any] | None:
         numbers = self.uncut.numbers(name)
         return None if numbers is None else numbers[self.rows]
+
+    def holds_numbers(self, name: str) -> bool:
+        return self.uncut.holds_numbers(name)
 
     def matrix(self, key: str) -> Source:
         return CutSource(self.uncut.matrix(key), self.rows, self.columns if key.startswith("layers/") else None)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from bench.cells.anndata_source import AnnDataSource, Join
 from bench.cells.errors import InputError
-from bench.cells.file_search import find, in_collection, is_parquet, repeated
+from bench.cells.file_search import find, in_collection, is_parquet, would_find
 from bench.cells.listing import digest, stamp
 from bench.cells.part import Part, check_offsets, inspect
 from bench.cells.remote import is_remote
+from bench.cells.repeats import check_listed_once, check_no_store_beside_its_files
 from bench.cells.source import Source
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline, Whole
@@ -62,6 +63,8 @@ class Files(Dataset):
             whole=whole_of(source, all_paths, formats) if self.n_obs or self.n_files else None,
             join=self.join if source.genes_differ else None,
             joined_formats=formats_in_place if source.genes_differ else (),
+            raw=source.parts[0].var_key != "var",
+            label_types_differ=self.label is not None and _label_types_differ(source),
         )
 
     def _outline_of_parquet(self, source: ParquetSource, all_paths: tuple[Path, ...]) -> Outline:
@@ -94,21 +97,32 @@ class Files(Dataset):
         paths = cache.ensure(download).paths if download else self._paths()
         return _source(self, paths, stamp(paths))
 
+    def would_find(self, path: Path) -> bool:
+        return any(would_find(pattern, path) for pattern in self._patterns)
+
+    @property
+    def _patterns(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
+
     def _paths(self) -> tuple[Path, ...]:
         return self._all_paths()[: self.n_files]
 
     def _all_paths(self) -> tuple[Path, ...]:
-        patterns = [self.path] if isinstance(self.path, str) else self.path
-        paths = [path for pattern in patterns for path in find(pattern)]
+        paths = [path for pattern in self._patterns for path in find(pattern)]
         if not paths:
             raise InputError("dataset.path names no file of cells. Give a file, a folder or a glob.")
-        if twice := repeated(paths):
-            raise InputError(f"dataset.path names {twice} twice. List each file once.")
+        check_listed_once(paths, "dataset.path")
         if len(set(map(is_parquet, paths))) > 1:
             raise InputError("dataset.path names both Parquet and AnnData files. Give files of one kind.")
         if self.n_files and self.n_files > len(paths):
             raise InputError(f"dataset.n_files={self.n_files}, but dataset.path has only {len(paths)}.")
         return tuple(paths)
+
+
+@functools.lru_cache(maxsize=4)
+def _label_types_differ(source: AnnDataSource) -> bool:
+    types = source.value_types(str(source.label)) if len(source.parts) > 1 else set()
+    return len({"whole" if dtype.kind in "iu" else dtype for dtype in types}) > 1
 
 
 def _described(paths: tuple[Path, ...]) -> str:
@@ -120,6 +134,7 @@ def _source(dataset: Files, paths: tuple[Path, ...], version: str) -> AnnDataSou
     """The result is cached, since many cases share a dataset. With `version`, a changed file is inspected again."""
     if not is_parquet(paths[0]):
         parts = _enough(_parts(dataset, paths), dataset.n_obs, paths[0])
+        check_no_store_beside_its_files(parts, "dataset.path")
         return AnnDataSource(parts, dataset.label, dataset.join, dataset.n_obs)
     if dataset.layer is not None:
         raise InputError(f"{paths[0]} holds one matrix, and no layers. Leave out dataset.layer.")

@@ -28,6 +28,7 @@ class Outline:
     the label, and all cheap categoricals, so that a change of label seldom means another conversion.
     If its files' genes differ, a loader that can `join` them reads it where it lies in `joined_formats`.
     `cut` names the genes and cells that are left, if it was cut down before it was stored.
+    `raw` says that its matrix is AnnData's `raw`, and `label_types_differ` that its files store the label differently.
     """
 
     description: str
@@ -48,3 +49,5 @@ class Outline:
     join: str | None = None
     joined_formats: tuple[str, ...] = ()
     cut: str | None = None
+    raw: bool = False
+    label_types_differ: bool = False

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
-from bench.cells.columns import as_labels
 from bench.cells.errors import InputError, one_line, suggest
 from bench.cells.file_search import GENE_TABLE
 from bench.cells.matrix import Block, Rows, by_part, stack
 from bench.cells.source import Source
+from bench.cells.values import as_labels
 from bench.io.parquet import GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary
 
 _ROWS_AT_ONCE = 1024  # A row group may be far larger than memory.

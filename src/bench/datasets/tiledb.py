@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.cells.columns import as_labels
 from bench.cells.errors import InputError, one_line
 from bench.cells.listing import digest, size_on_disk, stamp
 from bench.cells.matrix import Block, Rows, stack
 from bench.cells.remote import is_remote, locate
 from bench.cells.source import Source
+from bench.cells.values import as_labels
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
 from bench.io.cache import Cache

@@ -8,7 +8,7 @@ import h5py
 
 from bench.cells.anndata_source import AnnDataSource
 from bench.cells.filters import filter_numbers
-from bench.cells.groups import is_array, open_group
+from bench.cells.groups import chunk_rows, is_array, open_group
 from bench.cells.listing import size_on_disk
 from bench.cells.part import Part, reading
 from bench.datasets.outline import Whole
@@ -47,5 +47,5 @@ def _store_settings(part: Part) -> dict[str, Any]:
         compressor = next(filter(None, names), None)
         if compressor is None:
             return {}
-        rows = values.chunks[0] * part.n_obs / max(1, values.shape[0])
+        rows = chunk_rows(values) * part.n_obs / max(1, values.shape[0])
     return {"compressor": compressor, "chunk_size": max(1, round(rows))}

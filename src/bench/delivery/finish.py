@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -17,10 +17,13 @@ class Finish:
 
     `output` is "dense", "sparse", "native" to keep the loader's layout, or "asis" to keep its layout and its dtype.
     `densifier` names what has made sparse batches dense so far: "triton" or "torch". Until then it is empty.
+    The extras that `exact` names keep their dtypes, as columns of `obs` do.
     """
 
-    def __init__(self, device: torch.device, output: str, dtype: torch.dtype = torch.float32) -> None:
-        self._output, self._dtype = output, dtype
+    def __init__(
+        self, device: torch.device, output: str, dtype: torch.dtype = torch.float32, exact: Collection[str] = ()
+    ) -> None:
+        self._output, self._dtype, self._exact = output, dtype, exact
         self._kernel = _working_kernel(device, dtype) if device.type == "cuda" and output == "dense" else None
         self.densifier = ""
 
@@ -35,6 +38,8 @@ class Finish:
 
     def apply_to_extra(self, name: str, array: Array) -> Tensor:
         """A column of `obs` stays as it is, and any other extra is treated as `x` is."""
+        if name in self._exact:
+            return as_tensor(array).to_dense() if self._output == "dense" else as_tensor(array)
         return as_tensor(array) if name.startswith("obs/") else self.apply(array)
 
     def _densify(self, x: Array) -> Tensor:

@@ -1,14 +1,65 @@
 """Check the arguments of `DirectLoader`, and bring them into one form."""
 
+import difflib
 import operator
-from collections.abc import Iterable, Mapping
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import anndata
 import torch.distributed as dist
 
-from bench.cells.columns import label_text
 from bench.cells.errors import InputError
+from bench.cells.groups import open_group
 from bench.cells.job import TrainingJob
+from bench.cells.values import label_text
+
+
+def patterns_of(paths: Any) -> list[str]:
+    """The files, folders, globs or URLs to read."""
+    is_one = isinstance(paths, str | os.PathLike | anndata.AnnData) or not isinstance(paths, Iterable)
+    patterns = []
+    for path in [paths] if is_one else paths:
+        if isinstance(path, anndata.AnnData):
+            patterns.append(_file_of(path))
+        elif isinstance(path, str | os.PathLike) or hasattr(path, "fs"):  # A UPath of a bucket is no PathLike.
+            patterns.append(str(path))
+        else:
+            raise InputError(f"paths should name .h5ad or .zarr files, and has a {type(path).__name__}.")
+    return patterns
+
+
+def _file_of(adata: anndata.AnnData) -> str:
+    if not adata.isbacked:
+        raise InputError('DirectLoader reads files. Save the AnnData with write_h5ad("a.h5ad"), and pass that path.')
+    path = str(adata.filename)
+    if adata.is_view:
+        raise InputError(f'This AnnData is part of a file. Pass "{path}", and choose with where=, rows= or genes=.')
+    saved = anndata.io.read_elem(open_group(adata.filename)["obs"])
+    if changed := [name for name in adata.obs if name not in saved or not adata.obs[name].equals(saved[name])]:
+        raise InputError(f'obs["{changed[0]}"] is not as it is in {path}. Save the AnnData, or pass that path.')
+    return path
+
+
+def category_names(name: str, categories: Iterable[Any]) -> tuple[str, ...]:
+    if isinstance(categories, str | set | frozenset) or not isinstance(categories, Iterable):
+        raise InputError(f"{name} should be a list in the order of the codes, not a {type(categories).__name__}.")
+    names = tuple(str(value) if label_text(value) is None else str(label_text(value)) for value in categories)
+    if twice := [text for text, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{name} has {twice[0]!r} more than once. List each value once.")
+    return names
+
+
+def categories_of_extras(given: Mapping[str, Iterable[Any]], extras: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """They may be those of a loader with more extras. But a list that goes unused could also have a mistyped key."""
+    if not isinstance(given, Mapping):
+        raise InputError('extra_categories= should be a dict, such as {"obs/donor": ["a", "b"]}.')
+    for path in given.keys() - extras:
+        meant = difflib.get_close_matches(f"obs/{path.removeprefix('obs/')}", extras - given.keys(), n=1, cutoff=0.9)
+        if meant or not path.startswith("obs/"):
+            raise InputError(f"extra_categories= has {path}. Its keys are extras, such as {[*meant, 'obs/donor'][0]}.")
+    return {path: category_names(f'extra_categories["{path}"]', own) for path, own in given.items()}
 
 
 def whole_number[Default](name: str, value: int | None, *, default: Default, least: int = 1) -> int | Default:

@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
+import anndata
 import numpy as np
 import pandas as pd
 import torch
@@ -19,13 +20,22 @@ from bench.cells.errors import InputError
 from bench.cells.files import open_source
 from bench.cells.frame import Frame
 from bench.cells.selection import continuous_label_warning
+from bench.cells.values import recoded
 from bench.delivery.blocking import Delivery
 from bench.delivery.choose import open_delivery
-from bench.direct.arguments import rank_and_world_size, torch_world_size, training_job, whole_number
+from bench.direct.arguments import (
+    categories_of_extras,
+    category_names,
+    patterns_of,
+    rank_and_world_size,
+    torch_world_size,
+    training_job,
+    whole_number,
+)
 from bench.direct.host import HostLoader, ReadEpoch
 from bench.direct.order.position import Passes, Position
 
-type AnyPath = str | os.PathLike[str]
+type AnyPath = str | os.PathLike[str] | anndata.AnnData
 type Transform = Callable[[Batch], Any]
 
 
@@ -38,7 +48,7 @@ class DirectLoader:
     Parameters
     ----------
     paths
-        A file, folder, glob or URL, or several.
+        A file, folder, glob, URL or backed AnnData, or several.
     block_size
         Consecutive rows that are read together. 1 is a true permutation. The default follows the files.
     buffer_size
@@ -47,6 +57,8 @@ class DirectLoader:
         A column of `obs`.
     categories
         The labels as text. A batch's `labels` are positions in this list. By default it holds those in the files.
+    extra_categories
+        The same for extras from `obs`, by their paths. A value that is not in its list gets the code -1.
     layer
         A layer, or "raw", in place of `X`.
     dense
@@ -79,6 +91,8 @@ class DirectLoader:
         The number of selected rows, and of genes.
     categories, extra_categories
         What the codes of `labels` stand for, and those of each categorical extra.
+    extra_columns
+        The names of the columns of each extra that is a data frame.
     routes
         How each file is read: "mmap", "pread", a codec's name such as "gzip", or the slower "general".
     sampler
@@ -118,6 +132,7 @@ class DirectLoader:
         weights: ArrayLike | None = None,
         group_by: str | None = None,
         transform: Transform | None = None,
+        extra_categories: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self._given_rank, self._follows_torch = rank, world_size is None
         self._rank, world_size = rank_and_world_size(rank, world_size)
@@ -137,10 +152,10 @@ class DirectLoader:
             raise InputError("balance= and weights= draw rows at random, so they need shuffle=True.")
         job = training_job(genes, where, extras, balance, group_by)
 
-        patterns = list(map(str, [paths] if isinstance(paths, str | os.PathLike) else paths))
-        self._source = source = open_source(patterns, layer, label, join or (None if genes is None else "inner"))
+        join = join or (None if genes is None else "inner")
+        self._source = source = open_source(patterns_of(paths), layer, label, join)
         if categories is not None and source.labels is not None:
-            source.labels = source.labels.set_categories([str(name) for name in categories])
+            source.labels = recoded(source.labels, category_names("categories=", categories))
         elif warning := continuous_label_warning(source):
             warnings.warn(warning, stacklevel=2)
         self.host = HostLoader(
@@ -157,9 +172,11 @@ class DirectLoader:
             direct_io=direct_io,
             rows=rows,
             weights=weights,
+            extra_categories=categories_of_extras(extra_categories or {}, job.extras),
         )
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
         self.extra_categories = self.host.selection.extra_categories
+        self.extra_columns = {path: own.genes for path, own in self.host.selection.matrices.items() if own.is_frame}
         self.routes = self.host.routes
         self.sampler = Passes()
         self._output = "dense" if dense and self.host.has_sparse else "native"
@@ -201,7 +218,10 @@ class DirectLoader:
         return self.host.rows
 
     def split(self, *shares: float, by: str | None = None, seed: int = 0) -> list[Self]:
-        """Loaders like this one, with about these shares of its rows. No two have the same value in the column `by`."""
+        """Loaders like this one, with about these shares of its rows. No two have the same value in the column `by`.
+
+        Only the first keeps `balance`, `weights` and `drop_last`. The others give each of their rows once.
+        """
         parts = []
         for host in self.host.split(shares, by, seed):
             parts.append(copy.copy(self))
@@ -214,9 +234,10 @@ class DirectLoader:
         return len(self.host)
 
     def __iter__(self) -> Iterator[Any]:
-        """The batches of one epoch. Once a pass has given all its batches, the next pass is the next epoch."""
+        """The batches of one epoch. Each pass is the next epoch, unless `set_epoch` or a state has chosen one."""
+        self._follow_torch()
         self.host.check_unchanged()
-        return self._batches(self.sampler.start_pass(len(self)))
+        return self._batches(self.sampler.start_pass())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position that was loaded for this same epoch is kept."""
@@ -225,13 +246,15 @@ class DirectLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch that was delivered last, in plain values. One rank's state serves them all."""
         position = self.sampler.position
-        return {"epoch": position.epoch, "batches": position.batches, **self.host.state()}
+        turn = {} if position.turn is None else {"turn": position.turn}
+        return {"epoch": position.epoch, "batches": position.batches, **turn, **self.host.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position. Sizes that were left to their defaults become the state's."""
         self._follow_torch()
         self._use(self.host.resumed(state))
-        self.sampler.position = Position(state["epoch"], whole_number("batches", state["batches"], default=0, least=0))
+        batches = whole_number("batches", state["batches"], default=0, least=0)
+        self.sampler.position = Position(state["epoch"], batches, state.get("turn"), loaded=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, in this process or another, has its own position, buffers and streams."""
@@ -239,9 +262,16 @@ class DirectLoader:
         return state | {"sampler": copy.deepcopy(self.sampler)}
 
     def _batches(self, position: Position) -> Iterator[Any]:
-        position.begun, process = True, os.getpid()
+        if position.begun:  # Another pass was made at the same position, and has taken it.
+            position = self.sampler.start_pass()
+        if position.follows_short_pass and self.host.order.world_size > 1 and self.host.order.shuffle:
+            raise InputError(
+                "The last pass was left early, so other ranks may be in another epoch. "
+                "Call loader.set_epoch(epoch) on every rank before each pass."
+            )
+        position.length, process = len(self.host), os.getpid()
         with (
-            closing(self._read_epoch(position.epoch, self._rank, position.batches)) as on_host,
+            closing(self._read_epoch(position.shuffle, self._rank, position.batches)) as on_host,
             closing(self._delivery.deliver(on_host)) as delivered,
         ):
             for on_device in delivered:
@@ -250,9 +280,7 @@ class DirectLoader:
                 yield batch if self.transform is None else self.transform(batch)
                 if os.getpid() != process:
                     raise InputError("This pass began before a fork, which leaves its threads behind. Begin another.")
-        position.epoch += 1
-        position.batches = 0
-        position.begun = False
+        position.become(position.following())
 
     def _follow_torch(self) -> None:
         """Take this process's share anew if the ranks have changed. Lightning sets them up after the loader is made."""
@@ -263,7 +291,7 @@ class DirectLoader:
         if position.batches and not position.begun:
             raise InputError(f"The state was saved with world_size={before}. Resume with the same.")
         self._rank, world_size = rank_and_world_size(self._given_rank, None)
-        self.sampler.position = self.sampler.start_pass(len(self.host))
+        self.sampler.start_pass()
         self._use(self.host.for_ranks(world_size))
 
     def _use(self, host: HostLoader) -> None:
@@ -273,7 +301,7 @@ class DirectLoader:
     @cached_property
     def _delivery(self) -> Delivery:
         """Made at the first pass, since a script may choose its GPU after it has made the loader."""
-        return open_delivery(self._device, self._output, with_labels=True, dtype=self._dtype)
+        return open_delivery(self._device, self._output, with_labels=True, dtype=self._dtype, exact=self.host.wide)
 
     @cached_property
     def _read_epoch(self) -> ReadEpoch:

@@ -21,6 +21,7 @@ from bench.io.disk import flush, free_bytes, human_size
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"
+_LINK_TO_UNFINISHED = "unfinished"  # In a draft whose store is being written beside its destination.
 _DRAFT_GLOB = "*-" + "[0-9a-f]" * DIGEST_LENGTH + _DRAFT  # Strict, so that no file of the user's passes for a draft.
 
 
@@ -75,7 +76,9 @@ class Cache:
             if entry and not entry.name.endswith(_DRAFT):
                 entries.append(entry)
         for draft in sorted(self.root.glob(_DRAFT_GLOB)):
-            entries.append(Entry(draft.name, "unfinished", (draft,), size_on_disk([draft]), seconds=0))
+            elsewhere = _unfinished_store_of(draft)
+            description = f"unfinished, in {elsewhere}" if elsewhere else "unfinished"
+            entries.append(Entry(draft.name, description, (draft,), size_on_disk([draft]), seconds=0))
         return entries
 
     def draft(self, name: str) -> Path:
@@ -91,6 +94,9 @@ class Cache:
 
     def remove(self, entry: Entry) -> None:
         with self._locked(entry.name.removesuffix(_DRAFT)):
+            if elsewhere := _unfinished_store_of(self.root / entry.name):
+                with _claimed(elsewhere.with_name(elsewhere.name[1:].removesuffix(_DRAFT))):
+                    shutil.rmtree(elsewhere)
             if (self.root / entry.name).exists():
                 shutil.rmtree(self.root / entry.name)
 
@@ -160,11 +166,15 @@ class Cache:
         if recipe.destination:  # On its own disk, so that it can be renamed into place.
             writing_in = recipe.destination.with_name(f".{recipe.destination.name}{_DRAFT}")
             cure = "choose another store.path"
+        if writing_in.exists():
+            say(f"Removing {writing_in}, which an interrupted conversion left")
         for stale in (final, draft, writing_in):
             shutil.rmtree(stale, ignore_errors=True)
         self.check([recipe])
         try:
             draft.mkdir()
+            if recipe.destination:
+                (draft / _LINK_TO_UNFINISHED).symlink_to(writing_in)
             writing_in.mkdir(parents=True, exist_ok=True)
             started = time.perf_counter()
             with progress(f"Writing {recipe.description}", recipe.steps) as advance:
@@ -174,6 +184,7 @@ class Cache:
                 [written] = paths
                 paths = [draft / written.name]
                 paths[0].symlink_to(written.rename(recipe.destination))
+                (draft / _LINK_TO_UNFINISHED).unlink()
             manifest = {
                 "version": 1,
                 "description": recipe.description,
@@ -201,6 +212,12 @@ class Cache:
         entry = self._read(recipe.name)
         assert entry is not None
         return entry
+
+
+def _unfinished_store_of(draft: Path) -> Path | None:
+    """The hidden folder that a killed conversion left beside its `store.path`."""
+    link = draft / _LINK_TO_UNFINISHED
+    return link.readlink() if link.is_symlink() and link.is_dir() and link.readlink().suffix == _DRAFT else None
 
 
 @contextmanager

@@ -67,6 +67,8 @@ class Direct(Loader):
         job = request.job if stored.in_place else _without_obs(request.job)
         if job.genes is not None:
             job = replace(job, genes=selection.genes)
+        if job.where and not stored.in_place:
+            job = replace(job, where=selection.where_by_name)
         join: Any = stored.join
         with zarr.config.set(PYTHON_PIPELINE):  # As in a user's script, where the harness has not chosen zarrs.
             loader = HostLoader(

@@ -6,10 +6,9 @@ import numpy as np
 from lamindb.core import MappedCollection
 from torch.utils.data import default_collate
 
-from bench.cells.columns import label_text
 from bench.cells.matrix import Rows
 from bench.contracts import Request, Stored
-from bench.loaders.rows import chosen_genes, label_codes
+from bench.loaders.rows import LabelCodes, chosen_genes, stored_matrices
 
 
 class NumberedCollection(MappedCollection):  # type: ignore[misc]
@@ -21,7 +20,7 @@ class NumberedCollection(MappedCollection):  # type: ignore[misc]
     def __init__(self, stored: Stored, request: Request, *, parallel: bool) -> None:
         job = request.job
         layers, obsm = (
-            [path.removeprefix(group) for path in job.matrices if path.startswith(group)]
+            [path.removeprefix(group) for path in stored_matrices(request) if path.startswith(group)]
             for group in ("layers/", "obsm/")
         )
         columns = list(dict.fromkeys(filter(None, [stored.label, job.balance])))
@@ -36,13 +35,13 @@ class NumberedCollection(MappedCollection):  # type: ignore[misc]
             parallel=parallel,
         )
         self._label = stored.label
-        self._codes = label_codes(stored)
+        self._codes = LabelCodes(stored)
         self._genes = chosen_genes(request)
         self._keys = {f"layers/{name}": name for name in layers} | {f"obsm/{name}": f"obsm_{name}" for name in obsm}
 
     def __getitem__(self, rows: Rows) -> tuple[Any, Rows, Rows | None, dict[str, Any]]:
         items = list(map(self._read_row, rows))
-        labels = np.array([self._codes[label_text(item[self._label])] for item in items]) if self._label else None
+        labels = np.array([self._codes.of(item[self._label]) for item in items]) if self._label else None
         matrices = {path: default_collate([item[key] for item in items]) for path, key in self._keys.items()}
         return default_collate([item["X"] for item in items]), rows, labels, matrices
 

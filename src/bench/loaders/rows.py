@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from bench.cells.columns import read_codes
 from bench.cells.groups import Node, open_group
 from bench.cells.matrix import Rows
-from bench.contracts import Request, Stored
+from bench.cells.values import label_text, positions_in
+from bench.contracts import Request, Stored, Unsupported
 
 type Numbering = Callable[[Rows], tuple[Rows, Rows | None]]
 
@@ -81,9 +82,26 @@ def labels_at(labels: NDArray[np.integer] | None, rows: Rows) -> Rows | None:
     return None if labels is None else labels[rows].astype(np.int64)
 
 
-def label_codes(stored: Stored) -> dict[str | None, int]:
-    """The code of each label. A missing label is None, and has the code -1."""
-    return {None: -1} | {name: code for code, name in enumerate(stored.categories)}
+class LabelCodes:
+    """The code of each label, as any of the files spells it. A missing label has the code -1."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._known: dict[str | None, int] = {None: -1}
+        self._categories = stored.categories
+
+    def of(self, value: object) -> int:
+        name = label_text(value)
+        if name is not None and name not in self._known:
+            self._known[name] = positions_in(self._categories, [name])[0]
+        return self._known[name]
+
+
+def stored_matrices(request: Request) -> tuple[str, ...]:
+    """The job's layers and entries of `obsm`, for a loader that reads only arrays."""
+    for path in request.job.matrices:
+        if request.selection.matrices[path].is_frame:
+            raise Unsupported(f"This loader cannot read {path}, a data frame. Leave it out, or use loader=direct.")
+    return request.job.matrices
 
 
 def epoch_seed(request: Request, epoch: int) -> int:

@@ -16,7 +16,7 @@ from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
-from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering
+from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering, stored_matrices
 from bench.loaders.sampling import read_with_repeats
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.validation import Count, Positive
@@ -75,7 +75,7 @@ class ScDataset(Loader):
 
         reader = _RunReader if self.fetch == "runs" else _AnnCollectionReader
         dataset = scDataset(
-            reader(stored, chosen_genes(request), request.job.matrices),
+            reader(stored, chosen_genes(request), stored_matrices(request)),
             self._strategy(stored, request),
             batch_size=request.batch_size,
             fetch_factor=self.fetch_factor,

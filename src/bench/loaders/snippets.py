@@ -62,7 +62,7 @@ if __name__ == "__main__":
 
 def assign_paths(stored: Stored) -> str:
     """The statement that puts the store's paths or URLs, as text, in the list `paths`."""
-    lines = [f"{_INDENT}{_literal(str(path))}," for path in stored.paths]
+    lines = [f"{_INDENT}{_literal('path', str(path))}," for path in stored.paths]
     return "\n".join(["paths = [", *lines, "]"])
 
 
@@ -86,20 +86,21 @@ def call(name: str, settings: Mapping[str, Any], *first: str, depth: int = 0) ->
         if redact({key: value})[key] == HIDDEN:
             arguments.append(f"{key}=None,  # A secret. Fill it in.")
         else:
-            arguments.append(f"{key}={_literal(value)},".replace("\n", "\n" + " " * len(f"{key}=")))
+            arguments.append(f"{key}={_literal(key, value)},".replace("\n", "\n" + " " * len(f"{key}=")))
     if not arguments:
         return f"{name}()"
     body = textwrap.indent("\n".join(arguments), _INDENT * (depth + 1))
     return f"{name}(\n{body}\n{_INDENT * depth})"
 
 
-def _literal(value: Any) -> str:
-    """A value as Python, without any credentials in it. A long sequence is wrapped."""
+def _literal(key: str, value: Any) -> str:
+    """The value of a setting as Python, without any credentials in it. A long sequence is wrapped."""
     if isinstance(value, Path):
-        return f"Path({_literal(str(value))})"
+        return f"Path({_literal(key, str(value))})"
+    safe = redact({key: value})[key]
     if isinstance(value, str):
-        return repr(redact(value))
-    safe = tuple(redact(value)) if isinstance(value, tuple) else redact(value)
+        return repr(safe)
+    safe = tuple(safe) if isinstance(value, tuple) else safe
     return str(redact(pprint.pformat(safe, width=_VALUE_WIDTH, compact=True, sort_dicts=False)))
 
 

@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from bench.cells.batch import Batch
-from bench.cells.columns import label_text
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
-from bench.loaders.rows import dense_row_bytes, label_codes, rank_range
+from bench.loaders.rows import LabelCodes, dense_row_bytes, rank_range
 from bench.validation import Count, Positive
 
 _MIB = 2**20
@@ -153,10 +152,10 @@ def _label_attribute(y: KeyedArray, stored: Stored) -> tuple[str, Callable[[Any]
     if COLUMNS in y.array.meta:
         index = y.array.meta[COLUMNS].splitlines().index(stored.label) if stored.label else 0
         return f"c{index}", np.asarray
-    codes = label_codes(stored)
+    codes = LabelCodes(stored)
 
     def to_codes(values: Any) -> Any:
         distinct, positions = np.unique(values, return_inverse=True)
-        return np.array([codes[label_text(value)] for value in distinct])[positions]
+        return np.array([codes.of(value) for value in distinct])[positions]
 
     return next(iter(y.dtypes)), to_codes

@@ -147,7 +147,15 @@ class Data:
 
     def _destination(self) -> Path | None:
         named = self.store.destination()
-        return None if named is None else (self.working_dir / Path(named).expanduser()).resolve()
+        if named is None:
+            return None
+        path = (self.working_dir / Path(named).expanduser()).resolve()
+        if self.dataset.would_find(path):
+            raise InputError(
+                f"store.path={named} is among the dataset's files, so each cell would be found twice. "
+                "Choose a path outside their folder."
+            )
+        return path
 
     def _conversion(self) -> Recipe:
         outline, store = self.outline, self.store
@@ -169,6 +177,9 @@ class Data:
         # The same relative path is another store in another working folder.
         facts = [outline.fingerprint, self.columns, settings, store.version, *code]
         facts += filter(None, [destination, outline.cut])
+        # A store that an earlier release made of these has its layers cut by position, or one class under two codes.
+        if outline.label_types_differ or (outline.raw and any(key.startswith("layers/") for key in store.matrices())):
+            facts.append("by name and by value")
         spelled = [f"{name}={_as_typed(value)}" for name, value in settings.items()]
         return Recipe(
             name=f"{store.format}-{digest(*facts)}",

@@ -20,11 +20,12 @@ class Buffers:
     """Hands out buffers for a source's rows, cut to `width` columns, from a pool.
 
     They hold float32 values and int32 indices. With `narrow`, both stay as narrow as they can, for a GPU to widen them.
+    With `wide`, the values are float64.
     """
 
-    def __init__(self, source: Source, width: int, *, narrow: bool, pinned_for: str | None) -> None:
-        self._value_dtype: np.dtype[Any] = np.dtype(np.float32)
-        if narrow and source.dtype.itemsize < self._value_dtype.itemsize:
+    def __init__(self, source: Source, width: int, pinned_for: str | None, *, narrow: bool, wide: bool) -> None:
+        self._value_dtype: np.dtype[Any] = np.dtype(np.float64 if wide else np.float32)
+        if narrow and source.dtype.itemsize < 4:
             self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
         self._index_dtype = np.dtype(np.uint16 if narrow and width <= 2**16 else np.int32)
         self._sparse = source.sparse

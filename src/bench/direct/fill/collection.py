@@ -17,8 +17,8 @@ from bench.cells.file_search import in_collection
 from bench.cells.groups import open_group
 from bench.cells.listing import stamp
 from bench.cells.matrix import Matrix, Rows
-from bench.cells.part import Part, reading
-from bench.cells.remote import is_folder, is_remote
+from bench.cells.part import Part, naming, reading
+from bench.cells.remote import is_folder, is_remote, locate
 from bench.direct.formats.routes import Columns, Dense, General, Reader, open_reader
 from bench.direct.formats.row_index import RowIndex
 from bench.direct.kernels.cutting import LEFT_OUT
@@ -27,7 +27,7 @@ from bench.direct.kernels.gather import Spans
 from bench.direct.order.sizes import Layout
 from bench.direct.storage.base import ReadStep, Storage
 from bench.direct.storage.bucket import Bucket
-from bench.direct.storage.cached import Cached
+from bench.direct.storage.cached import Cached, takes_advice
 from bench.direct.storage.disk import Disk
 
 _SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
@@ -73,7 +73,7 @@ class Collection:
         self._readers: list[Reader] = []
         for part, own_columns in zip(parts, columns_of_files, strict=True):
             with reading(part.path):
-                self._readers.append(open_reader(open_group(part.path)[part.key], part.path, own_columns))
+                self._readers.append(open_reader(part, own_columns))
         self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
         # Values are counted through all the files. A file's origin is where its own start in that count.
         self._origins, _ = self.extents(self._first_rows[:-1])
@@ -84,15 +84,19 @@ class Collection:
             stored_bytes = sum(reader.stored_bytes for reader in self._readers)
             direct_io = stored_bytes > _CACHED_SHARE * share * allocation.limits().memory_bytes
         self._disk = Disk(direct_io) if direct_io else None
-        self._cached = Cached()
-        local: Storage = self._disk or self._cached
-        self._storages = [Bucket(path) if is_remote(path) else local for path in self.source.paths]
+        self._cached, self._with_threads = Cached(), Disk(direct_io=False)
+        self._storages = list(map(self._choose_storage, self.source.paths))
         self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
         self.in_flight = max(storage.in_flight for storage in self._storages)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Maps and descriptors do not pickle, so another process opens the files again."""
         return Collection, self._arguments
+
+    def _choose_storage(self, path: Path) -> Storage:
+        if is_remote(path):
+            return Bucket(path)
+        return self._disk or (self._cached if takes_advice(path) else self._with_threads)
 
     def _choose_route(self, path: Path, reader: Reader, storage: Storage) -> str:
         """The route's name. An uncompressed .h5ad in the page cache is mapped here."""
@@ -124,6 +128,10 @@ class Collection:
             shuffled=_shuffled_together(source.parts),
         )
 
+    def begin_pass(self) -> None:
+        for reader in self._readers:
+            reader.begin_pass()
+
     def check_unchanged(self, *, remote_too: bool) -> None:
         """Raise if a file was changed or replaced, since the readers remember where its chunks lay."""
         for path, earlier in self._stamps.items():
@@ -149,7 +157,7 @@ class Collection:
             in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
             own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
             fetch = functools.partial(self._storages[file].steps, waiters=waiters)
-            with reading(path):
+            with naming(path):
                 for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, room, fetch):
                     yield path, step
 
@@ -192,6 +200,7 @@ def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:
 def _stamp(path: Path) -> object:
     """Something that changes when the file does. A change deep inside a zarr folder goes unnoticed."""
     if is_remote(path):
+        path = locate(str(path))  # Anew, since a file system's connections do not survive a fork.
         return None if is_folder(path) else stamp([path])
     try:
         stat = path.stat()

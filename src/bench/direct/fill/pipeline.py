@@ -30,6 +30,8 @@ def read_batches(feeds: Mapping[str, Feed], fills: Iterable[Fill], threads: int)
 
     The feed `X` gives `x`, and the others give extras.
     """
+    for feed in feeds.values():
+        feed.collection.begin_pass()
     unfinished: list[Batch] = []  # The pieces of a batch that lies in several buffers.
     in_flight = max(feed.collection.in_flight for feed in feeds.values())
     # The consumer still holds a buffer's last batch when the buffer is wanted again. So that two buffers do and not

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.cells.matrix import Rows
-from bench.cells.part import reading
+from bench.cells.part import naming
 from bench.direct.fill.buffers import Buffer, Buffers
 from bench.direct.fill.collection import Collection
 from bench.direct.kernels.cutting import order_rows
@@ -137,7 +137,7 @@ class Threads:
 
         def run_oldest() -> int:
             path, step = under_way.popleft()
-            with reading(path):
+            with naming(path):
                 step.run()
             return step.n_bytes
 

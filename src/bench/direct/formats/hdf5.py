@@ -20,8 +20,6 @@ from bench.direct.storage.base import Extents
 
 _FILTERS = {codec.hdf5_filter: name for name, codec in CODECS.items()}
 _KNOWN_PIPELINES = {(), *((name,) for name in COMPRESSORS), *(("shuffle", name) for name in COMPRESSORS)}
-# h5py 3.16 does not wrap this function, but its module leads to the library that has it.
-_get_chunk_options = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class _Chunks:
 
 def bands(dataset: Any, path: Path) -> Bands | None:
     """The dataset of the file at `path`, or None if only HDF5 can read it."""
-    fill = fill_of(dataset.dtype, dataset.fillvalue)
+    fill = fill_of(dataset.dtype, _fill_value(dataset))
     codecs = tuple(_FILTERS.get(number, "unknown") for number in filter_numbers(dataset))
     if fill is None or codecs not in _KNOWN_PIPELINES or not _has_plain_layout(dataset):
         return None
@@ -100,15 +98,25 @@ def _has_plain_layout(dataset: Any) -> bool:
         return False
     if dataset.maxshape[0] is not None and None in dataset.maxshape:  # HDF5 2.0 misplaces such chunks.
         return False
-    if dataset.chunks and _chunk_options(properties):  # The only option so far leaves partial chunks unfiltered.
+    if properties.get_nfilters() and not _filters_every_chunk(properties):
         return False
     if dataset.file.userblock_size:  # Versions of HDF5 disagree on whether offsets include it.
         return False
     return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
 
 
-def _chunk_options(properties: Any) -> int:
+def _fill_value(dataset: Any) -> Any:
+    """What h5py reads from an unwritten chunk. Where HDF5 fills nothing in, that is the 0 that h5py began with."""
+    properties = dataset.id.get_create_plist()
+    is_undefined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
+    return 0 if is_undefined or properties.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
+
+
+def _filters_every_chunk(properties: Any) -> bool:
+    """False if an option leaves partial chunks unfiltered, or if HDF5 does not say."""
+    # h5py 3.16 does not wrap this function, but its module leads to the library that has it.
+    get_options = getattr(ctypes.PyDLL(h5py.h5p.__file__), "H5Pget_chunk_opts", None)
     options = ctypes.c_uint()
     with h5py.h5p.phil:  # h5py's lock around every call to HDF5.
-        _get_chunk_options(ctypes.c_int64(properties.id), ctypes.byref(options))
-    return options.value
+        is_known = get_options is not None and get_options(ctypes.c_int64(properties.id), ctypes.byref(options)) >= 0
+    return is_known and not options.value

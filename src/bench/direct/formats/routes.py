@@ -1,9 +1,9 @@
 """Read rows of one file's matrix into a buffer, by the fastest route that the file allows."""
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.cells.anndata_source import move_columns
-from bench.cells.groups import Node
+from bench.cells.groups import open_group
 from bench.cells.matrix import Matrix, Rows
+from bench.cells.part import Part, reading
 from bench.direct.formats import hdf5, zarr
 from bench.direct.formats.chunked_array import Bands, Fetch
 from bench.direct.kernels.cutting import LEFT_OUT
@@ -60,6 +61,9 @@ class Reader(ABC):
     codec: str | None = None
     chunk_values: int
     stored_bytes: int = 0
+
+    def begin_pass(self) -> None:  # noqa: B027
+        """Called before the threads of a pass start."""
 
     @abstractmethod
     def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
@@ -110,10 +114,16 @@ class Dense(Reader):
 class General(Reader):
     """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
 
-    def __init__(self, matrix: Matrix, columns: Columns) -> None:
-        self._matrix, self._columns = matrix, columns
+    def __init__(self, part: Part, matrix: Matrix, columns: Columns) -> None:
+        self._part, self._columns = part, columns
+        self._matrix, self._process = matrix, os.getpid()
         row_values = columns.width if matrix.layout == "dense" else matrix.n_values / matrix.shape[0]
         self.chunk_values = max(1, int(_GENERAL_CHUNK_ROWS * row_values))
+
+    def begin_pass(self) -> None:
+        if self._process != os.getpid():  # A remote file's connections do not survive a fork.
+            with reading(self._part.path):
+                self._matrix, self._process = Matrix(open_group(self._part.path)[self._part.key]), os.getpid()
 
     def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
         yield ReadStep(functools.partial(self._read, rows, spans, room))
@@ -131,8 +141,9 @@ class General(Reader):
         send_from(block.data.astype(room.values.dtype), in_block, for_values)
 
 
-def open_reader(node: Node, path: Path, columns: Columns) -> Reader:
-    """The fastest reader for a matrix of the file at `path`."""
+def open_reader(part: Part, columns: Columns) -> Reader:
+    """The fastest reader for a file's matrix."""
+    path, node = part.path, open_group(part.path)[part.key]
     matrix = Matrix(node)
 
     def bands_of(array: Any) -> Bands | None:
@@ -142,4 +153,4 @@ def open_reader(node: Node, path: Path, columns: Columns) -> Reader:
         return Dense(bands, node.chunks or node.shape, matrix.shape[1], columns)
     if matrix.layout == "csr" and (data := bands_of(node["data"])) and (indices := bands_of(node["indices"])):
         return Sparse(data, indices, columns)
-    return General(matrix, columns)
+    return General(part, matrix, columns)

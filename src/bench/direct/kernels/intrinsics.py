@@ -61,7 +61,7 @@ def finish_streaming(_: Any) -> Any:
 def _conversion(source: Any, target: Any) -> str | None:
     """LLVM's instruction that turns one of numba's types into another. Floats are never turned into integers."""
     if isinstance(source, numba.types.Float):
-        return None if source == target else "fptrunc"
+        return None if source == target else "fptrunc" if source.bitwidth > target.bitwidth else "fpext"
     if isinstance(target, numba.types.Float):
         return "sitofp" if source.signed else "uitofp"
     if source.bitwidth < target.bitwidth:

@@ -1,8 +1,6 @@
 """The rows that a loader draws from, with their weights and groups."""
 
 import hashlib
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,27 +100,6 @@ def checked_weights(weights: ArrayLike | None, n_obs: int) -> NDArray[Any] | Non
         row = np.flatnonzero(~(np.isfinite(given) & (given >= 0)))[0]
         raise InputError(f"weights= has {given[row]} for row {row}. Each should be finite, and 0 or more.")
     return given
-
-
-def split_rows(rows: RowNumbers, shares: Sequence[float], units: Codes | None, seed: int) -> list[RowNumbers]:
-    """Deal rows out at random, in about these shares. Rows with the same code in `units` stay together."""
-    if len(shares) < 2 or not min(shares) > 0 or not math.isclose(sum(shares), 1):
-        raise InputError(f"split{tuple(shares)} needs two or more shares above 0 that add up to 1, such as (0.9, 0.1).")
-    unit_of_row = np.arange(len(rows)) if units is None else units[rows]
-    sizes = np.bincount(unit_of_row)
-    order = np.random.default_rng(seed).permutation(np.flatnonzero(sizes))
-    if len(order) < len(shares):
-        what = "rows" if units is None else "values of that column"
-        raise InputError(f"split needs {len(shares)} {what}, and the loader has {len(order)}. Ask for fewer parts.")
-    middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / len(rows)
-    part_of_unit = np.zeros(len(sizes), np.int16)
-    start = 0
-    for part, share_so_far in enumerate(np.cumsum(shares[:-1]), 1):
-        # Each part gets at least one unit, and leaves one for each part after it.
-        start = int(np.clip(np.searchsorted(middles, share_so_far), start + 1, len(order) - len(shares) + part))
-        part_of_unit[order[start:]] = part
-    part_of_row = part_of_unit[unit_of_row]
-    return [rows[part_of_row == part] for part in range(len(shares))]
 
 
 def totals_by(codes: Codes, weights: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -105,7 +105,7 @@ class Staged(ABC):
 def _join(
     starts: Numbers, sizes: Numbers, most_gap: int, alignment: int, most_reads: int, step_bytes: int
 ) -> tuple[Numbers, Numbers]:
-    """BlockShuffle the reads of as many of the extents as fit one step, and at least one.
+    """Plan the reads of as many of the extents as fit one step, and at least one.
 
     Returns each read's start, stop and place in memory, and the position of each of those extents there.
     """

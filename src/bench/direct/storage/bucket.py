@@ -2,11 +2,10 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from bench.cells.remote import CONNECTIONS, is_remote, reaching
+from bench.cells.remote import CONNECTIONS, file_system, is_remote, reaching
 from bench.direct.kernels.gather import Numbers
 from bench.direct.storage.base import Raw, Staged
 from bench.direct.storage.disk import Disk
@@ -23,8 +22,8 @@ class Bucket(Staged):
     most_reads = 1
     step_bytes = 2**23
 
-    def __init__(self, url: Any) -> None:
-        self._files = url.fs
+    def __init__(self, url: Path) -> None:
+        self._url = url
 
     def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
         with reaching(file):
@@ -42,7 +41,7 @@ class Bucket(Staged):
         return self._request(file, start, stop)
 
     def _request(self, file: str, start: int, stop: int) -> bytes:
-        content: bytes = self._files.cat_file(file, start=start, end=stop)
+        content: bytes = file_system(self._url).cat_file(file, start=start, end=stop)
         if len(content) != stop - start:
             raise OSError(f"{len(content)} bytes came in place of {stop - start}")
         return content

@@ -6,19 +6,23 @@ import mmap
 import os
 import resource
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from bench.direct.kernels.gather import UNWRITTEN, Numbers
 from bench.direct.storage.base import Extents, ReadStep, Use
 from bench.direct.storage.disk import Disk
 
 _MOST_READAHEAD_BYTES = 2**17  # Linux may cut a longer request short.
-_MAP_FIXED = 0x10  # On Linux and macOS. Python's mmap lacks it.
+# The file systems that are known to start reading when they are advised to. Lustre's client, for one, does not.
+_TAKE_ADVICE = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs"}
+_MAP_FIXED = 0x10  # Python's mmap lacks it.
 _SIGACTION_BYTES = 256  # More than the struct takes on any system.
 
 _thread = threading.local()  # `mapping` is the map that a thread of ours is copying from.
@@ -30,8 +34,7 @@ class _Mapping:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if hasattr(os, "posix_fadvise"):  # Then rows are requested exactly. Reading around each would waste the disk.
-            mapping.madvise(mmap.MADV_RANDOM)
+        mapping.madvise(mmap.MADV_RANDOM)  # Rows are requested exactly. Reading around each would waste the disk.
         self.raw = np.frombuffer(mapping, np.uint8)
         self.lost = False
 
@@ -72,10 +75,16 @@ class Cached:
         self._cold = _disk_reads() > reads_before
 
 
+def takes_advice(path: Path) -> bool:
+    """Whether `Cached` suits this file. Any other needs threads to keep its reads in flight."""
+    if sys.platform != "linux":
+        return False
+    file_systems = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((file_systems[own] for own in (path, *path.parents) if own in file_systems), None) in _TAKE_ADVICE
+
+
 def _announce(file: str, starts: list[int], sizes: list[int]) -> None:
     """Have the kernel start reading each extent. Those that follow each other are joined into one request."""
-    if not hasattr(os, "posix_fadvise"):
-        return
     with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
         start = stop = 0
         # The empty extent at the end sends off the last request.
@@ -88,8 +97,8 @@ def _announce(file: str, starts: list[int], sizes: list[int]) -> None:
 
 
 def _disk_reads() -> int:
-    """A count that rises whenever this thread reads from the disk. Off Linux, it covers the whole process."""
-    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    """A count that rises whenever this thread reads from the disk."""
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_inblock + usage.ru_majflt
 
 

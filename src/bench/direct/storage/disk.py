@@ -2,9 +2,10 @@
 
 import errno
 import functools
+import mmap
 import os
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import numba
 import numpy as np
@@ -13,7 +14,6 @@ from bench.direct.kernels.gather import Numbers
 from bench.direct.storage.base import Raw, Staged
 
 _BLOCK_BYTES = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
-_STEPS_IN_SLAB = 8  # NumPy puts such an array in huge pages, which the kernel pins for a read far sooner.
 _MOST_OPEN_FILES = 64
 
 
@@ -29,7 +29,7 @@ class Disk(Staged):
     def __init__(self, direct_io: bool) -> None:
         self.direct_io = direct_io and hasattr(os, "O_DIRECT")
         self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
-        self._free: deque[Raw] = deque()
+        self._free: dict[int, deque[Raw]] = defaultdict(deque)  # By process, since a fork shares this memory.
 
     def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
         memory = self._take(n_bytes)
@@ -48,15 +48,13 @@ class Disk(Staged):
         if n_bytes > self.step_bytes:
             return _aligned_memory(n_bytes + -n_bytes % _BLOCK_BYTES)
         try:
-            return self._free.pop()
+            return self._free[os.getpid()].pop()
         except IndexError:
-            taken, *others = _aligned_memory(_STEPS_IN_SLAB * self.step_bytes).reshape(_STEPS_IN_SLAB, -1)
-            self._free.extend(others)
-            return np.asarray(taken)
+            return _aligned_memory(self.step_bytes)
 
     def _give_back(self, memory: Raw) -> None:
         if len(memory) == self.step_bytes:
-            self._free.append(memory)
+            self._free[os.getpid()].append(memory)
 
 
 class _OpenFile:
@@ -96,5 +94,5 @@ def _read_until_short(descriptor: int, reads: Numbers, memory: Raw) -> int:
 
 
 def _aligned_memory(n_bytes: int) -> Raw:
-    memory = np.empty(n_bytes + _BLOCK_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % _BLOCK_BYTES :][:n_bytes]
+    """A shared map. open(2) warns that O_DIRECT may corrupt private memory if the process forks during a read."""
+    return np.frombuffer(mmap.mmap(-1, n_bytes, flags=mmap.MAP_SHARED), np.uint8)
