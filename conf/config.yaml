@@ -21,9 +21,9 @@ seed: 0  # Each trial derives its own from it.
 # The training job, which is also the same for every loader. See docs/training.md.
 genes: null  # A count, a list of names, or a file of them. null is all.
 where: {}  # The cells to keep, by columns of obs: where.donor=[a,b].
-extras: []  # What else a batch carries: [obs/age,obsm/X_pca,layers/spliced].
-balance: null  # A column of obs whose classes are drawn equally often, with replacement.
-group_by: null  # A column of obs. Each batch holds one of its values.
+extras: []  # What else a batch carries: [obs/age,obsm/X_pca,layers/spliced,total].
+balance: null  # A column of obs, or a list, whose classes are drawn equally often, with replacement.
+group_by: null  # A column of obs, or a list. Each batch holds one of their values.
 cut_store: false  # Write a store that has only these genes and cells, and time that.
 
 # The timed window ends at whichever of these is set and comes first. With neither it is dataset.default_seconds, and

@@ -51,6 +51,14 @@ CHECKS = {
     ),
     # Nothing else shows that Accelerate is about to replace a watched loader.
     "_is_accelerate_prepared": lambda: "_is_accelerate_prepared" in source_of("accelerate", "Accelerator"),
+    # scVI shows neither the model to a data module, nor a registry without a model, and saves no model that lacks one.
+    "_model": lambda: "trainer._model = model" in source_of("scvi.train", "TrainRunner"),
+    "_adata": lambda: "self._adata = None" in source_of("scvi.model.base", "BaseModelClass"),
+    "_adata_manager": lambda: "self._adata_manager = None" in source_of("scvi.model.base", "BaseModelClass"),
+    "_get_most_recent_anndata_manager": lambda: need_module("scvi.model").SCVI._get_most_recent_anndata_manager,
+    "_get_summary_stats_from_registry": lambda: (
+        need_module("scvi.data").AnnDataManager._get_summary_stats_from_registry
+    ),
     # cell-load keeps each file's columns for the life of the process.
     "_cache": lambda: isinstance(need_module("cell_load.utils.data_utils").GlobalH5MetadataCache()._cache, dict),
     # LaminDB ends a run only through `finish`, which takes the script for the run's source.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.allocation import Limits
-from bench.cells.job import TrainingJob
+from bench.cells.job import TOTAL, TrainingJob
 from bench.config import WHOLE_EPOCH, Hardware, Settings
 from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import count_genes
@@ -129,6 +129,8 @@ class Case:
         methods = own | harness_methods(own, self.request)
         if not self.data.in_place:
             _check_kept(in_trial.matrices, self.data.store.matrices())
+            if TOTAL in in_trial.extras and (self.data.outline.cut or self.data.outline.join == "inner"):
+                raise Unsupported("total counts genes that a cut or joined store leaves out. Read the files in place.")
         return {part: methods[part] if part in in_trial.parts else IN_THE_STORE for part in self.job.parts}
 
     def _own_methods(self) -> dict[str, str]:

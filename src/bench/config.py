@@ -42,8 +42,8 @@ class Settings:
     genes: Annotated[int | tuple[str, ...] | str | None, BeforeValidator(_count_names_or_file)] = None
     where: dict[str, Any] = field(default_factory=dict)
     extras: tuple[str, ...] | str = ()
-    balance: str | None = None
-    group_by: str | None = None
+    balance: str | tuple[str, ...] | None = None
+    group_by: str | tuple[str, ...] | None = None
     cut_store: bool = False
 
     def __post_init__(self) -> None:

@@ -134,3 +134,12 @@ def test_a_column_is_no_credential_and_its_value_is_found_as_typed_in_any_store(
     job = {"where": {"gene_signature": ("high",)}, "url": "s3://a?X-Amz-Signature=abc"}
     assert "'gene_signature': ['high']" in snippets.call("f", job)
     assert "abc" not in snippets.call("f", job)
+
+
+@pytest.mark.slow
+def test_totals_and_combinations_are_audited_for_the_loaders_that_can_do_them(bench):
+    job = ["genes=100", "extras=[total]", "dataset.n_obs=1500", "batch_size=32"]
+    outcome = bench(*QUICK, *job, "loader=direct,annbatch,scdataset", "-m")
+    assert outcome.statuses == ["ok", "ok", "skipped"]
+    results = bench(*QUICK, *job[2:], "group_by=[plate,cell_line]", "loader=direct,anndata_backed", "-m").all_ok(2)
+    assert results[0]["conditions"]["job"] == "group by [plate,cell_line]"

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 import torch
 from scipy.stats import chisquare
 
+from bench.cells import selection
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.fill import threads as fill_threads
@@ -66,6 +67,53 @@ def test_any_job_on_any_route_equals_the_same_in_memory(kind, tmp_path, monkeypa
             assert arguments["weights"][drawn].all()
         elif not arguments["balance"]:
             assert sorted(drawn) == expected.rows.tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_users_own_batches_on_any_route_equal_the_same_in_memory(kind, tmp_path):
+    paths, arguments, expected = random_job(tmp_path, kind, SEEDS)
+    n_obs = expected.adata.n_obs
+    expected.rows = np.arange(n_obs)
+    arguments |= dict.fromkeys(("where", "rows", "balance", "weights", "group_by"))
+
+    def batches(epoch):
+        rng = np.random.default_rng(epoch)
+        return [rng.integers(n_obs, size=size).tolist() for size in rng.integers(1, 30, 6 + 2 * epoch)]
+
+    for rank in range(2):
+        loader, resumed = (DirectLoader(paths, **arguments, batches=batches, rank=rank, world_size=2) for _ in range(2))
+        assert rows_of(loader) == batches(0)[rank::2]
+        stream = iter(loader)
+        assert (len(loader), rows_of(islice(stream, 1))) == (4, [batches(1)[rank]])
+        resumed.load_state_dict(loader.state_dict())
+        rest = list(resumed)
+        assert rows_of(rest) == rows_of(stream) == batches(1)[rank + 2 :: 2]
+        for batch in rest:
+            expected.check(batch.rows, batch.x, batch.extras or {}, loader.var_names, loader.extra_categories)
+
+
+def test_own_batches_that_ranks_cannot_share_are_refused_or_dropped_and_a_state_knows_them(atlas):
+    batches = [[5, 5], np.array([599]), torch.tensor([2, 1])]
+    with pytest.raises(InputError, match="has 3, which 2 ranks cannot share equally"):
+        DirectLoader(atlas, batches=batches, rank=0, world_size=2)
+    assert rows_of(DirectLoader(atlas, batches=batches, rank=0, world_size=2, drop_last=True)) == [[5, 5]]
+    with pytest.raises(InputError, match="other rows, weights, groups or batches"):
+        DirectLoader(atlas, batches=batches[::-1]).load_state_dict(DirectLoader(atlas, batches=batches).state_dict())
+    only_one_epoch = DirectLoader(atlas, batches=[batches].__getitem__)
+    assert (len(rows_of(only_one_epoch)), only_one_epoch.state_dict()["epoch"]) == (3, 1)
+
+
+@pytest.mark.parametrize("most_unused", [0, 1000])
+def test_several_columns_are_balanced_and_split_by_their_combinations(atlas, most_unused, monkeypatch):
+    monkeypatch.setattr(selection, "_MOST_UNUSED_CODES", most_unused)
+    loader = DirectLoader(atlas, balance=["kind", "dose"])
+    pairs = loader.obs.groupby(["kind", "dose"], observed=True, dropna=False).ngroup().to_numpy()
+    drawn = np.bincount(pairs[[row for _ in range(5) for batch in loader for row in batch.rows]])
+    assert (len(drawn), chisquare(drawn).pvalue > 1e-3) == (13, True)
+    train, test = (set(pairs[part.rows]) for part in loader.split(0.7, 0.3, by=["kind", "dose"]))
+    assert (train & test, len(train | test)) == (set(), 13)
+    in_order = DirectLoader(atlas, 7, rows=[9, 3, 500], group_by="dose", rank=1, world_size=2).each_once(in_order=True)
+    assert rows_of(in_order) == [[3, 9, 500]]
 
 
 @pytest.mark.parametrize("group_by", [None, "kind", "dose"])
@@ -150,6 +198,12 @@ def test_a_column_that_a_row_stores_twice_is_summed(genes):
         ({"group_by": "plate"}, "no column plate, which group_by asks for"),
         ({"extras": ["age"]}, "not obs/NAME"),
         ({"extras": ["layers/spliced"]}, "spliced"),
+        ({"group_by": ["kind", "plate"]}, "no column plate, which group_by asks for"),
+        ({"batches": [[0], [600]]}, "Batch 1 has 600, but the files' rows are numbered from 0 to 599"),
+        ({"batches": [[0], []]}, "Batch 1 of batches= is empty"),
+        ({"batches": [0, 1]}, "should be an array of row numbers"),
+        ({"batches": []}, "has no batch"),
+        ({"batches": [[0]], "balance": "kind"}, "Leave out balance="),
         ({"join": "left"}, '"inner" or "outer"'),
     ],
 )

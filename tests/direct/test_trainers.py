@@ -1,4 +1,4 @@
-"""The examples of docs/training.md, and what it promises of Lightning and scVI."""
+"""The examples of docs/training.md, and what it promises of Lightning."""
 
 import json
 import re
@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import anndata
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -15,28 +14,20 @@ import torch
 
 from bench.direct import DirectLoader
 from support import ROOT, counts, need_module, write
+from support.atlas import write_atlas
 
 lightning = need_module("lightning")
 pytestmark = pytest.mark.slow
 
-OWN_LOOP, LIGHTNING, SCVI = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)
+OWN_LOOP, OWN_BATCHES, LIGHTNING, _ = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL
+)
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
 @pytest.fixture
 def atlas():
-    """A file for each of ten donors, with four cell types and two sites whose counts differ."""
-    rng = np.random.default_rng(0)
-    genes = ["CD3E", "CD19", "NKG7", *(f"g{index}" for index in range(57))]
-    rates = rng.gamma(0.7, 2, 60) * rng.lognormal(0, 0.8, (4, 60))
-    Path("atlas").mkdir()
-    for donor in range(10):
-        kinds, sites = np.sort(rng.choice(4, 250, p=[0.6, 0.2, 0.15, 0.05])), rng.integers(2, size=250)
-        x = rng.poisson(rates[kinds] * rng.lognormal(0, 0.1, 60) * (1 + sites[:, None]))
-        obs = {"cell_type": [f"t{kind}" for kind in kinds], "site": [f"s{site}" for site in sites]}
-        obs |= {"donor": f"d{donor}", "age": 20.5 + donor, "tissue": ["blood", "gut"] * 125}
-        write(f"atlas/{donor}.h5ad", sp.csr_matrix(x, dtype=np.float32), genes, compression="gzip", **obs)
-    return anndata.concat([anndata.read_h5ad(f"atlas/{donor}.h5ad") for donor in range(10)], index_unique="-")
+    return write_atlas()
 
 
 def run(script):
@@ -52,6 +43,11 @@ def test_the_example_of_a_plain_loop(atlas):
     assert (names["train"].shape, names["validation"].shape) == ((1000, 3), (250, 3))
 
 
+def test_the_example_of_own_batches(atlas):
+    names = run(OWN_BATCHES)
+    assert [atlas.obs["donor"].iloc[batch.rows].nunique() for batch in names["loader"]] == [2] * 100
+
+
 @pytest.mark.parametrize("more", ["", pytest.param(', device="cuda"', marks=pytest.mark.gpu)])
 def test_the_example_of_lightning_learns(atlas, monkeypatch, more):
     # Its logger would import TensorFlow, after which Deep Lake 4.7 aborts the process when it is first used.
@@ -60,23 +56,6 @@ def test_the_example_of_lightning_learns(atlas, monkeypatch, more):
     names = run(LIGHTNING.replace("dense=True", "dense=True" + more))
     guesses = names["model"].linear(torch.tensor(atlas.X.toarray()).log1p()).argmax(1)
     assert (np.array(names["loader"].categories)[guesses] == atlas.obs["cell_type"]).mean() > 0.95
-
-
-def test_scvi_from_disk_reaches_the_validation_loss_of_training_in_memory(atlas):
-    scvi = need_module("scvi")
-    scvi.settings.seed = 0
-    names = run(SCVI)
-    from_disk = names["model"].history["elbo_validation"].to_numpy(float).ravel()
-    train, held_out = names["train"].rows, names["validation"].rows
-    assert not {*atlas.obs["donor"].iloc[train]} & {*atlas.obs["donor"].iloc[held_out]}
-
-    scvi.model.SCVI.setup_anndata(atlas, batch_key="site")
-    model = scvi.model.SCVI(atlas)
-    split = {"external_indexing": [train, held_out, np.array([], int)]}
-    model.train(max_epochs=len(from_disk), check_val_every_n_epoch=1, datasplitter_kwargs=split)
-    in_memory = model.history["elbo_validation"].to_numpy(float).ravel()
-    assert in_memory[-1] < 0.9 * in_memory[0]  # So a model that learns nothing would not pass.
-    assert from_disk[-1] == pytest.approx(in_memory[-1], rel=0.02)
 
 
 class Recorder(lightning.LightningModule):

@@ -13,7 +13,7 @@ from support import dense
 from support.formats import write_as
 
 OBS_EXTRAS = ["obs/donor", "obs/age", "obs/depth"]
-EXTRAS = [*OBS_EXTRAS, "obsm/X_pca", "layers/spliced"]
+EXTRAS = [*OBS_EXTRAS, "obsm/X_pca", "layers/spliced", "total"]
 
 
 def annotated(rng, n_obs, genes, layout):
@@ -55,6 +55,7 @@ class InMemory:
     @classmethod
     def of(cls, adatas, join=None, genes=None, where=None, rows=None):
         adata = anndata.concat(adatas, join=join or "inner", index_unique="-", fill_value=0)
+        adata.obs["total"] = np.concatenate([dense(own.X).sum(axis=1) for own in adatas])
         keep = (
             np.ones(adata.n_obs, bool)
             if rows is None
@@ -74,7 +75,7 @@ class InMemory:
         assert sorted(columns) == list(range(self.adata.n_vars))
         np.testing.assert_array_equal(x.to_dense(), dense(self.adata.X)[rows][:, columns])
         for path, tensor in extras.items():
-            group, name = path.split("/")
+            group, name = ("obs", path) if path == "total" else path.split("/")
             got, expected = tensor.to_dense().numpy(), getattr(self.adata, group)[name]
             if path in categories:
                 assert got.dtype == np.int64
@@ -87,6 +88,8 @@ class InMemory:
                 np.testing.assert_array_equal(got, expected[:, columns] if group == "layers" else expected)
 
     def values(self, name, rows):
+        if isinstance(name, list):
+            return list(zip(*(self.values(own, rows) for own in name), strict=True))
         return [None if pd.isna(value) else value for value in self.adata.obs[name].to_numpy()[rows]]
 
 
@@ -111,9 +114,9 @@ def random_job(folder, kind, seed):
         "rows": pick(None, None, rng.random(n_obs) < 0.8, rng.permutation(n_obs)[5:]),
     }
     sampling = {
-        "balance": pick(None, None, "kind", "donor"),
+        "balance": pick(None, None, None, "kind", "donor", ["kind", "depth"]),
         "weights": pick(None, None, rng.random(n_obs) * (rng.random(n_obs) < 0.8)),
-        "group_by": pick(None, None, "kind", "donor", "depth"),
+        "group_by": pick(None, None, "kind", "donor", ["donor", "depth"]),
     }
     draws = sampling["balance"] is not None or sampling["weights"] is not None
     rest = {

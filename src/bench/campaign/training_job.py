@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.case import Case
 from bench.cells.errors import InputError
-from bench.cells.job import TrainingJob
+from bench.cells.job import TrainingJob, as_columns
 from bench.cells.selection import Selection, check_extras
 from bench.config import Settings
 from bench.datasets.cut import Cut
@@ -26,7 +26,8 @@ def job_of(settings: Settings) -> TrainingJob:
         key.removeprefix("where."): tuple(values) if isinstance(values, list) else (values,)
         for key, values in columns.items()
     }
-    return TrainingJob(genes=genes, where=where, extras=extras, balance=settings.balance, group_by=settings.group_by)
+    balance, group_by = as_columns(settings.balance), as_columns(settings.group_by)
+    return TrainingJob(genes=genes, where=where, extras=extras, balance=balance, group_by=group_by)
 
 
 def check_job(case: Case, outline: Outline) -> None:

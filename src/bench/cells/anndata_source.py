@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bench.cells.columns import read_labels, read_numbers, value_type
 from bench.cells.errors import InputError
 from bench.cells.groups import ROW_COLUMN, Node, open_group
-from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
+from bench.cells.matrix import Block, Matrix, Rows, by_part, row_sums, stack
 from bench.cells.obsm import FrameSource
 from bench.cells.part import Part, inspect_beside, matrix_bytes, reading
 from bench.cells.source import Source
@@ -144,17 +144,27 @@ class AnnDataSource(Source):
     def take(self, rows: Rows) -> Block:
         return stack([self._take(self.parts[index], part_rows) for index, part_rows in by_part(rows, self.lengths)])
 
+    def totals(self, rows: Rows) -> NDArray[np.float64]:
+        """Over all of each file's own genes, also those that the join leaves out."""
+        return np.concatenate(
+            [row_sums(self._read(self.parts[file], own)) for file, own in by_part(rows, self.lengths)]
+        )
+
     def columns_of(self, part: Part) -> NDArray[np.intp]:
         """The position among `genes` of each of a file's own, or -1."""
         if part.genes == self.genes:  # Their names may then repeat.
             return np.arange(len(self.genes))
         return np.asarray(pd.Index(self.genes).get_indexer(part.genes))
 
-    def _take(self, part: Part, rows: Rows) -> Block:
+    def _read(self, part: Part, rows: Rows) -> Block:
         with reading(part.path):
             block = Matrix(open_group(part.path)[part.key]).take(rows)
             if part.sparse:
                 block.check_format(full_check=True)
+        return block
+
+    def _take(self, part: Part, rows: Rows) -> Block:
+        block = self._read(part, rows)
         if part.genes != self.genes:
             block = move_columns(block, self.columns_of(part), len(self.genes))
         if self.sparse:

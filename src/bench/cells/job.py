@@ -1,8 +1,27 @@
 """What a model is to be fed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+TOTAL = "total"  # The extra that has each row's sum.
+
+type Columns = str | tuple[str, ...]  # One column of `obs`, or several for their combinations.
+
+
+def names_of(columns: Columns | None) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else columns or ()
+
+
+def spelled(columns: Columns | None) -> str:
+    """As one types them on the command line."""
+    return columns if isinstance(columns, str) else f"[{','.join(names_of(columns))}]"
+
+
+def as_columns(names: Iterable[str] | None) -> Columns | None:
+    """One spelling for each choice of columns: a lone one is its name, and none is None."""
+    distinct = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names or ()))
+    return distinct[0] if len(distinct) == 1 else distinct or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,16 +35,16 @@ class TrainingJob:
     where
         Columns of `obs`, each with the values that a row must have one of. None stands for a missing value.
     extras
-        Paths in the files, such as "obs/age", "obsm/X_pca" and "layers/spliced".
+        Paths in the files, such as "obs/age", "obsm/X_pca" and "layers/spliced", and "total".
     balance, group_by
-        The column of `obs` whose classes are drawn equally often, and the one of which a batch holds a single value.
+        The columns of `obs` whose classes are drawn equally often, and those of which a batch holds a single value.
     """
 
     genes: tuple[str, ...] | int | None = None
     where: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
-    balance: str | None = None
-    group_by: str | None = None
+    balance: Columns | None = None
+    group_by: Columns | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -40,9 +59,14 @@ class TrainingJob:
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns of `obs` that decide which rows go into a batch."""
-        return tuple(name for name in (*self.where, self.balance, self.group_by) if name is not None)
+        return (*self.where, *names_of(self.balance), *names_of(self.group_by))
 
     @property
     def matrices(self) -> tuple[str, ...]:
         """The extras that are layers or entries of `obsm`."""
-        return tuple(path for path in self.extras if not path.startswith("obs/"))
+        return tuple(path for path in self.extras if path.startswith(("layers/", "obsm/")))
+
+    @property
+    def from_obs(self) -> tuple[str, ...]:
+        """The extras that are columns of `obs`."""
+        return tuple(path for path in self.extras if path.startswith("obs/"))

@@ -162,6 +162,10 @@ def stack(blocks: Sequence[Block]) -> Block:
     return sp.vstack(blocks, format="csr") if sp.issparse(blocks[0]) else np.concatenate(blocks)
 
 
+def row_sums(block: Block) -> NDArray[np.float64]:
+    return np.asarray(block.astype(np.float64).sum(axis=1)).ravel()
+
+
 def read_rows(array: Node, rows: Rows) -> NDArray[Any]:
     """The given rows of an array, which are sorted and distinct. Consecutive ones are read together."""
     run_firsts, run_lasts = _runs_of(rows)

@@ -13,13 +13,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bench.cells.errors import InputError, suggest
-from bench.cells.job import TrainingJob
+from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.matrix import Rows
 from bench.cells.source import Source
 from bench.cells.values import as_number, equal_to, for_a_tensor, label_text, name_among, recoded
 
 type Codes = NDArray[np.integer]
 
+_MOST_UNUSED_CODES = 2**20  # Where there could be more combinations, only those that occur get a code.
 _MOST_NAMED = 5  # An error message lists so many names.
 _MOST_WHOLE_CLASSES, _MOST_FRACTIONAL_CLASSES = 1000, 50  # More distinct numbers than these look like a measurement.
 
@@ -44,10 +45,14 @@ class Selection:
     def check(self) -> None:
         """Raise if the job names a gene, column or matrix that the source lacks. This reads none of their values."""
         job = self.job
-        named = [("where", name) for name in job.where] + [("balance", job.balance), ("group_by", job.group_by)]
-        named += [("extras", path.removeprefix("obs/")) for path in job.extras if path not in job.matrices]
-        for setting, name in named:
-            if name is not None:
+        named = {
+            "where": job.where,
+            "balance": names_of(job.balance),
+            "group_by": names_of(job.group_by),
+            "extras": [path.removeprefix("obs/") for path in job.from_obs],
+        }
+        for setting, names in named.items():
+            for name in names:
                 check_column(self.source, name, setting)
         _ = self.columns, self.matrices
 
@@ -113,20 +118,30 @@ class Selection:
     @cached_property
     def classes(self) -> Codes | None:
         """The codes of `balance`."""
-        return None if self.job.balance is None else class_codes(self.column(self.job.balance))
+        return None if self.job.balance is None else self.combinations(self.job.balance)
 
     @cached_property
     def groups(self) -> Codes | None:
         """The codes of `group_by`."""
-        return None if self.job.group_by is None else class_codes(self.column(self.job.group_by))
+        return None if self.job.group_by is None else self.combinations(self.job.group_by)
+
+    def combinations(self, columns: Columns) -> Codes:
+        """As `class_codes`, for the combinations of these columns' values."""
+        first, *others = map(self.column, names_of(columns))
+        codes, count = class_codes(first), len(first.categories) + 1
+        for column in others:
+            count *= len(column.categories) + 1
+            codes = codes.astype(np.min_scalar_type(-count - 1)) * (len(column.categories) + 1) + class_codes(column)
+            if count > _MOST_UNUSED_CODES:
+                codes, distinct = pd.factorize(codes, sort=True)
+                codes, count = codes.astype(np.min_scalar_type(-len(distinct) - 1)), len(distinct)
+        return codes
 
     @cached_property
     def _obs(self) -> dict[str, Any]:
         """The extras from `obs`, each as numbers or as a categorical."""
         columns = {}
-        for path in self.job.extras:
-            if path in self.job.matrices:
-                continue
+        for path in self.job.from_obs:
             name = path.removeprefix("obs/")
             if path in self._given_categories:
                 columns[path] = recoded(self.column(name), self._given_categories[path])
@@ -166,8 +181,10 @@ def check_has_genes(matrix: Source, path: str, genes: Sequence[str]) -> None:
 def check_extras(paths: Sequence[str]) -> None:
     for path in paths:
         group, _, name = path.partition("/")
-        if group not in ("obs", "obsm", "layers") or not name:
-            raise InputError(f"extras has {path}, which is not obs/NAME, obsm/NAME or layers/NAME. Write it as one.")
+        if path != TOTAL and (group not in ("obs", "obsm", "layers") or not name):
+            raise InputError(
+                f"extras has {path}, which is not obs/NAME, obsm/NAME, layers/NAME or total. Write it as one."
+            )
 
 
 def check_column(source: Source, name: str, setting: str) -> None:

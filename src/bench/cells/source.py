@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bench.cells.errors import InputError
-from bench.cells.matrix import Block, Rows
+from bench.cells.matrix import Block, Rows, row_sums
 
 INDEX_BYTES = 4  # The column index that goes with each value of a sparse row.
 LEAST_ROW_BYTES = 8  # No row counts as smaller, even if it is empty.
@@ -59,6 +59,10 @@ class Source(ABC):
     def numbers(self, name: str) -> NDArray[Any] | None:
         """A column of `obs` for all rows, or None if it holds categories or text, as by default it does."""
         return None
+
+    def totals(self, rows: Rows) -> NDArray[np.float64]:
+        """The sum of each of these rows, which are sorted and distinct."""
+        return row_sums(self.take(rows))
 
     def holds_numbers(self, name: str) -> bool:
         """Whether the names that `column` gives are those of numbers, in any of the files. By default they are text."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
+from bench.cells.job import TOTAL
 from bench.delivery.tensors import Array, Csr, as_csr, as_tensor
 
 type Kernel = Callable[[Csr, torch.dtype], Tensor]
@@ -37,10 +38,10 @@ class Finish:
         return tensor
 
     def apply_to_extra(self, name: str, array: Array) -> Tensor:
-        """A column of `obs` stays as it is, and any other extra is treated as `x` is."""
+        """A column of `obs` and the totals stay as they are, and any other extra is treated as `x` is."""
         if name in self._exact:
             return as_tensor(array).to_dense() if self._output == "dense" else as_tensor(array)
-        return as_tensor(array) if name.startswith("obs/") else self.apply(array)
+        return as_tensor(array) if name.startswith("obs/") or name == TOTAL else self.apply(array)
 
     def _densify(self, x: Array) -> Tensor:
         # Only CSR needs the kernel: torch's way from COO to dense uses the whole GPU already.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from bench.cells.errors import InputError
 from bench.cells.groups import open_group
-from bench.cells.job import TrainingJob
+from bench.cells.job import Columns, TrainingJob, as_columns
 from bench.cells.values import label_text
 
 
@@ -92,25 +92,30 @@ def training_job(
     genes: Iterable[str] | None,
     where: Mapping[str, Any] | None,
     extras: Iterable[str],
-    balance: str | None,
-    group_by: str | None,
+    balance: Iterable[str] | None,
+    group_by: Iterable[str] | None,
 ) -> TrainingJob:
     """A lone value or path counts as a list of one."""
     if genes is not None and (isinstance(genes, str | set | frozenset) or not isinstance(genes, Iterable)):
         raise InputError(f"genes= should be a list of names in the order of the columns, not a {type(genes).__name__}.")
     if where is not None and not isinstance(where, Mapping):
         raise InputError('where= should be a dict, such as {"donor": ["a", "b"]}. Pass a mask as rows=.')
-    for name, column in {"balance": balance, "group_by": group_by}.items():
-        if column is not None and not isinstance(column, str):
-            raise InputError(f"{name}= should be the name of one column of obs, not a {type(column).__name__}.")
     return TrainingJob(
         genes=None if genes is None else tuple(str(label_text(name)) for name in genes),
-        where={name: _listed(values) for name, values in (where or {}).items()},
-        extras=tuple(dict.fromkeys(_listed(extras))),
-        balance=balance,
-        group_by=group_by,
+        where={name: listed(values) for name, values in (where or {}).items()},
+        extras=tuple(dict.fromkeys(listed(extras))),
+        balance=columns_of("balance", balance),
+        group_by=columns_of("group_by", group_by),
     )
 
 
-def _listed(values: Any) -> tuple[Any, ...]:
+def columns_of(argument: str, names: Iterable[str] | None) -> Columns | None:
+    if names is not None and not (
+        isinstance(names, str | list | tuple) and all(isinstance(name, str) for name in names)
+    ):
+        raise InputError(f"{argument}= should be the name of a column of obs, or a list of names.")
+    return as_columns(names)
+
+
+def listed(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else (values,)

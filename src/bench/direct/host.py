@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from bench.allocation import allowed_cpus
@@ -17,14 +16,14 @@ from bench.cells.anndata_source import AnnDataSource
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.files import cells_digest, check_same_order, file_digests
-from bench.cells.job import TrainingJob
-from bench.cells.obsm import checked, needs_float64
-from bench.cells.selection import Selection, check_column, class_codes
-from bench.delivery.tensors import Array, Csr
+from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
+from bench.cells.selection import Selection, check_column
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
+from bench.direct.fill.extras import Extras
 from bench.direct.fill.pipeline import Feed, X, read_batches
 from bench.direct.order.block_shuffle import BlockShuffle
+from bench.direct.order.own_batches import Batches, OwnBatches
 from bench.direct.order.population import (
     RowNumbers,
     checked_rows,
@@ -55,11 +54,9 @@ class HostLoader:
     Attributes
     ----------
     selection
-        The job's genes, rows and extras, and in its `source` the files.
+        The job's genes, rows and extras, in the files of `source`.
     order
         The sizes of batches, blocks and buffers, the seed, and the number of ranks.
-    wide
-        The entries of `obsm` that come as float64, since float32 would round them.
     """
 
     def __init__(
@@ -79,32 +76,36 @@ class HostLoader:
         rows: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         extra_categories: Mapping[str, Sequence[str]] | None = None,
+        batches: Batches | None = None,
         sample_of: Atlas | None = None,
     ) -> None:
         self.threads = threads or min(len(allowed_cpus()), MOST_THREADS)
         self._block_rows, self._buffer_rows, self._sample_of = block_size, buffer_size, sample_of
-        self._source = source
+        self.source = source
         self.selection = Selection(source, job, extra_categories)
         self.selection.check()
         self._collections = _open_collections(source, self.selection, direct_io)
-        obsm = {path: matrix for path, matrix in self.selection.matrices.items() if path.startswith("obsm/")}
-        self.wide = frozenset(path for path, matrix in obsm.items() if needs_float64(matrix))
-        self._frames = {path: matrix for path, matrix in obsm.items() if matrix.is_frame}
-        self._may_round = {
-            path: matrix
-            for path, matrix in obsm.items()
-            if not matrix.is_frame and not np.can_cast(matrix.dtype, np.float32)
-        }
+        self.extras = Extras(self.selection)
+        self._own = None if batches is None else OwnBatches(batches, source.shape[0])
         self._weights, self._classes = checked_weights(weights, source.shape[0]), self.selection.classes
+        self._groups = self.selection.groups
         self._whole: Self | None = None  # For a held-out part, the loader that it was split from.
         own_rows = checked_rows(rows, self.selection.mask, source.shape[0])
         if own_rows is not None and shuffle:
             own_rows.sort()  # Blocks are then rows that lie together.
         self._select(own_rows, BlockShuffle(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
 
-    def __len__(self) -> int:
+    def length(self, epoch: int) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
-        return len(self._sampler)
+        return self._own.length(epoch, self.order) if self._own else len(self._sampler)
+
+    @property
+    def has_own_batches(self) -> bool:
+        return self._own is not None
+
+    @property
+    def epochs_differ(self) -> bool:
+        return self._own.vary if self._own else self.order.shuffle
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -131,29 +132,38 @@ class HostLoader:
         """
         feeds = {}
         for path, collection in self._collections.items():
-            options = {"narrow": narrow, "wide": path in self._may_round}
-            feeds[path] = Feed(collection, Buffers(collection.source, collection.width, pinned_for, **options))
+            wide = path in self.extras.may_round
+            buffers = Buffers(collection.source, collection.width, pinned_for, narrow=narrow, wide=wide)
+            feeds[path] = Feed(collection, buffers, with_totals=path == X and TOTAL in self.selection.job.extras)
         return lambda epoch, rank, skip: self._batches(feeds, epoch, rank, skip)
 
     def check_unchanged(self) -> None:
         """Raise if a file has changed since it was opened. Call it before each epoch."""
         self._collections[X].check_unchanged(remote_too=True)
 
-    def split(self, shares: Sequence[float], by: str | None, seed: int) -> list[Self]:
-        if by is not None:
-            check_column(self._source, by, "split")
-        units = None if by is None else class_codes(self._source.column(by))
-        parts: list[Self] = []
-        for rows in split_rows(self.rows.astype(row_dtype(self._source.shape[0])), shares, units, seed):
-            parts.append(self._part(rows, held_out=bool(parts)))
-        return parts
+    def split(self, shares: Sequence[float], by: Columns | None, seed: int) -> list[Self]:
+        if self._own:
+            raise InputError(
+                "A loader with batches= cannot be split. Make one for each part, with that part's batches."
+            )
+        for name in names_of(by):
+            check_column(self.source, name, "split")
+        units = None if by is None else self.selection.combinations(by)
+        first, *held_out = split_rows(self.rows.astype(row_dtype(self.source.shape[0])), shares, units, seed)
+        return [self._with_rows(first), *(self.each_once(rows, in_order=False) for rows in held_out)]
 
-    def _part(self, rows: RowNumbers, *, held_out: bool) -> Self:
-        """A loader like this one for some of its rows. One that is `held_out` gives each of them once."""
+    def each_once(self, rows: ArrayLike, *, in_order: bool) -> Self:
+        """A loader like this one that gives each of these rows once. `in_order`, it gives them all, on any rank."""
         part = copy.copy(self)
-        if held_out:
-            part._weights, part._classes, part._whole = None, None, self._whole or self
-        part._select(rows, replace(self.order, file_rows=(), drop_last=self.order.drop_last and not held_out))
+        part._weights, part._classes, part._own, part._whole = None, None, None, self._whole or self
+        part.order = replace(self.order, drop_last=False)
+        if in_order:
+            part._groups, part.order = None, replace(part.order, shuffle=False, world_size=1)
+        return part._with_rows(np.sort(rows) if in_order else rows)
+
+    def _with_rows(self, rows: ArrayLike) -> Self:
+        part = copy.copy(self)
+        part._select(np.asarray(rows, row_dtype(self.source.shape[0])), replace(self.order, file_rows=()))
         return part
 
     def for_ranks(self, world_size: int) -> Self:
@@ -161,29 +171,30 @@ class HostLoader:
         changed._choose_sizes(replace(self.order, world_size=world_size))
         return changed
 
-    def state(self) -> dict[str, Any]:
-        """All that decides the batches besides the epoch, in plain values."""
-        state = asdict(self.order)
+    def state(self, epoch: int, batches: int) -> dict[str, Any]:
+        """A position, and all else that decides the batches from there on, in plain values."""
+        state = {"epoch": epoch, "batches": batches, **asdict(self.order)}
         if file_rows := state.pop("file_rows"):
             state["file_rows"] = list(file_rows)
-        if not self._population.is_plain:
+        if self._own:  # A function is not asked for an epoch that has not begun, and may never.
+            state["selection"] = self._own.of(epoch).digest if batches or not self._own.vary else "batches"
+        elif not self._population.is_plain:
             state["selection"] = self._population.digest
-        if len(self._source.parts) > 1:
-            state["files"] = file_digests(self._source)
+        if len(self.source.parts) > 1:
+            state["files"] = file_digests(self.source)
         return state | {"cells": self._cells_digest}
 
     @cached_property
     def _cells_digest(self) -> str:
-        return cells_digest(self._source)
+        return cells_digest(self.source)
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
         """A copy that gives the batches of the loader whose `state` this is. Default sizes become the state's."""
         if self._whole and "cells" not in state:  # In the release that saved it, a held-out part drew as the whole did.
-            rows = self.rows.astype(row_dtype(self._source.shape[0]))
-            return self._whole.for_ranks(self.order.world_size)._part(rows, held_out=False).resumed(state)
-        if state.get("selection") != self.state().get("selection"):
-            raise InputError("The state was saved with other rows, weights or groups. Resume with the same.")
-        check_same_order(state.get("files"), self._source)
+            return self._whole.for_ranks(self.order.world_size)._with_rows(self.rows).resumed(state)
+        if state.get("selection") != self.state(state["epoch"], state["batches"]).get("selection"):
+            raise InputError("The state was saved with other rows, weights, groups or batches. Resume with the same.")
+        check_same_order(state.get("files"), self.source)
         may_differ = {"block_size": not self._block_rows, "buffer_size": not self._buffer_rows, "file_rows": True}
         for name, value in asdict(self.order).items():
             if not may_differ.get(name) and (saved := state.get(name)) != value:
@@ -199,25 +210,13 @@ class HostLoader:
         return changed
 
     def _batches(self, feeds: Mapping[str, Feed], epoch: int, rank: int, skip: int) -> Generator[Batch]:
-        labels = self._source.labels
-        with closing(read_batches(feeds, self._sampler.fills(epoch, rank, skip), self.threads)) as batches:
-            for batch in batches:
-                codes = None if labels is None else labels.codes[batch.rows].astype(np.int64)
-                extras = {**self.selection.obs_at(batch.rows), **(batch.extras or {})}
-                extras |= {path: frame.take(batch.rows) for path, frame in self._frames.items()}
-                extras |= {path: self._checked(path, extras[path]) for path in self._may_round}
-                yield Batch(batch.x, batch.rows, codes, extras)
-
-    def _checked(self, path: str, array: Any) -> Array:
-        """A batch's rows of an entry of `obsm`, which were read as float64."""
-        if isinstance(array, Csr):
-            return array._replace(values=self._checked(path, array.values))  # type: ignore[arg-type]
-        return torch.from_numpy(checked(array.numpy(), self._may_round[path], path, wide=path in self.wide))
+        fills = self._own.fills(epoch, self.order, rank, skip) if self._own else self._sampler.fills(epoch, rank, skip)
+        with closing(read_batches(feeds, fills, self.threads)) as batches:
+            yield from map(self.extras.added_to, batches)
 
     def _select(self, rows: RowNumbers | None, order: BlockShuffle) -> None:
         """Draw from exactly these rows, which may be one part of a split. Only the order's sizes are chosen anew."""
-        n_obs, groups = self._source.shape[0], self.selection.groups
-        self._population = population_of(n_obs, rows, self._weights, self._classes, groups)
+        self._population = population_of(self.source.shape[0], rows, self._weights, self._classes, self._groups)
         self._choose_sizes(replace(order, n_obs=self._population.size))
 
     def _choose_sizes(self, order: BlockShuffle) -> None:
@@ -230,7 +229,7 @@ class HostLoader:
         sizes = default_sizes(layout, order.batch_size, order.world_size, self._buffer_rows)
         file_rows = self._file_rows if sizes.follow_chunks else ()
         self._use(replace(order, block_size=sizes.block, buffer_size=sizes.buffer, file_rows=file_rows))
-        if order.shuffle and sizes.mixing_buffer > sizes.buffer:
+        if order.shuffle and not self._own and sizes.mixing_buffer > sizes.buffer:
             warnings.warn(
                 f"These files are read in chunks of {layout.chunk_rows:,.0f} rows, so batches will mix poorly. "
                 f"Pass buffer_size={min(sizes.mixing_buffer, order.n_obs + order.batch_size)} if memory allows, "
@@ -247,19 +246,21 @@ class HostLoader:
             share_beside_own_group=population.share_beside_own_group,
         )
         if atlas := self._sample_of:
-            n_selected = atlas.n_obs * population.size / self._source.shape[0]
+            n_selected = atlas.n_obs * population.size / self.source.shape[0]
             return replace(layout, n_obs=n_selected, shuffled=atlas.shuffled or layout.shuffled)
         return layout
 
     @property
     def _file_rows(self) -> tuple[int, ...]:
         """The files' lengths, if blocks can follow their chunks: for all rows of a lone dense matrix."""
-        can_follow = self._population.is_plain and len(self._collections) == 1 and not self._source.sparse
-        return tuple(self._source.lengths) if can_follow else ()
+        can_follow = (
+            self._population.is_plain and not self._own and len(self._collections) == 1 and not self.source.sparse
+        )
+        return tuple(self.source.lengths) if can_follow else ()
 
     def _use(self, order: BlockShuffle) -> None:
         self.order, self._sampler = order, Sampler(order, self._population)
-        if not len(self):
+        if not self._own and not len(self._sampler):
             each = f" for each of {order.world_size} ranks" if order.world_size > 1 else ""
             raise InputError(
                 f"drop_last=True leaves no batch of {order.batch_size:,}{each} from these {order.n_obs:,} rows. "

@@ -26,6 +26,7 @@ from bench.delivery.choose import open_delivery
 from bench.direct.arguments import (
     categories_of_extras,
     category_names,
+    columns_of,
     patterns_of,
     rank_and_world_size,
     torch_world_size,
@@ -33,6 +34,8 @@ from bench.direct.arguments import (
     whole_number,
 )
 from bench.direct.host import HostLoader, ReadEpoch
+from bench.direct.order.own_batches import Batches
+from bench.direct.order.population import checked_rows
 from bench.direct.order.position import Passes, Position
 
 type AnyPath = str | os.PathLike[str] | anndata.AnnData
@@ -76,12 +79,15 @@ class DirectLoader:
     where, rows
         The rows to keep: values for columns of `obs`, as in {"donor": ["a", "b"]}, and row numbers or a mask.
     extras
-        What else to deliver, such as ["obs/age", "obsm/X_pca", "layers/spliced"].
+        What else to deliver, such as ["obs/age", "obsm/X_pca", "layers/spliced"], and "total": the sum of
+        each row over all the genes of its file.
     balance, weights
-        A column of `obs` whose classes are drawn equally often, and a weight for each row of the files.
+        Columns of `obs` whose classes are drawn equally often, and a weight for each row of the files.
         With either, an epoch draws as many rows as are selected, with replacement.
     group_by
-        A column of `obs`. Each batch holds one of its values.
+        A column of `obs`, or several. Each batch holds one of their values or combinations.
+    batches
+        The user's own batches: a list of arrays of row numbers, or a function from the epoch to such a list.
     transform
         A function of each batch on the device. The loader yields what it returns.
 
@@ -128,11 +134,12 @@ class DirectLoader:
         where: Mapping[str, Any] | None = None,
         rows: ArrayLike | None = None,
         extras: Iterable[str] = (),
-        balance: str | None = None,
+        balance: str | Sequence[str] | None = None,
         weights: ArrayLike | None = None,
-        group_by: str | None = None,
+        group_by: str | Sequence[str] | None = None,
         transform: Transform | None = None,
         extra_categories: Mapping[str, Sequence[str]] | None = None,
+        batches: Batches | None = None,
     ) -> None:
         self._given_rank, self._follows_torch = rank, world_size is None
         self._rank, world_size = rank_and_world_size(rank, world_size)
@@ -150,6 +157,9 @@ class DirectLoader:
             raise InputError(f'join={join!r} should be "inner" or "outer".')
         if not shuffle and (balance is not None or weights is not None):
             raise InputError("balance= and weights= draw rows at random, so they need shuffle=True.")
+        choices = {"where": where or None, "rows": rows, "balance": balance, "weights": weights, "group_by": group_by}
+        if batches is not None and (given := [name for name, value in choices.items() if value is not None]):
+            raise InputError(f"batches= alone decides the rows. Leave out {given[0]}=.")
         job = training_job(genes, where, extras, balance, group_by)
 
         join = join or (None if genes is None else "inner")
@@ -172,6 +182,7 @@ class DirectLoader:
             direct_io=direct_io,
             rows=rows,
             weights=weights,
+            batches=batches,
             extra_categories=categories_of_extras(extra_categories or {}, job.extras),
         )
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
@@ -179,6 +190,8 @@ class DirectLoader:
         self.extra_columns = {path: own.genes for path, own in self.host.selection.matrices.items() if own.is_frame}
         self.routes = self.host.routes
         self.sampler = Passes()
+        if batches is not None and not callable(batches):
+            self.host.length(0)  # Raises if the ranks cannot share them.
         self._output = "dense" if dense and self.host.has_sparse else "native"
 
     @property
@@ -217,21 +230,33 @@ class DirectLoader:
         """The numbers of the selected rows."""
         return self.host.rows
 
-    def split(self, *shares: float, by: str | None = None, seed: int = 0) -> list[Self]:
-        """Loaders like this one, with about these shares of its rows. No two have the same value in the column `by`.
+    def split(self, *shares: float, by: str | Sequence[str] | None = None, seed: int = 0) -> list[Self]:
+        """Loaders like this one, with about these shares of its rows. No two have the same values in the columns `by`.
 
         Only the first keeps `balance`, `weights` and `drop_last`. The others give each of their rows once.
         """
-        parts = []
-        for host in self.host.split(shares, by, seed):
-            parts.append(copy.copy(self))
-            parts[-1].host, parts[-1].sampler = host, Passes()
-        return parts
+        return list(map(self._with, self.host.split(shares, columns_of("by", by), seed)))
+
+    def each_once(self, rows: ArrayLike | None = None, *, in_order: bool = False) -> Self:
+        """A loader like this one that gives each of its rows once, or each of these rows of the files.
+
+        `in_order`, they come in the files' order, and all of them on every rank, as predictions need them.
+        """
+        numbers = checked_rows(rows, None, self._source.shape[0])
+        loader = self._with(self.host.each_once(self.rows if numbers is None else numbers, in_order=in_order))
+        if in_order:
+            loader._rank, loader._follows_torch = 0, False
+        return loader
+
+    def _with(self, host: HostLoader) -> Self:
+        loader = copy.copy(self)
+        loader.host, loader.sampler = host, Passes()
+        return loader
 
     def __len__(self) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
         self._follow_torch()
-        return len(self.host)
+        return self.host.length(self.sampler.position.epoch)
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of one epoch. Each pass is the next epoch, unless `set_epoch` or a state has chosen one."""
@@ -247,7 +272,7 @@ class DirectLoader:
         """The position after the batch that was delivered last, in plain values. One rank's state serves them all."""
         position = self.sampler.position
         turn = {} if position.turn is None else {"turn": position.turn}
-        return {"epoch": position.epoch, "batches": position.batches, **turn, **self.host.state()}
+        return self.host.state(position.epoch, position.batches) | turn
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position. Sizes that were left to their defaults become the state's."""
@@ -264,14 +289,15 @@ class DirectLoader:
     def _batches(self, position: Position) -> Iterator[Any]:
         if position.begun:  # Another pass was made at the same position, and has taken it.
             position = self.sampler.start_pass()
-        if position.follows_short_pass and self.host.order.world_size > 1 and self.host.order.shuffle:
+        if position.follows_short_pass and self.host.order.world_size > 1 and self.host.epochs_differ:
             raise InputError(
                 "The last pass was left early, so other ranks may be in another epoch. "
                 "Call loader.set_epoch(epoch) on every rank before each pass."
             )
-        position.length, process = len(self.host), os.getpid()
+        position.length, process = self.host.length(position.epoch), os.getpid()
+        epoch = position.epoch if self.host.has_own_batches else position.shuffle
         with (
-            closing(self._read_epoch(position.shuffle, self._rank, position.batches)) as on_host,
+            closing(self._read_epoch(epoch, self._rank, position.batches)) as on_host,
             closing(self._delivery.deliver(on_host)) as delivered,
         ):
             for on_device in delivered:
@@ -301,7 +327,9 @@ class DirectLoader:
     @cached_property
     def _delivery(self) -> Delivery:
         """Made at the first pass, since a script may choose its GPU after it has made the loader."""
-        return open_delivery(self._device, self._output, with_labels=True, dtype=self._dtype, exact=self.host.wide)
+        return open_delivery(
+            self._device, self._output, with_labels=True, dtype=self._dtype, exact=self.host.extras.wide
+        )
 
     @cached_property
     def _read_epoch(self) -> ReadEpoch:

@@ -15,6 +15,7 @@ import zarr
 
 from bench.cells.batch import Batch
 from bench.cells.groups import open_group
+from bench.cells.job import spelled
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
@@ -129,9 +130,7 @@ class Annbatch(Loader):
     def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
         job = request.job
         if job.group_by not in (None, job.balance):
-            raise Unsupported(
-                f"annbatch groups batches only while it balances the same column. Add balance={job.group_by}."
-            )
+            raise Unsupported(f"annbatch groups batches only by what it balances. Add balance={spelled(job.group_by)}.")
         if job.balance is None:
             return {}
         if (self.num_workers or 0) > 1:
@@ -220,7 +219,8 @@ if __name__ == "__main__":
         if shortest < self.chunk_size:
             raise Unsupported(
                 f"annbatch draws whole chunks of one class, and this store has a run of only {shortest} of "
-                f"{request.job.balance}. Use loader.chunk_size={shortest}, or files sorted by it with store=zarr."
+                f"{spelled(request.job.balance)}. "
+                f"Use loader.chunk_size={shortest}, or files sorted by it with store=zarr."
             )
         block_rows = math.lcm(self.chunk_size, request.batch_size) if is_grouped else self.chunk_size
         (request.artifacts / "conditions.json").write_text(json.dumps({"block_rows": block_rows}))

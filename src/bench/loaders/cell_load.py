@@ -63,7 +63,7 @@ class CellLoad(Loader):
 
 
 def _suits_its_sampler(request: Request) -> bool:
-    return request.job.group_by is not None and request.job.balance is None and request.shuffle
+    return isinstance(request.job.group_by, str) and request.job.balance is None and request.shuffle
 
 
 def _dataset(stored: Stored, request: Request) -> Any:
@@ -81,7 +81,7 @@ def _dataset(stored: Stored, request: Request) -> Any:
         pert_col=CONTROL,
         batch_col=CONTROL,
         control_pert=CONTROL,
-        cell_type_key=CONTROL if request.job.group_by is None else plain_column(request.job.group_by),
+        cell_type_key=plain_column(request.job.group_by) if isinstance(request.job.group_by, str) else CONTROL,
         embed_key=None,
         output_space="all",
         cell_sentence_len=request.batch_size,

@@ -11,7 +11,7 @@ import zarr
 
 from bench.cells.batch import Batch
 from bench.cells.groups import PYTHON_PIPELINE
-from bench.cells.job import TrainingJob
+from bench.cells.job import TOTAL, TrainingJob
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
 from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
@@ -55,7 +55,7 @@ class Direct(Loader):
         return Footprint(memory_bytes=(2 + buffers_in_flight) * pinned_size(rows * stored.row_bytes), row_bytes=0)
 
     def job_methods(self, stored: Stored, request: Request) -> Mapping[str, str]:
-        return dict.fromkeys(request.job.parts, "DirectLoader")
+        return dict.fromkeys((*request.job.parts, TOTAL), "DirectLoader")
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
@@ -138,7 +138,7 @@ def _job_arguments(stored: Stored, job: TrainingJob) -> dict[str, Any]:
 
 
 def _without_obs(job: TrainingJob) -> TrainingJob:
-    return replace(job, extras=job.matrices)
+    return replace(job, extras=tuple(path for path in job.extras if path not in job.from_obs))
 
 
 def _atlas_rows(stored: Stored, request: Request) -> float:

@@ -10,7 +10,8 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from bench.cells.batch import Batch
-from bench.cells.matrix import Rows
+from bench.cells.job import TOTAL
+from bench.cells.matrix import Rows, row_sums
 from bench.contracts import AFTER_READING, Epochs, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 
@@ -26,6 +27,8 @@ def harness_methods(own: Mapping[str, str], request: Request) -> dict[str, str]:
             raise Unsupported(f"This loader has no sampler for {part}. Leave it out, or use loader=direct.")
     if "extras" in left and job.matrices:
         raise Unsupported(f"This loader reads one matrix. Leave {job.matrices[0]} out of extras, or use loader=direct.")
+    if TOTAL in job.extras and TOTAL not in own and {"genes", "extras"} & own.keys() & {*job.parts}:
+        raise Unsupported("This loader gives no totals with genes or matrices. Leave total out, or use loader=direct.")
     if "where" in left and request.drop_last:
         raise Unsupported(
             "This loader's batches are cut to `where` after reading, so none is full. "
@@ -61,6 +64,8 @@ class WithJob:
                     extras = {name: cut(array, rows=kept) for name, array in extras.items()}
                 if "extras" in self.parts:
                     extras |= selection.obs_at(rows)
+                    if TOTAL in request.job.extras:
+                        extras[TOTAL] = _totals(x)
                 yield Batch(cut(x, columns=columns), rows, labels, extras)
 
         with self.open_loader(stored, request) as epochs:
@@ -78,6 +83,13 @@ def cut(x: Any, *, rows: Rows | None = None, columns: NDArray[np.intp] | None = 
     if columns is None:
         return x
     return cut_columns(x, columns) if sp.issparse(x) or isinstance(x, np.ndarray) else x[:, columns]
+
+
+def _totals(x: Any) -> Any:
+    if sp.issparse(x) or isinstance(x, np.ndarray):
+        return row_sums(x).astype(np.float32)
+    x = _indexable(x)
+    return _totals(x) if sp.issparse(x) else x.double().sum(1).float()
 
 
 def _indexable(x: Any) -> Any:

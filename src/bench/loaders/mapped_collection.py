@@ -55,9 +55,9 @@ class MappedCollection(Loader):
 
 
 def _label_weights(mapped: Any, request: Request) -> Any:
-    """The library's weights for `balance`, where they apply: they count every row, and know no missing value."""
+    """The library's weights for `balance`, where they apply: to every row, one column, and no missing value."""
     job = request.job
-    if job.balance is None or job.where or not request.selection.classes.all():
+    if not isinstance(job.balance, str) or job.where or not request.selection.classes.all():
         return None
     (request.artifacts / "conditions.json").write_text(json.dumps({"balance": "get_label_weights"}))
     return mapped.get_label_weights(job.balance)

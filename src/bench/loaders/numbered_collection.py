@@ -6,6 +6,7 @@ import numpy as np
 from lamindb.core import MappedCollection
 from torch.utils.data import default_collate
 
+from bench.cells.job import names_of
 from bench.cells.matrix import Rows
 from bench.contracts import Request, Stored
 from bench.loaders.rows import LabelCodes, chosen_genes, stored_matrices
@@ -23,7 +24,7 @@ class NumberedCollection(MappedCollection):  # type: ignore[misc]
             [path.removeprefix(group) for path in stored_matrices(request) if path.startswith(group)]
             for group in ("layers/", "obsm/")
         )
-        columns = list(dict.fromkeys(filter(None, [stored.label, job.balance])))
+        columns = list(dict.fromkeys(filter(None, [stored.label, *names_of(job.balance)])))
         super().__init__(
             list(map(str, stored.paths)),
             layers_keys=["X", *layers],

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.job import TOTAL
 from bench.cells.selection import Selection
 from bench.cells.source import Source
 from bench.contracts import Invalid
@@ -13,6 +14,7 @@ from bench.datasets.cut import cut_columns
 from bench.metrics.job_audit import check_balance, check_groups, check_selected
 from bench.metrics.record import Record, Sampled
 
+_TOTAL_TOLERANCE = 1e-6  # A sum of fractions depends on their order.
 _LABELS_AT_ONCE = 2**22
 # The thresholds by which `_look_like_other_rows` words a mismatch. They never decide whether there is one.
 _DENSE_SHARE = 0.9
@@ -115,8 +117,12 @@ def _check_extra(record: Record, path: str, selection: Selection) -> int:
         raise Invalid(f"Wrong extras: {path} came with {sample.widths.max()} values for each row, and not one.")
     got = np.zeros(len(sample.rows), np.float32)
     got[sample.where[0]] = sample.values
-    expected = selection.obs_at(sample.rows)[path].astype(np.float32)
-    if len(wrong := np.flatnonzero(~np.isclose(got, expected, rtol=0, atol=0, equal_nan=True))):
+    if path == TOTAL:
+        rows, order = np.unique(sample.rows, return_inverse=True)
+        expected, tolerance = selection.source.totals(rows)[order].astype(np.float32), _TOTAL_TOLERANCE
+    else:
+        expected, tolerance = selection.obs_at(sample.rows)[path].astype(np.float32), 0
+    if len(wrong := np.flatnonzero(~np.isclose(got, expected, rtol=tolerance, atol=0, equal_nan=True))):
         row, value, right = sample.rows[wrong[0]], got[wrong[0]], expected[wrong[0]]
         raise Invalid(f"Wrong extras: row {row} came with {value:g} as {path}, not {right:g}.")
     return len(got)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import rel_entr
 
+from bench.cells.job import Columns, names_of, spelled
 from bench.cells.selection import Selection
 from bench.contracts import Invalid
 from bench.metrics.record import Record
@@ -29,7 +30,7 @@ def check_groups(record: Record, selection: Selection) -> None:
     groups = selection.groups[record.rows]
     if len(strays := np.flatnonzero(groups != groups[firsts])):
         one, other = (_value_of(selection, name, record.rows[place]) for place in (firsts[strays[0]], strays[0]))
-        raise Invalid(f"Mixed groups: a batch holds both {one} and {other} of {name}.")
+        raise Invalid(f"Mixed groups: a batch holds both {one} and {other} of {spelled(name)}.")
 
 
 def check_balance(records: Sequence[Record], selection: Selection, block_rows: int) -> None:
@@ -50,7 +51,8 @@ def check_balance(records: Sequence[Record], selection: Selection, block_rows: i
     if surprise[worst] > _MOST_SURPRISE:
         value = _value_of(selection, name, int((classes == present[worst]).argmax()))
         raise Invalid(
-            f"No balance: {value} of {name} had {shares[worst]:.2%} of {drawn.sum():,} rows, and not {fair:.2%}."
+            f"No balance: {value} of {spelled(name)} had {shares[worst]:.2%} of {drawn.sum():,} rows, "
+            f"and not {fair:.2%}."
         )
 
 
@@ -65,6 +67,6 @@ def _check_ranks_differ(records: Sequence[Record], n_rows: int) -> None:
             raise Invalid(f"Repeated rows: ranks 0 and {rank} drew the same {length:,} rows.")
 
 
-def _value_of(selection: Selection, name: str, row: int) -> str:
-    value = selection.source.column(name)[row]
-    return repr(value) if isinstance(value, str) else "a missing value"
+def _value_of(selection: Selection, columns: Columns, row: int) -> str:
+    values = (selection.column(name)[row] for name in names_of(columns))
+    return " with ".join(repr(value) if isinstance(value, str) else "a missing value" for value in values)

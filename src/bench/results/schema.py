@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from bench.cells.job import TrainingJob
+from bench.cells.job import TrainingJob, spelled
 
 SCHEMA_VERSION = 1
 # The settings of a case with no training job. Results of release 0.1.0 lack them.
@@ -193,9 +193,9 @@ def describe_job(job: TrainingJob) -> str | None:
     words += [f"{name} in {as_typed(sorted(values, key=str))}" for name, values in sorted(job.where.items())]
     words += sorted(job.extras)
     if job.balance is not None:
-        words.append(f"balance {job.balance}")
+        words.append(f"balance {spelled(job.balance)}")
     if job.group_by is not None:
-        words.append(f"group by {job.group_by}")
+        words.append(f"group by {spelled(job.group_by)}")
     return " + ".join(words) or None
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -157,8 +158,9 @@ class Collection:
             in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
             own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
             fetch = functools.partial(self._storages[file].steps, waiters=waiters)
+            own_room = replace(room, totals=room.totals[in_file])
             with naming(path):
-                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, room, fetch):
+                for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, own_room, fetch):
                     yield path, step
 
 

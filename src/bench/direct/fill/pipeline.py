@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,20 +10,22 @@ import numpy as np
 import torch
 
 from bench.cells.batch import Batch
+from bench.cells.job import TOTAL
 from bench.delivery.tensors import Array, Csr
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
-from bench.direct.fill.threads import Filled, Threads, Wanted
+from bench.direct.fill.threads import Filled, Threads, Totals, Wanted
 from bench.direct.order.block_shuffle import Fill
 
 X = "X"
 
 
 class Feed(NamedTuple):
-    """A matrix, and the buffers for its rows."""
+    """A matrix, the buffers for its rows, and whether their sums are wanted too."""
 
     collection: Collection
     buffers: Buffers
+    with_totals: bool = False
 
 
 def read_batches(feeds: Mapping[str, Feed], fills: Iterable[Fill], threads: int) -> Generator[Batch]:
@@ -41,9 +44,13 @@ def read_batches(feeds: Mapping[str, Feed], fills: Iterable[Fill], threads: int)
         ready: Iterator[Batch] = iter(())
         for fill in fills:
             wanted = Wanted.of(fill.rows)
-            waits = {name: team.start_filling(feed.collection, wanted, feed.buffers) for name, feed in feeds.items()}
+            totals = {name: np.zeros(len(wanted.rows) if feed.with_totals else 0) for name, feed in feeds.items()}
+            waits = {
+                name: team.start_filling(feed.collection, wanted, feed.buffers, totals[name])
+                for name, feed in feeds.items()
+            }
             yield from ready
-            ready = _batches(feeds, fill, waits, unfinished, copy_last)
+            ready = _batches(feeds, fill, waits, partial(totals[X].take, wanted.picks), unfinished, copy_last)
         yield from ready
 
 
@@ -51,16 +58,20 @@ def _batches(
     feeds: Mapping[str, Feed],
     fill: Fill,
     waits: dict[str, Callable[[], Filled]],
+    totals: Callable[[], Totals],
     unfinished: list[Batch],
     copy_last: bool,
 ) -> Iterator[Batch]:
     """Wait until the buffers are full, and give their batches. A piece of one that goes on is left in `unfinished`."""
     filled = {name: wait() for name, wait in waits.items()}
     feeds[X].collection.check_unchanged(remote_too=False)
+    sums = torch.from_numpy(totals().astype(np.float32)) if feeds[X].with_totals else None
     for start, stop in pairwise(fill.edges):
         is_last = stop == len(fill.rows)
         copy = is_last and copy_last and start > 0
         arrays = {name: _rows_of(feeds[name].collection, own, start, stop, copy=copy) for name, own in filled.items()}
+        if sums is not None:
+            arrays[TOTAL] = sums[start:stop]
         batch = Batch(arrays.pop(X), fill.rows[start:stop], extras=arrays)
         if is_last and not fill.ends_batch:
             unfinished.append(batch)
@@ -87,4 +98,8 @@ def _rows_of(collection: Collection, filled: Filled, start: int, stop: int, *, c
 
 def _joined(pieces: list[Batch]) -> Batch:
     """One batch from its pieces. Buffers hold whole blocks, and not whole batches, only for a lone dense matrix."""
-    return Batch(torch.cat([piece.x for piece in pieces]), np.concatenate([piece.rows for piece in pieces]))
+    extras = [piece.extras or {} for piece in pieces]
+    joined = {name: torch.cat([own[name] for own in extras]) for name in extras[0]}
+    return Batch(
+        torch.cat([piece.x for piece in pieces]), np.concatenate([piece.rows for piece in pieces]), None, joined
+    )

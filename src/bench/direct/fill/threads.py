@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.cells.matrix import Rows
 from bench.cells.part import naming
@@ -19,6 +20,8 @@ from bench.direct.kernels.cutting import order_rows
 from bench.direct.kernels.destinations import Copy, Room, send_from
 from bench.direct.kernels.gather import Numbers, Spans
 from bench.direct.storage.base import ReadStep
+
+type Totals = NDArray[np.float64]
 
 _LEAST_VALUES_IN_TASK = 2**17  # Each thread gets one task, but a small buffer is shared between fewer.
 _MOST_HELD_BYTES = 2**27  # In all the reads that are under way. Only very large chunks come to that.
@@ -61,12 +64,16 @@ class Threads:
         self._copiers = ThreadPoolExecutor(count, thread_name_prefix="direct")
         self._waiters = ThreadPoolExecutor(in_flight, thread_name_prefix="direct-read")
 
-    def start_filling(self, collection: Collection, wanted: Wanted, buffers: Buffers) -> Callable[[], Filled]:
-        """Returns a function that waits until the buffer is full."""
+    def start_filling(
+        self, collection: Collection, wanted: Wanted, buffers: Buffers, totals: Totals
+    ) -> Callable[[], Filled]:
+        """Returns a function that waits until the buffer is full. Unless `totals` is empty, it gets each row's sum."""
         start = self._start_cutting if collection.source.sparse and collection.cuts else self._start_copying
-        return start(collection, wanted, buffers)
+        return start(collection, wanted, buffers, totals)
 
-    def _start_copying(self, collection: Collection, wanted: Wanted, buffers: Buffers) -> Callable[[], Filled]:
+    def _start_copying(
+        self, collection: Collection, wanted: Wanted, buffers: Buffers, totals: Totals
+    ) -> Callable[[], Filled]:
         """Each row's place in its batch is known before it is read, so that no row is moved within the buffer."""
         starts, stops = collection.extents(wanted.rows)
         places = _places((stops - starts)[wanted.picks])
@@ -74,7 +81,8 @@ class Threads:
         targets, target_stops = places[wanted.firsts], places[wanted.firsts + 1]
 
         def copy(first: int, stop: int) -> None:
-            own, room = slice(first, stop), Room(*buffer)
+            own = slice(first, stop)
+            room = Room(*buffer, totals[own])
             self._read(collection, wanted.rows[own], Spans(starts[own], stops[own], targets[own]), room)
             if room.unsorted[0]:
                 order_rows(buffer.indices, buffer.values, targets[own], target_stops[own], collection.width)
@@ -92,7 +100,9 @@ class Threads:
 
         return self._share(copy, _task_edges(collection, wanted.rows, starts, stops, self._count), finish)
 
-    def _start_cutting(self, collection: Collection, wanted: Wanted, buffers: Buffers) -> Callable[[], Filled]:
+    def _start_cutting(
+        self, collection: Collection, wanted: Wanted, buffers: Buffers, totals: Totals
+    ) -> Callable[[], Filled]:
         """A cut row's length is known only once it is read. So what is kept goes to scratch memory first."""
         starts, stops = collection.extents(wanted.rows)
         uncut = _places(stops - starts)
@@ -101,7 +111,8 @@ class Threads:
 
         def cut(first: int, stop: int) -> None:
             own, scratch = slice(first, stop), slice(uncut[first], uncut[stop])
-            room, edges = Room(values[scratch], indices[scratch], origins[scratch]), uncut[first : stop + 1]
+            room = Room(values[scratch], indices[scratch], totals[own], origins[scratch])
+            edges = uncut[first : stop + 1]
             self._read(collection, wanted.rows[own], Spans(starts[own], stops[own], edges[:-1] - edges[0]), room)
             found = origins[scratch][: room.counts[0]]
             cut_edges = edges[0] + np.searchsorted(found, (edges - edges[0]).astype(found.dtype))

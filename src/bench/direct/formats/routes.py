@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bench.cells.anndata_source import move_columns
 from bench.cells.groups import open_group
-from bench.cells.matrix import Matrix, Rows
+from bench.cells.matrix import Matrix, Rows, row_sums
 from bench.cells.part import Part, reading
 from bench.direct.formats import hdf5, zarr
 from bench.direct.formats.chunked_array import Bands, Fetch
@@ -38,10 +38,10 @@ class Columns:
     def destinations(self, room: Room) -> tuple[Destination, Destination]:
         """Those of a sparse matrix's indices and of its values, which must be sent in that order."""
         if room.origins is None:
-            return Copy(room.indices, self.width, room.unsorted), Copy(room.values)
+            return Copy(room.indices, self.width, room.unsorted), Copy(room.values, totals=room.totals)
         return (
             FindGenes(self._is_wanted, self._table, room.origins, room.indices, room.counts),
-            PickValues(room.origins, room.values, room.counts),
+            PickValues(room.origins, room.values, room.counts, room.totals),
         )
 
 
@@ -105,10 +105,13 @@ class Dense(Reader):
         for band, first in zip(self._bands, range(0, self._n_vars, self._band_width), strict=True):
             stops = starts + min(self._band_width, self._n_vars - first)
             if targets is None:
-                yield from band.steps(Spans(starts, stops, spans.targets + first), Copy(room.values), fetch)
-            elif len(wanted := np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)):
-                to = PickColumns(wanted, targets[first + wanted], room.values)
-                yield from band.steps(Spans(starts, stops, spans.targets), to, fetch)
+                copy = Copy(room.values, totals=room.totals)
+                yield from band.steps(Spans(starts, stops, spans.targets + first), copy, fetch)
+                continue
+            wanted = np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)
+            if len(wanted) or len(room.totals):
+                pick = PickColumns(wanted, targets[first + wanted], room.values, room.totals)
+                yield from band.steps(Spans(starts, stops, spans.targets), pick, fetch)
 
 
 class General(Reader):
@@ -133,6 +136,8 @@ class General(Reader):
         if isinstance(block, np.ndarray):
             moved = block if targets is None else move_columns(block, targets, width)
             room.values.reshape(-1, width)[spans.targets // width] = moved
+            if len(room.totals):
+                room.totals[:] = row_sums(block)
             return
         edges = block.indptr.astype(np.int64)
         in_block = Spans(edges[:-1], edges[1:], spans.targets)

@@ -1,4 +1,4 @@
-"""The compiled loops that take only some genes from stored rows. Their first four arguments are those of `gather`.
+"""The compiled loops that take only some genes from stored rows. `gather` explains the arguments that they share.
 
 A sparse row is cut in two passes. `find_genes` reads its column indices and notes where the wanted ones lie, and
 `pick_values` then touches only those of its values.
@@ -11,8 +11,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from bench.direct.kernels.gather import SEGMENTS_AHEAD, UNWRITTEN, Segments, prefetch_pages
-from bench.direct.kernels.intrinsics import prefetch
+from bench.direct.kernels.gather import SEGMENTS_AHEAD, UNWRITTEN, Segments, prefetch_pages, sum_of
+from bench.direct.kernels.intrinsics import LINE, prefetch
 
 LEFT_OUT = -1  # In a table of new columns.
 _WORD_BITS = 64
@@ -111,6 +111,7 @@ def pick_values(
     origins: NDArray[Any],
     values: NDArray[Any],
     counts: NDArray[np.int64],
+    totals: NDArray[np.float64],
 ) -> None:
     """Add the values that lie at `origins`. Of the `counts[0]` that were found, `counts[1]` have been picked."""
     raw_address = np.intp(raw.ctypes.data)
@@ -129,8 +130,14 @@ def pick_values(
             while item < n_found and origins[item] < target + length:
                 values[item] = fill[0]
                 item += 1
+            if len(totals):
+                totals[segments[index]["span"]] += length * np.float64(fill[0])
             continue
         source = _stored_values(raw, positions[index], length, fill)
+        if len(totals):
+            for line in range(0, segments[following]["count"] * fill.itemsize, LINE):
+                prefetch(raw_address + positions[following] + line)
+            totals[segments[index]["span"]] += sum_of(source)
         while item < n_found and 0 <= origins[item] - target < length:
             values[item] = source[np.uint64(origins[item] - target)]
             item += 1
@@ -146,6 +153,7 @@ def pick_columns(
     wanted: NDArray[np.int64],
     new_columns: NDArray[np.int64],
     out: NDArray[Any],
+    totals: NDArray[np.float64],
 ) -> None:
     """Each segment is a dense row. Copy its `wanted` columns to the `new_columns` of the row at its target."""
     for index in range(len(segments)):
@@ -153,8 +161,12 @@ def pick_columns(
         if positions[index] == UNWRITTEN:
             for column in new_columns:
                 row[column] = fill[0]
+            if len(totals):
+                totals[segments[index]["span"]] += segments[index]["count"] * np.float64(fill[0])
             continue
         source = _stored_values(raw, positions[index], segments[index]["count"], fill)
+        if len(totals):
+            totals[segments[index]["span"]] += sum_of(source)
         for item in range(len(wanted)):
             row[new_columns[item]] = source[wanted[item]]
 

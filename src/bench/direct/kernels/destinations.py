@@ -1,5 +1,6 @@
 """What is done with stored values once they are in memory. Each kind holds the last arguments of a compiled loop."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ from numpy.typing import NDArray
 from bench.direct.kernels.cutting import find_genes, pick_columns, pick_values
 from bench.direct.kernels.gather import Segments, Spans, cut_at_chunks, gather
 
-_NO_FLAG = np.zeros(1, bool)
+_NO_FLAG, NO_TOTALS = np.zeros(1, bool), np.zeros(0)
 
 
 class Copy(NamedTuple):
     out: NDArray[Any]
     limit: int = 0
     unsorted: NDArray[np.bool_] = _NO_FLAG
+    totals: NDArray[np.float64] = NO_TOTALS
 
 
 class FindGenes(NamedTuple):
@@ -30,12 +32,14 @@ class PickValues(NamedTuple):
     origins: NDArray[Any]
     values: NDArray[Any]
     counts: NDArray[np.int64]
+    totals: NDArray[np.float64]
 
 
 class PickColumns(NamedTuple):
     wanted: NDArray[np.int64]
     new_columns: NDArray[np.int64]
     out: NDArray[Any]
+    totals: NDArray[np.float64]
 
 
 type Destination = Copy | FindGenes | PickValues | PickColumns
@@ -64,10 +68,16 @@ def send_from(values: NDArray[Any], spans: Spans, to: Destination) -> None:
     send(raw, segments["start"] * values.itemsize, segments, np.zeros(1, values.dtype), to)
 
 
+@dataclass(frozen=True)
 class Room:
-    """Where one thread puts its rows, and what the compiled loops note meanwhile. `find_genes` explains `origins`."""
+    """Where one thread puts its rows, and what the compiled loops note meanwhile. `find_genes` explains `origins`.
 
-    def __init__(self, values: NDArray[Any], indices: NDArray[Any], origins: NDArray[Any] | None = None) -> None:
-        self.values, self.indices, self.origins = values, indices, origins
-        self.unsorted = np.zeros(1, bool)
-        self.counts = np.zeros(2, np.int64)
+    `totals` has an item for each row, or none if they are not wanted.
+    """
+
+    values: NDArray[Any]
+    indices: NDArray[Any]
+    totals: NDArray[np.float64]
+    origins: NDArray[Any] | None = None
+    unsorted: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
+    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))

@@ -18,8 +18,8 @@ class Spans(NamedTuple):
 
 
 # A segment is the part of a span that lies in one chunk: `count` values from the chunk's value number `start` on.
-# `continues` says that the span began in the chunk before.
-SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "target", "continues")])
+# `continues` says that the span began in the chunk before, and `span` which one it is.
+SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "target", "continues", "span")])
 type Numbers = NDArray[np.int64]
 type Segments = NDArray[np.void]
 
@@ -44,6 +44,7 @@ def cut_at_chunks(
             segment["count"] = min(stops[span] - at, chunk_length - segment["start"])
             segment["target"] = targets[span] + at - starts[span]
             segment["continues"] = at > starts[span]
+            segment["span"] = span
             at += segment["count"]
             n_segments += 1
     return segments[:n_segments]
@@ -90,6 +91,15 @@ def _check_columns(columns: NDArray[Any], limit: int) -> bool:
     return unsorted
 
 
+# The order of the additions is left open, so that the CPU makes several at once. For counts it changes nothing.
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc"}, _nrt=False)  # type: ignore[untyped-decorator]
+def sum_of(values: NDArray[Any]) -> float:
+    total = 0.0
+    for index in range(len(values)):
+        total += np.float64(values[index])
+    return total
+
+
 # Without `_nrt`, slices count no references. That takes an atomic instruction, which waits for all streamed lines.
 @numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
 def gather(
@@ -100,6 +110,7 @@ def gather(
     out: NDArray[Any],
     limit: int,
     unsorted: NDArray[np.bool_],
+    totals: NDArray[np.float64],
 ) -> None:
     """Copy the segments' values to their targets in `out`, converting them to its dtype.
 
@@ -108,6 +119,8 @@ def gather(
 
     If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and `unsorted[0]`
     is set if some span may not be strictly ascending.
+
+    Unless `totals` is empty, each segment's sum is added to its span's.
 
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
@@ -125,6 +138,8 @@ def gather(
         target = out[place : place + count]
         if positions[index] == UNWRITTEN:
             target[:] = fill[0]
+            if len(totals):
+                totals[segments[index]["span"]] += count * np.float64(fill[0])
             if limit:
                 _check_columns(fill, limit)
                 unsorted[0] = True
@@ -134,6 +149,8 @@ def gather(
             raise ValueError("a chunk ends before its values do")
         source = stored.view(fill.dtype)
         _copy(source, target, raw_address + positions[min(index + 1, last)])
+        if len(totals):
+            totals[segments[index]["span"]] += sum_of(source)
         if limit:
             unsorted[0] |= _check_columns(source, limit)
             if segments[index]["continues"]:

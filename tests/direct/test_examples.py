@@ -1,0 +1,118 @@
+"""Each file of examples/ runs from the files to a saved model or its predictions."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import torch
+
+from support import ROOT, free_port, need_module, write
+from support.atlas import write_atlas
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(name, *arguments, **constants):
+        script = (ROOT / "examples" / name).read_text()
+        for old, new in constants.values():
+            assert old in script
+            script = script.replace(old, new)
+        Path(name).write_text(script)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        torch.manual_seed(0)
+        return runpy.run_path(name, run_name="__main__")
+
+    return run
+
+
+def test_scanvi_labels_a_file_from_a_new_site(run):
+    need_module("scvi").settings.seed = 0
+    atlas, new = write_atlas(), anndata.read_h5ad("atlas/9.h5ad")
+    Path("atlas/9.h5ad").unlink()
+    write("new.h5ad", new.X[:, ::-1], list(new.var_names[::-1]), site="elsewhere")
+    run("scanvi.py", "atlas/*.h5ad", "new.h5ad", epochs=("EPOCHS = 20", "EPOCHS = 6"))
+    assert (pd.read_csv("labels.csv")["cell_type"].to_numpy() == new.obs["cell_type"]).mean() > 0.9
+    scvi, known = need_module("scvi"), atlas[:2250].copy()
+    latents = scvi.model.SCVI.load("scvi", known).get_latent_representation()
+    np.testing.assert_allclose(pd.read_csv("latents.csv", index_col=0), latents, atol=1e-4)
+    assert (scvi.model.SCANVI.load("scanvi", known).predict() == known.obs["cell_type"]).mean() > 0.9
+
+
+def test_rank_tokens_are_those_of_numpy_and_the_transformer_learns(run):
+    x = write_atlas().X.toarray()
+    names = run("rank_tokens.py", "atlas", genes=("GENES = None", "GENES = [f'g{index}' for index in range(40)]"))
+    shares = x[:, 3:43] / x.sum(axis=1, keepdims=True)
+    usual = torch.load("transformer.pt")["usual"].numpy()
+    np.testing.assert_allclose(usual, np.nan_to_num(shares.sum(0) / (shares > 0).sum(0), nan=1), rtol=1e-4)
+    for row, tokens in zip(names["batch"].rows, names["tokens"].tolist(), strict=True):
+        genes = np.argsort(-shares[row] / usual, kind="stable")[: np.count_nonzero(shares[row])]
+        assert tokens == [*genes + 1, *[0] * 32][:32]
+    assert np.mean(names["losses"][-5:]) < np.log(40)  # That of guessing.
+
+
+def test_matched_controls_cancel_what_lines_and_plates_do(run):
+    rng = np.random.default_rng(0)
+    Path("screen").mkdir()
+    for plate, drugs in enumerate([["DMSO", "up"], ["DMSO", "inert", None], ["orphan"]]):
+        lines, drug = rng.integers(2, size=1500), rng.choice(drugs, 1500)
+        rates = 50 * rng.lognormal(0, 1, (2, 30))[lines]
+        rates[drug == "up", 0] *= 3
+        obs = {"cell_line": lines, "plate": f"p{plate}", "drug": pd.Categorical(drug)}
+        write(f"screen/{plate}.h5ad", sp.csr_matrix(rng.poisson(rates), dtype=np.float32), compression="gzip", **obs)
+    names = run("perturbation.py", "screen")
+    obs = names["loader"].obs
+    for rows in names["batches"](0):
+        perturbed, controls = (obs.iloc[half] for half in np.split(rows, 2))
+        assert len(obs.iloc[rows].groupby(["cell_line", "plate"])) == perturbed["drug"].nunique() == 1
+        assert set(controls["drug"]) == {"DMSO"}
+    effects = pd.read_csv("effects.csv", index_col=0)
+    assert sorted(effects.index) == ["inert", "up"]
+    assert effects.loc["up", "g0"] - effects.loc["up"].median() == pytest.approx(np.log(3), abs=0.05)
+    assert effects.loc["inert"].abs().max() < 0.05
+
+
+# The script's own steps, but the process ends without a word before the one that STOP_AT names.
+STOPPING = """
+import itertools, os, runpy, sys, torch
+steps, loss = itertools.count(1), torch.nn.functional.cross_entropy
+def stopping(*arguments, **options):
+    torch.distributed.barrier()
+    if next(steps) == int(os.environ["STOP_AT"]):
+        os._exit(9)
+    return loss(*arguments, **options)
+torch.nn.functional.cross_entropy = stopping
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", ["ranks_torchrun.py", "ranks_accelerate.py"])
+def test_two_ranks_that_are_stopped_and_resumed_end_with_the_same_model(name):
+    atlas = write_atlas()
+    Path("stopping.py").write_text(STOPPING)
+
+    def launch(folder, stop_at):
+        Path(folder).mkdir(exist_ok=True)
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        command += [f"--master-port={free_port()}", "../stopping.py", ROOT / "examples" / name, "../atlas"]
+        settings = {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
+        environment = os.environ | settings | {"CUDA_VISIBLE_DEVICES": ""}
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+
+    assert launch("resumed", 17).returncode != 0  # An epoch has 10 steps, so the checkpoint is from step 14.
+    for folder, stop_at in (("resumed", 17), ("whole", 0)):  # If it began anew, it would stop again.
+        done = launch(folder, stop_at)
+        assert done.returncode == 0, done.stderr
+    resumed, whole = (torch.load(f"{folder}/classifier.pt") for folder in ("resumed", "whole"))
+    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
+    logits = torch.tensor(atlas.X.toarray()).log1p() @ whole["model"]["weight"].T + whole["model"]["bias"]
+    assert (np.array(whole["labels"])[logits.argmax(1)] == atlas.obs["cell_type"]).mean() > 0.9
