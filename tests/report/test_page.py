@@ -3,6 +3,7 @@
 import pytest
 
 from bench.cli import main
+from support import until
 from support.browser import chromium_page, open_report
 from support.results import TOO_SHORT, made_up, saved
 
@@ -92,11 +93,16 @@ def test_nothing_is_cut_off_on_a_phone(report):
 
 def test_the_page_and_its_figures_follow_a_dark_theme(report):
     def brightness(selector, style):
-        colour = report.locator(selector).first.evaluate(f"one => getComputedStyle(one).{style}")
+        # In one call, since a redraw replaces the element.
+        colour = report.wait_for_function(
+            "([selector, style]) => (one => one && getComputedStyle(one)[style])(document.querySelector(selector))",
+            arg=[selector, style],
+        ).json_value()
         return sum(map(int, colour.strip("rgb()").split(","))) / 3
 
     assert brightness("body", "backgroundColor") > 200 > 60 > brightness(".xtick text", "fill")
     report.emulate_media(color_scheme="dark")
     report.wait_for_function("ranking.layout.paper_bgcolor !== '#ffffff'")
+    until(lambda: brightness(".xtick text", "fill") > 200 < brightness("#ranking-1 .point", "fill"), seconds=30)
     assert brightness("body", "backgroundColor") < 60 < 200 < brightness(".xtick text", "fill")
     assert brightness(".main-svg", "backgroundColor") < 60 < 200 < brightness("#ranking-1 .point", "fill")

@@ -33,8 +33,9 @@ def running_s3(folder, volume_mb=64):
     with (folder / "weed.log").open("w") as log:
         command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    # While it adds volumes, the server may answer an upload with an internal error.
     files = s3fs.S3FileSystem(
-        key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs={"retries": {"max_attempts": 1}}
+        key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs={"retries": {"max_attempts": 5}}
     )
 
     def ready():

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, Self
 
 from bench.contracts import Epochs, Footprint, Request, Stored
-from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
 from bench.loaders.snippets import adapter_script
 
 

@@ -27,6 +27,7 @@ from bench.console import explained
 from bench.contracts import Invalid, Unsupported
 from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
+from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
 from bench.trial import page_cache
 from bench.trial.loop import Loop
 from bench.trial.model_limit import measure_limit
