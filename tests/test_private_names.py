@@ -80,7 +80,7 @@ def foreign_private_names(file):
     }
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
-    own.add("_asdict")  # It is public, in a NamedTuple.
+    own |= {"_asdict", "_replace"}  # These are public, in a NamedTuple.
     return {name for name in used - own if name.startswith("_") and not name.endswith("_")}
 
 

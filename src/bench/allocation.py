@@ -42,10 +42,21 @@ def limits(root: Path = Path("/")) -> Limits:
                     cpus.append(max(1, quota // period))
     if allocated := int(os.environ.get("SLURM_CPUS_PER_TASK", 0)):
         cpus.append(allocated)
-    if (megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0))) > UNDECLARED_MEMORY_MB:
+    if (megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0))) > UNDECLARED_MEMORY_MB or (
+        megabytes := int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    ):
         memory.append(megabytes * 2**20)
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None
     return Limits(min(cpus), min(memory), shared)
+
+
+def ranks_on_host(world_size: int) -> int:
+    """How many processes share this host's memory. If no launcher says, all the ranks are taken to."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if name in os.environ:
+            return int(os.environ[name])
+    tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE", "1").partition("(")[0])
+    return tasks if tasks > 1 else max(world_size, int(os.environ.get("WORLD_SIZE", 1)))  # One task may start ranks.
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

@@ -61,6 +61,7 @@ class Case:
             cpus=max(1, min(node.cpus // ranks, self.hardware.cpus or node.cpus)),
             memory_bytes=node.memory_bytes // ranks,
             out_of_core=self._is_out_of_core(node),
+            from_disk=self.settings.page_cache in ("cold", "out_of_core") or self.streams,
         )
         stored = self._sketch()
         self._check_supported(stored)

@@ -91,12 +91,15 @@ class Request:
         The ranks must split each epoch between them.
     out_of_core
         Whether the store stands for one that is far larger than memory, and is kept out of the page cache.
+    from_disk
+        Whether the user asked for every epoch to come from the disk or a bucket. A loader then keeps no rows.
     dense
         Whether the script that `bench tune` prints must make its batches dense, as they were for the model.
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
         A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
         Under `balance` it gives `block_rows`, if the loader draws several neighbouring rows at once.
+        If it has `in_memory` as true by the time `open` yields, the first epoch is timed apart from the later ones.
     job, selection
         The training job, and in `open`, what it comes to in the source: a `bench.cells.selection.Selection`.
         That is None if the job is empty. A loader does only the parts that it names in `job_methods`.
@@ -113,6 +116,7 @@ class Request:
     rank: int = 0
     world_size: int = 1
     out_of_core: bool = False
+    from_disk: bool = False
     dense: bool = False
     artifacts: Path = Path()
     job: TrainingJob = field(default_factory=TrainingJob)

@@ -115,7 +115,7 @@ def test_a_name_means_what_was_typed(typed, names):
     samples = ["1_1", "11", "1.10", "1.1", "1e3", "1000", "T cell", None]
     write("a.h5ad", counts(8), sample=pd.Categorical(samples), **{"1_0": range(8)})
     cases = [
-        own.case for own in planned("dataset=files", "dataset.path=a.h5ad", "dataset.label=1_0", typed, "-m").cases
+        own.case for own in planned("dataset=files", "dataset.path=a.h5ad", "dataset.label=1_0", typed)
     ]
     masks = [Selection(case.data.prepare().source, case.job).mask for case in cases]
     assert [set(np.array(samples)[mask]) for mask in masks] == list(map(set, names))
@@ -132,7 +132,7 @@ def test_a_column_is_no_credential_and_its_value_is_found_as_typed_in_any_store(
     for result in outcome.all_ok(2):
         assert (result["dataset"]["n_selected"], "***" in json.dumps(result)) == (50, False)
     job = {"where": {"gene_signature": ("high",)}, "url": "s3://a?X-Amz-Signature=abc"}
-    assert "'gene_signature': ['high']" in snippets.call("f", job)
+    assert "'gene_signature': ('high',)" in snippets.call("f", job)
     assert "abc" not in snippets.call("f", job)
 
 

@@ -1,12 +1,12 @@
 """`HostLoader`: an epoch's batches on the host. `DirectLoader` and the harness each bring them to a device."""
 
 import copy
-import warnings
+import hashlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,7 +21,8 @@ from bench.cells.selection import Selection, check_column
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
 from bench.direct.fill.extras import Extras
-from bench.direct.fill.pipeline import Feed, X, read_batches
+from bench.direct.fill.kept import Kept
+from bench.direct.fill.pipeline import X, read_batches
 from bench.direct.order.block_shuffle import BlockShuffle
 from bench.direct.order.own_batches import Batches, OwnBatches
 from bench.direct.order.population import (
@@ -32,24 +33,20 @@ from bench.direct.order.population import (
     row_dtype,
 )
 from bench.direct.order.sampler import Sampler
-from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
+from bench.direct.order.sizes import MOST_THREADS
 from bench.direct.order.split import split_rows
+from bench.direct.sizing import Atlas, Sizing
 
 type ReadEpoch = Callable[[int, int, int], Generator[Batch]]  # Given the epoch, the rank, and the batches to skip.
 
-
-class Atlas(NamedTuple):
-    """The dataset of which some files are a sample: its rows, and whether it is one shuffled store."""
-
-    n_obs: float
-    shuffled: bool
+_MOST_DECODINGS = 8
 
 
 class HostLoader:
     """Opened files, the rows to draw from them, and their order. It has no position, and never changes.
 
     The arguments are those of `DirectLoader`, after its checks. With `sample_of`, the default sizes are those that
-    the whole atlas would get.
+    the whole atlas would get, and so is `in_memory`. `memory_bytes` is this rank's share, if the caller knows it.
 
     Attributes
     ----------
@@ -77,15 +74,17 @@ class HostLoader:
         weights: ArrayLike | None = None,
         extra_categories: Mapping[str, Sequence[str]] | None = None,
         batches: Batches | None = None,
+        in_memory: bool | None = None,
         sample_of: Atlas | None = None,
+        memory_bytes: int | None = None,
     ) -> None:
         self.threads = threads or min(len(allowed_cpus()), MOST_THREADS)
-        self._block_rows, self._buffer_rows, self._sample_of = block_size, buffer_size, sample_of
         self.source = source
         self.selection = Selection(source, job, extra_categories)
         self.selection.check()
-        self._collections = _open_collections(source, self.selection, direct_io)
         self.extras = Extras(self.selection)
+        self._collections = _open_collections(self.selection, self.extras.may_round, direct_io)
+        self._sizing = Sizing(self._collections, block_size, buffer_size, sample_of)
         self._own = None if batches is None else OwnBatches(batches, source.shape[0])
         self._weights, self._classes = checked_weights(weights, source.shape[0]), self.selection.classes
         self._groups = self.selection.groups
@@ -93,6 +92,8 @@ class HostLoader:
         own_rows = checked_rows(rows, self.selection.mask, source.shape[0])
         if own_rows is not None and shuffle:
             own_rows.sort()  # Blocks are then rows that lie together.
+        scale = sample_of.n_obs / source.shape[0] if sample_of else 1
+        self._kept = Kept(in_memory, self._collections, own_rows, scale, memory_bytes)
         self._select(own_rows, BlockShuffle(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
 
     def length(self, epoch: int) -> int:
@@ -121,6 +122,26 @@ class HostLoader:
         return self._collections[X].direct_io
 
     @property
+    def in_memory(self) -> bool:
+        """Whether rows are kept for later epochs. Raises if that was asked for, and they do not fit."""
+        return self._kept.keeps(self.order.world_size)
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._kept.n_bytes if self.in_memory else 0
+
+    def slow_chunks_warning(self) -> str | None:
+        """A warning if a good shuffle means decoding each chunk many times in every epoch."""
+        layout, order = self._sizing.layout(self._population), self.order
+        times = min(layout.chunk_rows / order.block_size, order.n_obs / order.buffer_size)
+        if not layout.compressed or not order.shuffle or self._own or times < _MOST_DECODINGS or self.in_memory:
+            return None
+        return (
+            f"These files have chunks of {layout.chunk_rows:,.0f} rows, so a good shuffle decodes each about "
+            f"{times:,.0f} times in an epoch. Convert them once with `bench prepare store=zarr_compact`."
+        )
+
+    @property
     def has_sparse(self) -> bool:
         """Whether `x` or any of the extras is sparse."""
         return any(collection.source.sparse for collection in self._collections.values())
@@ -130,16 +151,11 @@ class HostLoader:
 
         `narrow` leaves values and indices as narrow as they are stored. `pinned_for` names the GPU that reads them.
         """
-        feeds = {}
-        for path, collection in self._collections.items():
-            wide = path in self.extras.may_round
-            buffers = Buffers(collection.source, collection.width, pinned_for, narrow=narrow, wide=wide)
-            feeds[path] = Feed(collection, buffers, with_totals=path == X and TOTAL in self.selection.job.extras)
-        return lambda epoch, rank, skip: self._batches(feeds, epoch, rank, skip)
-
-    def check_unchanged(self) -> None:
-        """Raise if a file has changed since it was opened. Call it before each epoch."""
-        self._collections[X].check_unchanged(remote_too=True)
+        matrices = {}
+        for path, own in self._collections.items():
+            options = {"narrow_values": narrow, "narrow_indices": narrow}
+            matrices[path] = own, Buffers(own.source, own.width, own.dtype, pinned_for=pinned_for, **options)
+        return lambda epoch, rank, skip: self._batches(matrices, epoch, rank, skip)
 
     def split(self, shares: Sequence[float], by: Columns | None, seed: int) -> list[Self]:
         if self._own:
@@ -159,23 +175,26 @@ class HostLoader:
         part.order = replace(self.order, drop_last=False)
         if in_order:
             part._groups, part.order = None, replace(part.order, shuffle=False, world_size=1)
-        return part._with_rows(np.sort(rows) if in_order else rows)
+        return part._with_rows(np.sort(rows) if in_order or self.order.shuffle else rows)
 
     def _with_rows(self, rows: ArrayLike) -> Self:
         part = copy.copy(self)
-        part._select(np.asarray(rows, row_dtype(self.source.shape[0])), replace(self.order, file_rows=()))
+        part._select(np.asarray(rows, row_dtype(self.source.shape[0])), self.order)
         return part
 
     def for_ranks(self, world_size: int) -> Self:
         changed = copy.copy(self)
-        changed._choose_sizes(replace(self.order, world_size=world_size))
+        changed._use(self._sizing.sized(replace(self.order, world_size=world_size), self._population))
         return changed
 
     def state(self, epoch: int, batches: int) -> dict[str, Any]:
         """A position, and all else that decides the batches from there on, in plain values."""
         state = {"epoch": epoch, "batches": batches, **asdict(self.order)}
-        if file_rows := state.pop("file_rows"):
-            state["file_rows"] = list(file_rows)
+        for name in ("file_rows", "block_values"):
+            if sizes := state.pop(name):
+                state[name] = list(sizes)
+        if self._blocks_digest:
+            state["blocks"] = self._blocks_digest
         if self._own:  # A function is not asked for an epoch that has not begun, and may never.
             state["selection"] = self._own.of(epoch).digest if batches or not self._own.vary else "batches"
         elif not self._population.is_plain:
@@ -195,71 +214,49 @@ class HostLoader:
         if state.get("selection") != self.state(state["epoch"], state["batches"]).get("selection"):
             raise InputError("The state was saved with other rows, weights, groups or batches. Resume with the same.")
         check_same_order(state.get("files"), self.source)
-        may_differ = {"block_size": not self._block_rows, "buffer_size": not self._buffer_rows, "file_rows": True}
+        may_differ = {"file_rows", "block_values"}
+        may_differ |= {
+            name
+            for name, asked in (("block_size", self._sizing.block_rows), ("buffer_size", self._sizing.buffer_rows))
+            if not asked
+        }
         for name, value in asdict(self.order).items():
-            if not may_differ.get(name) and (saved := state.get(name)) != value:
+            if name not in may_differ and (saved := state.get(name)) != value:
                 raise InputError(f"The state was saved with {name}={saved}, not {value}. Resume with the same.")
         if state.get("cells", self._cells_digest) != self._cells_digest:
             raise InputError("The state was saved on other cells. Resume with the same files and layer.")
-        file_rows = tuple(state.get("file_rows", ()))
-        if file_rows and file_rows != self._file_rows:
-            raise InputError("The state was saved with other files or extras. Resume with the same.")
-        block_size, buffer_size = int(state["block_size"]), int(state["buffer_size"])
+        sizes: dict[str, Any] = {name: int(state[name]) for name in ("block_size", "buffer_size")}
+        sizes |= {name: tuple(state.get(name, ())) for name in ("file_rows", "block_values")}
+        is_lone_dense = len(self._collections) == 1 and not self.source.sparse
         changed = copy.copy(self)
-        changed._use(replace(self.order, block_size=block_size, buffer_size=buffer_size, file_rows=file_rows))
-        return changed
+        if sizes["file_rows"] in ((), tuple(self.source.lengths) * is_lone_dense):
+            changed._use(replace(self.order, **sizes))
+            if changed._blocks_digest == state.get("blocks"):
+                return changed
+        raise InputError("The state was saved with other files or extras. Resume with the same.")
 
-    def _batches(self, feeds: Mapping[str, Feed], epoch: int, rank: int, skip: int) -> Generator[Batch]:
+    @property
+    def _blocks_digest(self) -> str | None:
+        edges = self._sampler.block_edges
+        return None if edges is None else hashlib.sha256(edges.data).hexdigest()[:16]
+
+    def _batches(
+        self, matrices: Mapping[str, tuple[Collection, Buffers]], epoch: int, rank: int, skip: int
+    ) -> Generator[Batch]:
+        self._kept.begin_pass(self.order.world_size)
         fills = self._own.fills(epoch, self.order, rank, skip) if self._own else self._sampler.fills(epoch, rank, skip)
-        with closing(read_batches(feeds, fills, self.threads)) as batches:
+        packs = self._sizing.packs(self.order)
+        with closing(read_batches(matrices, fills, self.threads, self._kept, packs=packs)) as batches:
             yield from map(self.extras.added_to, batches)
 
     def _select(self, rows: RowNumbers | None, order: BlockShuffle) -> None:
         """Draw from exactly these rows, which may be one part of a split. Only the order's sizes are chosen anew."""
         self._population = population_of(self.source.shape[0], rows, self._weights, self._classes, self._groups)
-        self._choose_sizes(replace(order, n_obs=self._population.size))
-
-    def _choose_sizes(self, order: BlockShuffle) -> None:
-        """Give the order its block and its buffer: those that were asked for, or else the defaults for such files."""
-        layout = self._layout()
-        if self._block_rows is not None:
-            buffer_rows = whole_batches(self._buffer_rows or plain_buffer_rows(layout.row_bytes), order.batch_size)
-            self._use(replace(order, block_size=min(order.n_obs, self._block_rows), buffer_size=buffer_rows))
-            return
-        sizes = default_sizes(layout, order.batch_size, order.world_size, self._buffer_rows)
-        file_rows = self._file_rows if sizes.follow_chunks else ()
-        self._use(replace(order, block_size=sizes.block, buffer_size=sizes.buffer, file_rows=file_rows))
-        if order.shuffle and not self._own and sizes.mixing_buffer > sizes.buffer:
-            warnings.warn(
-                f"These files are read in chunks of {layout.chunk_rows:,.0f} rows, so batches will mix poorly. "
-                f"Pass buffer_size={min(sizes.mixing_buffer, order.n_obs + order.batch_size)} if memory allows, "
-                "or convert them once with `bench prepare store=zarr_compact`.",
-                stacklevel=5,
-            )
-
-    def _layout(self) -> Layout:
-        population = self._population
-        layout = replace(
-            self._collections[X].layout(),
-            n_obs=population.size,
-            row_bytes=sum(collection.layout().row_bytes for collection in self._collections.values()),
-            share_beside_own_group=population.share_beside_own_group,
-        )
-        if atlas := self._sample_of:
-            n_selected = atlas.n_obs * population.size / self.source.shape[0]
-            return replace(layout, n_obs=n_selected, shuffled=atlas.shuffled or layout.shuffled)
-        return layout
-
-    @property
-    def _file_rows(self) -> tuple[int, ...]:
-        """The files' lengths, if blocks can follow their chunks: for all rows of a lone dense matrix."""
-        can_follow = (
-            self._population.is_plain and not self._own and len(self._collections) == 1 and not self.source.sparse
-        )
-        return tuple(self.source.lengths) if can_follow else ()
+        self._use(self._sizing.sized(replace(order, n_obs=self._population.size), self._population))
 
     def _use(self, order: BlockShuffle) -> None:
-        self.order, self._sampler = order, Sampler(order, self._population)
+        self.order = order
+        self._sampler = Sampler(order, self._population, self._sizing.block_edges(order, self._population))
         if not self._own and not len(self._sampler):
             each = f" for each of {order.world_size} ranks" if order.world_size > 1 else ""
             raise InputError(
@@ -268,12 +265,19 @@ class HostLoader:
             )
 
 
-def _open_collections(source: AnnDataSource, selection: Selection, direct_io: bool | None) -> dict[str, Collection]:
-    """`X`, and each of the extras that is a matrix on disk."""
-    matrices: dict[str, Any] = {X: source} | {path: own for path, own in selection.matrices.items() if not own.is_frame}
+def _open_collections(selection: Selection, wide: Sequence[str], direct_io: bool | None) -> dict[str, Collection]:
+    """`X`, and each of the extras that is a matrix on disk. Those that are `wide` are read as float64."""
+    matrices: dict[str, Any] = {X: selection.source}
+    matrices |= {path: matrix for path, matrix in selection.matrices.items() if not matrix.is_frame}
     row_bytes = sum(matrix.row_bytes for matrix in matrices.values())
     collections = {}
     for path, matrix in matrices.items():
-        columns = selection.columns if path == X else selection.columns_of(path)
-        collections[path] = Collection(matrix, columns, direct_io, share=matrix.row_bytes / row_bytes)
+        collections[path] = Collection(
+            matrix,
+            selection.columns if path == X else selection.columns_of(path),
+            direct_io,
+            share=matrix.row_bytes / row_bytes,
+            dtype=np.dtype(np.float64 if path in wide else np.float32),
+            with_totals=path == X and TOTAL in selection.job.extras,
+        )
     return collections

@@ -72,6 +72,9 @@ class DirectLoader:
         This process's share of each epoch. The defaults come from torch.distributed, once that is set up.
     direct_io
         Whether to read past the page cache. By default, files that are too large to stay in it are.
+    in_memory
+        Whether to keep the rows as they are read, so that later epochs read no file. It never changes the batches.
+        By default they are kept if they fit in half of this rank's share of the memory.
     genes
         The genes to deliver by name, in the order of the columns.
     join
@@ -140,6 +143,7 @@ class DirectLoader:
         transform: Transform | None = None,
         extra_categories: Mapping[str, Sequence[str]] | None = None,
         batches: Batches | None = None,
+        in_memory: bool | None = None,
     ) -> None:
         self._given_rank, self._follows_torch = rank, world_size is None
         self._rank, world_size = rank_and_world_size(rank, world_size)
@@ -153,6 +157,8 @@ class DirectLoader:
             raise InputError(f'device="{device}" needs a GPU, and torch finds none. Pass device="cpu".')
         if dtype not in (torch.float32, torch.bfloat16):
             raise InputError(f"dtype={dtype!r} should be torch.float32 or torch.bfloat16.")
+        if in_memory not in (None, True, False):
+            raise InputError(f"in_memory={in_memory!r} should be True, False or None.")
         if join not in (None, "inner", "outer"):
             raise InputError(f'join={join!r} should be "inner" or "outer".')
         if not shuffle and (balance is not None or weights is not None):
@@ -183,8 +189,13 @@ class DirectLoader:
             rows=rows,
             weights=weights,
             batches=batches,
+            in_memory=in_memory,
             extra_categories=categories_of_extras(extra_categories or {}, job.extras),
         )
+        if in_memory:
+            _ = self.host.in_memory  # Raises if the rows cannot fit.
+        if warning := self.host.slow_chunks_warning():
+            warnings.warn(warning, stacklevel=2)
         self.categories: tuple[str, ...] = () if source.labels is None else tuple(source.labels.categories)
         self.extra_categories = self.host.selection.extra_categories
         self.extra_columns = {path: own.genes for path, own in self.host.selection.matrices.items() if own.is_frame}
@@ -214,6 +225,18 @@ class DirectLoader:
     def direct_io(self) -> bool:
         """Whether files are read past the page cache. It turns False if their file system refuses that."""
         return self.host.direct_io
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether rows are kept for later epochs. It turns False if memory runs short."""
+        self._follow_torch()
+        return self.host.in_memory
+
+    @property
+    def kept_bytes(self) -> int:
+        """About how much memory the kept rows will take, together with those of the other parts of a split."""
+        self._follow_torch()
+        return self.host.kept_bytes
 
     @property
     def var_names(self) -> pd.Index:
@@ -261,7 +284,6 @@ class DirectLoader:
     def __iter__(self) -> Iterator[Any]:
         """The batches of one epoch. Each pass is the next epoch, unless `set_epoch` or a state has chosen one."""
         self._follow_torch()
-        self.host.check_unchanged()
         return self._batches(self.sampler.start_pass())
 
     def set_epoch(self, epoch: int) -> None:

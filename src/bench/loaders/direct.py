@@ -29,6 +29,7 @@ class Direct(Loader):
     buffer_size: Positive | None = None
     threads: Positive | None = None
     direct_io: bool | None = None
+    in_memory: bool | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
@@ -40,7 +41,12 @@ class Direct(Loader):
         if request.batch_size == 1 and stored.shape[0] % request.world_size and not request.drop_last:
             raise Unsupported("Batches of one row cannot be shared equally between these ranks. Add drop_last=true.")
         direct_io = True if self.direct_io is None and request.out_of_core else self.direct_io
-        return replace(self, threads=self.threads or min(request.cpus, MOST_THREADS), direct_io=direct_io)
+        in_memory = False if self.in_memory is None and request.from_disk else self.in_memory
+        threads = self.threads or min(request.cpus, MOST_THREADS)
+        return replace(self, threads=threads, direct_io=direct_io, in_memory=in_memory)
+
+    def holds_dataset(self) -> bool:
+        return bool(self.in_memory)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         buffer = self.buffer_size or plain_buffer_rows(stored.row_bytes)
@@ -60,7 +66,8 @@ class Direct(Loader):
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from bench.cells.files import open_source
-        from bench.direct.host import Atlas, HostLoader
+        from bench.direct.host import HostLoader
+        from bench.direct.sizing import Atlas
 
         selection = request.selection
         # A converted store has only some columns of obs, so there these extras are looked up by row.
@@ -76,6 +83,7 @@ class Direct(Loader):
                 job,
                 **self._arguments(request),
                 world_size=request.world_size,
+                memory_bytes=request.memory_bytes,
                 sample_of=Atlas(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
             )
         read_epoch = loader.reader(
@@ -84,18 +92,21 @@ class Direct(Loader):
         rows_and_labels = numbering(stored)
 
         def batches(epoch: int) -> Iterator[Batch]:
-            loader.check_unchanged()
             for batch in read_epoch(epoch, request.rank, 0):
                 rows, labels = rows_and_labels(batch.rows)
                 looked_up = {} if stored.in_place or not request.job.extras else selection.obs_at(rows)
                 yield Batch(batch.x, rows, labels, {**(batch.extras or {}), **looked_up})
 
+        (request.artifacts / "conditions.json").write_text(json.dumps({"in_memory": loader.in_memory}))
         yield batches
+        if loader.in_memory:
+            (request.artifacts / "metrics.json").write_text(json.dumps({"kept_mb": loader.kept_bytes / 1e6}))
         conditions = {
             "block_size": loader.order.block_size,
             "block_rows": loader.order.block_size,
             "buffer_size": loader.order.buffer_size,
             "direct_io": loader.direct_io,
+            "in_memory": loader.in_memory,
             "route": "+".join(sorted(set(loader.routes))),
         }
         (request.artifacts / "conditions.json").write_text(json.dumps(conditions))
@@ -128,6 +139,7 @@ for batch in loader:
             "buffer_size": self.buffer_size,
             "threads": self.threads,
             "direct_io": self.direct_io,
+            "in_memory": self.in_memory,
         }
 
 

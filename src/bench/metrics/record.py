@@ -53,6 +53,7 @@ class Record:
     layout: str
     first_batch_seconds: float
     open_seconds: float = 0.0
+    first_epoch_seconds: float = 0.0  # Or 0, if it was not timed apart.
     model_limit: float = 0.0  # The samples a second of the training step alone, or 0 without one.
     # How the batches reached the device, as in `Delivery` and `Finish`.
     passed_through: bool = True

@@ -117,6 +117,7 @@ def _add_reported(conditions: Conditions, reported: dict[str, Any]) -> None:
     """Add what a loader learns only from the files, such as its automatic settings."""
     conditions.loader_settings |= {key: reported[key] for key in conditions.loader_settings if key in reported}
     conditions.job_methods |= {part: str(reported[part]) for part in conditions.job_methods if part in reported}
+    conditions.holds_dataset = bool(reported.get("in_memory", conditions.holds_dataset))
     conditions.route = str(reported["route"]) if "route" in reported else None
 
 
@@ -128,7 +129,7 @@ def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits,
     if case.streams:
         result.warnings += warnings.of_streaming(result, _stored_row_mb(prepared))
     result.warnings += warnings.of_case(result, case.settings.page_cache, cache_attempted)
-    if case.request.out_of_core:
+    if case.request.out_of_core and not result.conditions.holds_dataset:
         result.warnings += warnings.of_sample_size(result, _stored_row_mb(prepared), case.rows_held)
     whole_rows = result.dataset.whole_n_obs
     out_of_memory = str(result.conditions.page_cache).startswith(("out_of_core", "remote"))

@@ -55,6 +55,9 @@ def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing
         "open_seconds": max(record.open_seconds for record in records),
         "first_batch_seconds": max(record.first_batch_seconds for record in records),
     }
+    if all(record.first_epoch_seconds for record in records):
+        first_seconds = max(record.open_seconds + record.first_epoch_seconds for record in records)
+        metrics["first_epoch_samples_per_sec"] = sum(len(record.rows_of(0)) for record in records) / first_seconds
     for percent in (50, 95, 99):
         metrics[f"latency_p{percent}_ms"] = 1000 * np.percentile(latencies, percent)
     for phase in ("fetch", "transfer", "densify"):

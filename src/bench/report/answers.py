@@ -131,7 +131,7 @@ def _at_scale(best: Result) -> Iterator[Point]:
         yield Point(
             "At scale", "This sample is too small to tell the rate on an atlas. The warning says what would do."
         )
-    elif best.conditions.holds_dataset:
+    elif best.conditions.holds_dataset and "kept_mb" not in best.metrics:
         yield Point("At scale", "It holds the whole dataset in memory, so it cannot read one that is larger.")
     else:
         arguments = [argument for argument in best.arguments if not argument.startswith("page_cache=")]

@@ -81,6 +81,7 @@ METRIC_COLUMNS = {
     "MB/s": _column("mb_per_sec", rate),
     "spread": _column("samples_per_sec_spread", "{:.0%}".format),
     "95% interval": MetricColumn("samples_per_sec_low", _interval),
+    "first epoch": _column("first_epoch_samples_per_sec", rate),
     "slowest rank": _column("slowest_rank_samples_per_sec", rate),
     "waiting": _column("wait_share", "{:.0%}".format),
     "mixing": _column("mixing", "{:.2f}".format),

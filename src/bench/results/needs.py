@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bench.results.schema import Result
 
 _MEMORY_MARGIN = 1.25  # For the peaks between the monitor's samples, and for what else a script holds.
+_ROOM_TO_KEEP = 2.2  # `direct` keeps rows only if they fit in half the memory.
 _CPU_SLACK = 0.05  # The kernel counts time in ticks, so a case can seem to use a little more than its CPUs.
 _GB = 2**30  # As SLURM reads --mem=1G.
 
@@ -26,6 +27,9 @@ def needs_of(result: Result) -> Needs:
     # A SLURM that binds no task to its CPUs lets a case use more than it was given.
     cpus = max(min(hardware["cpus"] or available, available), busy)
     n_bytes = _MEMORY_MARGIN * 1e6 * result.metrics.get("job_memory_mb", 0) + hardware["nodes"] * cached_bytes(result)
+    if kept_bytes := 1e6 * result.metrics.get("kept_mb", 0):  # They are those of one rank, and of the sample.
+        of_whole = kept_bytes * (result.dataset.whole_n_obs or result.dataset.n_obs) / result.dataset.n_obs
+        n_bytes = max(n_bytes + ranks * (of_whole - kept_bytes), ranks * _ROOM_TO_KEEP * of_whole)
     return Needs(cpus, busy, math.ceil(n_bytes / ranks / _GB))
 
 

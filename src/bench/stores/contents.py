@@ -63,8 +63,12 @@ def read_in_order_of(source: Source, rows: Rows) -> Iterator[Block]:
     """One buffer's rows in the order given, in pieces that a writer can hold."""
     ascending = np.sort(rows)  # A source gives rows only in order.
     buffer = source.take(ascending)
-    for piece in _split(np.searchsorted(ascending, rows), _PIECE_BYTES // source.row_bytes):
+    for piece in _split(np.searchsorted(ascending, rows), piece_rows(source)):
         yield buffer[piece]
+
+
+def piece_rows(source: Source) -> int:
+    return max(1, _PIECE_BYTES // source.row_bytes)
 
 
 def pieces(source: Source, multiple: int = 1, *, dense: bool = False) -> Iterator[Rows]:

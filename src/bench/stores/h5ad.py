@@ -17,6 +17,8 @@ from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
 from bench.validation import Positive
 
+ATLAS_CHUNK_VALUES = 76_905  # h5py sizes chunks by the array. These are what it gives a plate of 7 million cells.
+
 
 @dataclass(frozen=True)
 class H5ad(Store):
@@ -25,6 +27,14 @@ class H5ad(Store):
 
     format: ClassVar[str] = "h5ad"
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return 2 if self._has_atlas_chunks else 1
+
+    @property
+    def _has_atlas_chunks(self) -> bool:
+        return self.compressor == "gzip" and self.chunk_size is None
 
     def row_bytes(self, outline: Outline) -> int:
         if self.compressor in (None, "none"):
@@ -36,6 +46,8 @@ class H5ad(Store):
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         settings = {name: value for name, value in asdict(self).items() if value is not None}
+        if self._has_atlas_chunks:
+            settings["chunk_size"] = max(1, round(ATLAS_CHUNK_VALUES / max(1, source.values_per_row)))
         paths = []
         for index, content in enumerate(in_order(source, columns, advance)):
             paths.append(folder / f"part{index}.h5ad")

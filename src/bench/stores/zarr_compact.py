@@ -1,8 +1,10 @@
 """One shuffled zarr AnnData, as small and as quick to read as its values allow: the store to train from."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,22 +12,27 @@ from typing import ClassVar
 import numpy as np
 import zarr
 
+from bench.allocation import limits
+from bench.cells.anndata_source import AnnDataSource
 from bench.cells.errors import InputError
 from bench.cells.frame import Kind, Values
 from bench.cells.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
-from bench.cells.matrix import Block
+from bench.cells.matrix import Block, Rows
 from bench.cells.remote import is_remote
 from bench.cells.source import Source
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.annotations import Table, annotations_of, take_in_order
+from bench.datasets.cut import CutSource
 from bench.datasets.outline import Outline
 from bench.io.anndata.write import mark
-from bench.io.anndata.write_compact import FrameWriter, matrix_writer
+from bench.io.anndata.write_compact import FrameWriter
+from bench.io.anndata.write_shards import NarrowMatrixWriter
 from bench.stores.base import Read, Store
-from bench.stores.contents import pieces, read_in_order_of, shuffled_buffers
+from bench.stores.contents import piece_rows, read_in_order_of, shuffled_buffers
 from bench.stores.slices import anndata_reader
-from bench.stores.survey import narrowest_dtype
+
+_BUFFERS_OF_A_TABLE = 4  # A table's rows are short, and each take opens every file that has one of them.
 
 
 @dataclass(frozen=True)
@@ -69,45 +76,48 @@ class ZarrCompact(Store):
 
 
 def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table], advance: Advance) -> None:
-    """Write all that has a row for each cell, in one shuffled order. Each matrix is first read to find its dtype."""
-    n_obs = matrices["X"].shape[0]
-    report = _in_shares(advance, whole=2 * sum(matrix.row_bytes for matrix in matrices.values()))
-    matrix_writers = {}
-    for key, matrix in matrices.items():
-        dtype = narrowest_dtype(matrix, _blocks(matrix, functools.partial(report, matrix.row_bytes)))
-        matrix_writers[key] = matrix_writer(root, key, matrix.shape, dtype, matrix.sparse)
-    table_writers = {}
+    """Write all that has a row for each cell, in one shuffled order. Each matrix is read once, after the one before."""
+    n_obs, row_bytes = matrices["X"].shape[0], [matrix.row_bytes for matrix in matrices.values()]
+    buffers = functools.partial(shuffled_buffers, n_obs, max(row_bytes))
+    report = _in_shares(advance, whole=sum(row_bytes))
     for key, table in tables.items():
-        added: dict[str | None, Kind] = {ROW_COLUMN: Kind(np.dtype(np.int64))} if key == "obs" else {}
-        table_writers[key] = FrameWriter(root, key, {**table.kinds, **added}, table.index_name)
-
-    for rows in shuffled_buffers(n_obs, max(matrix.row_bytes for matrix in matrices.values())):
+        _write_table(root, key, table, buffers())
+    with ThreadPoolExecutor(limits().cpus) as pool:
         for key, matrix in matrices.items():
-            for block in read_in_order_of(matrix, rows):
-                matrix_writers[key].append(_summed(block))
-                report(matrix.row_bytes, block.shape[0])
-        for key, table in tables.items():
-            columns = take_in_order(table, rows)
-            if key == "obs":
-                columns[ROW_COLUMN] = Values(rows, np.zeros(len(rows), bool))
-            table_writers[key].append(columns)
-    for writer in matrix_writers.values():
-        writer.close()
-    for table_writer in table_writers.values():
-        table_writer.close()
+            writer = NarrowMatrixWriter(root, key, matrix.shape, matrix.dtype, pool, sparse=matrix.sparse)
+            with closing(_read(matrix, buffers())) as blocks:
+                for block in blocks:
+                    writer.append(block)
+                    report(matrix.row_bytes, block.shape[0])
+            writer.close()
 
 
-def _blocks(matrix: Source, advance: Advance) -> Iterator[Block]:
-    for rows in pieces(matrix):
-        yield _summed(matrix.take(rows))
-        advance(len(rows))
+def _write_table(root: Node, key: str, table: Table, buffers: Iterator[Rows]) -> None:
+    added: dict[str | None, Kind] = {ROW_COLUMN: Kind(np.dtype(np.int64))} if key == "obs" else {}
+    writer = FrameWriter(root, key, {**table.kinds, **added}, table.index_name)
+    while several := list(itertools.islice(buffers, _BUFFERS_OF_A_TABLE)):
+        rows = np.concatenate(several)
+        columns = take_in_order(table, rows)
+        if key == "obs":
+            columns[ROW_COLUMN] = Values(rows, np.zeros(len(rows), bool))
+        writer.append(columns)
+    writer.close()
 
 
-def _summed(block: Block) -> Block:
-    """With each row's columns in order, which a loader would otherwise see to in every epoch, and each only once."""
-    if not isinstance(block, np.ndarray):
-        block.sum_duplicates()
-    return block
+def _read(matrix: Source, buffers: Iterator[Rows]) -> Generator[Block]:
+    """Each row has its columns in order, which a loader would otherwise see to in every epoch, and each only once."""
+    files, columns = (matrix.uncut, matrix.columns) if isinstance(matrix, CutSource) else (matrix, None)
+    if isinstance(files, AnnDataSource) and len({part.sparse for part in files.parts}) == 1 and files.shape[1]:
+        from bench.direct.bulk import read_buffers  # Planning does without numba.
+
+        in_files = (matrix.rows[rows] for rows in buffers) if isinstance(matrix, CutSource) else buffers
+        yield from read_buffers(files, columns, in_files, piece_rows(matrix))
+        return
+    for rows in buffers:
+        for block in read_in_order_of(matrix, rows):
+            if matrix.sparse:
+                block.sum_duplicates()
+            yield block
 
 
 def _in_shares(advance: Advance, whole: int) -> Callable[[int, int], None]:

@@ -5,6 +5,7 @@ import faulthandler
 import fcntl
 import functools
 import importlib
+import json
 import multiprocessing
 import os
 import signal
@@ -126,8 +127,12 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
     started = time.perf_counter()
     with spec.open_epochs(spec.stored, request) as epochs:
         open_seconds = time.perf_counter() - started
+        reported = request.artifacts / "conditions.json"
+        keeps_rows = spec.holds_dataset or (
+            reported.exists() and json.loads(reported.read_text()).get("in_memory", False)
+        )
         loop = Loop(epochs, delivery, hooks, step)
-        record = replace(loop.run(spec.window, spec.warmup_seconds), open_seconds=open_seconds)
+        record = replace(loop.run(spec.window, spec.warmup_seconds, keeps_rows=keeps_rows), open_seconds=open_seconds)
     if step:
 
         def show_progress() -> None:

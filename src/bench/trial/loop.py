@@ -25,6 +25,7 @@ from bench.workloads.window import Hooks, Window
 # The batches of a window that the audit samples. However long it turns out to be, they lie all over it, and are few.
 _SAMPLED = frozenset(3**power for power in range(10))
 _BATCHES_AFTER, _SECONDS_AFTER = 4, 0.25  # The most to spend on looking past the window's end.
+_MOST_FIRST_EPOCH_SECONDS = 120  # If it takes longer, the window lies in it too.
 _MOST_KEPT_VALUES = 2**25
 _GROWTH = 0.25  # A window that is too short grows by this share of itself at a time.
 _COUNTS_PER_BATCH = 3  # Its epoch, its rows, and how many row numbers came with it.
@@ -71,20 +72,27 @@ class Loop:
         self._samples: defaultdict[str, Sample] = defaultdict(Sample)
         self._kept_bytes = 0  # The size of these notes, which is not charged to the loader.
 
-    def run(self, window: Window, warmup_seconds: float) -> Record:
-        """Warm up, time the window, and return all that was noted. Call it once."""
+    def run(self, window: Window, warmup_seconds: float, *, keeps_rows: bool = False) -> Record:
+        """Warm up, time the window, and return all that was noted. Call it once.
+
+        A loader that `keeps_rows` has another rate in its first epoch, so that is timed apart, without the step.
+        """
         try:
-            return self._run(window, warmup_seconds)
+            return self._run(window, warmup_seconds, keeps_rows)
         finally:
             self._leave_epoch()  # The loader is about to be closed, so delivery's thread must be out of its code.
 
-    def _run(self, window: Window, warmup_seconds: float) -> Record:
+    def _run(self, window: Window, warmup_seconds: float, keeps_rows: bool) -> Record:
         opened = self._now()
         self._pull(Window(samples=1))
         first_batch_seconds = self._now_synchronized() - opened
         self._sample_latest()
         assert self._latest is not None
         layout = "dense" if self._latest.x.layout == torch.strided else "sparse"
+        first_epoch_seconds = 0.0
+        if keeps_rows:
+            self._pull(Window(seconds=_MOST_FIRST_EPOCH_SECONDS, one_epoch=True))
+            first_epoch_seconds = self._now_synchronized() - opened if self._finished_epochs else 0.0
         if self._train:  # A model's first step may take minutes, which are not the loader's.
             self._step = self._train
             self._step(_for_step(self._latest))
@@ -145,6 +153,7 @@ class Loop:
             starts_with_epoch=starts_with_epoch,
             layout=layout,
             first_batch_seconds=first_batch_seconds,
+            first_epoch_seconds=first_epoch_seconds,
             passed_through=self._delivery.passed_through,
             copied_bytes=self._delivery.copied_bytes,
             densifier=self._delivery.finish.densifier,

@@ -107,6 +107,7 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
             output=case.output,
             step_ms=case.settings.step_ms,
             cold=cache_state == "cold",
+            holds_dataset=case.loader is not None and case.loader.holds_dataset(),
             cpus=machine.cpus_of(case, rank, tasks),
             one_node=case.hardware.nodes == 1,
             timeout_seconds=case.settings.timeout_seconds,
@@ -171,6 +172,8 @@ def _enter_child(*arguments: Any) -> None:
 def _conclude(result: Result, case: Case, prepared: Prepared, node: allocation.Limits, cache_state: str) -> None:
     read_share = scoring.disk_read_share(result, prepared)
     reached = "remote" if case.streams else page_cache.reached(cache_state, read_share, prepared.stored.paths[0])
+    if cache_state == "out_of_core" and result.conditions.holds_dataset:  # Only its first epoch had to read.
+        reached = cache_state
     result.conditions.page_cache = reached
     scoring.summarise_case(result, case, prepared, node, cache_state)
 

@@ -49,6 +49,7 @@ class TrialSpec:
     output: str
     step_ms: float
     cold: bool
+    holds_dataset: bool
     cpus: tuple[int, ...]
     one_node: bool
     timeout_seconds: float

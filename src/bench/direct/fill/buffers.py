@@ -1,5 +1,6 @@
 """The memory that threads fill with rows."""
 
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,10 @@ from numpy.typing import NDArray
 
 from bench.cells.source import Source
 from bench.delivery.pool import Pool, aligned
+from bench.direct.kernels.gather import Numbers
+from bench.direct.kernels.packing import ALIGNMENT, Forms
+
+FLOAT32 = np.dtype(np.float32)
 
 
 class Buffer(NamedTuple):
@@ -16,21 +21,76 @@ class Buffer(NamedTuple):
     indices: NDArray[Any]
 
 
+class Filled(NamedTuple):
+    """A full buffer, the places at which its rows start and stop, and their sums if those are wanted."""
+
+    buffer: Buffer
+    places: Numbers
+    totals: NDArray[np.floating] | None = None
+
+
+class Packed(NamedTuple):
+    """Where some packed rows lie in `memory`, their forms, and their sums if those are wanted."""
+
+    memory: NDArray[np.uint8]
+    offsets: Numbers
+    forms: Forms
+    totals: NDArray[np.float32] | None
+
+    @classmethod
+    def empty(cls, memory: NDArray[np.uint8], n_rows: int, *, with_totals: bool) -> "Packed":
+        """The offset 0 stands for a row that has not been packed."""
+        totals = np.zeros(n_rows, np.float32) if with_totals else None
+        return cls(memory, np.zeros(n_rows, np.int64), np.zeros(n_rows, np.uint32), totals)
+
+    def pick(self, rows: Numbers | slice) -> "Packed":
+        return Packed(
+            self.memory, self.offsets[rows], self.forms[rows], None if self.totals is None else self.totals[rows]
+        )
+
+
+class Arena:
+    """Memory that threads pack rows into, one after the other. Only the pages that are written to take any."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self.memory, self.used = memory, ALIGNMENT
+        self._lock = threading.Lock()
+
+    def reserve(self, n_bytes: int) -> int:
+        with self._lock:
+            if self.used + n_bytes > len(self.memory):
+                raise MemoryError("The rows take more memory than was set aside for them.")
+            self.used += n_bytes
+            return self.used - n_bytes
+
+
 class Buffers:
     """Hands out buffers for a source's rows, cut to `width` columns, from a pool.
 
-    They hold float32 values and int32 indices. With `narrow`, both stay as narrow as they can, for a GPU to widen them.
-    With `wide`, the values are float64.
+    They hold values of `dtype` and int32 indices. Either may stay narrow, as for a GPU to widen it.
+    `as_read` has empty arrays of the dtypes in which rows are read to be packed.
     """
 
-    def __init__(self, source: Source, width: int, pinned_for: str | None, *, narrow: bool, wide: bool) -> None:
-        self._value_dtype: np.dtype[Any] = np.dtype(np.float64 if wide else np.float32)
-        if narrow and source.dtype.itemsize < 4:
+    def __init__(
+        self,
+        source: Source,
+        width: int,
+        dtype: np.dtype[Any],
+        *,
+        narrow_values: bool = False,
+        narrow_indices: bool = False,
+        pinned_for: str | None = None,
+    ) -> None:
+        self._value_dtype = dtype
+        if narrow_values and source.dtype.itemsize < FLOAT32.itemsize:
             self._value_dtype = np.dtype(np.uint8) if source.dtype.kind == "b" else np.dtype(source.dtype.str)
-        self._index_dtype = np.dtype(np.uint16 if narrow and width <= 2**16 else np.int32)
+        narrow_index = np.dtype(np.uint16 if width <= 2**16 else np.int32)
+        self._index_dtype = narrow_index if narrow_indices else np.dtype(np.int32)
         self._sparse = source.sparse
+        self.as_read = Buffer(np.zeros(0, dtype), np.zeros(0, narrow_index))
+        self.index_bytes = narrow_index.itemsize if source.sparse else 0
         self.pinned = pinned_for is not None
-        self._pool, self._scratch_pool = Pool(pinned_for), Pool()
+        self._pool, self._scratch_pool, self._arena_pool = Pool(pinned_for), Pool(), Pool()
 
     def take(self, count: int) -> Buffer:
         """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""
@@ -38,10 +98,17 @@ class Buffers:
         return Buffer(*_arrays(self._pool, *sizes))
 
     def take_scratch(self, count: int) -> list[NDArray[Any]]:
-        """Values, indices and origins for cutting `count` values. Only the pages that are written to take memory."""
+        """Values, indices and origins for reading `count` values. Only the pages that are written to take memory."""
         origin_dtype = np.dtype(np.uint32 if count < 2**32 else np.int64)
-        sizes = (self._value_dtype, count), (self._index_dtype, count), (origin_dtype, count)
-        return _arrays(self._scratch_pool, *sizes)
+        n_indices = count if self._sparse else 0
+        values, indices = self.as_read
+        return _arrays(self._scratch_pool, (values.dtype, count), (indices.dtype, n_indices), (origin_dtype, n_indices))
+
+    def most_packed_bytes(self, n_rows: int, n_values: float) -> int:
+        return int(n_values * (self.as_read.values.itemsize + self.index_bytes)) + 2 * ALIGNMENT * (n_rows + 1)
+
+    def take_arena(self, n_rows: int, n_values: int) -> Arena:
+        return Arena(self._arena_pool.take(self.most_packed_bytes(n_rows, n_values)))
 
 
 def _arrays(pool: Pool, *sizes: tuple[np.dtype[Any], int]) -> list[NDArray[Any]]:

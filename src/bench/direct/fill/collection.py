@@ -20,7 +20,8 @@ from bench.cells.listing import stamp
 from bench.cells.matrix import Matrix, Rows
 from bench.cells.part import Part, naming, reading
 from bench.cells.remote import is_folder, is_remote, locate
-from bench.direct.formats.routes import Columns, Dense, General, Reader, open_reader
+from bench.direct.fill.buffers import FLOAT32
+from bench.direct.formats.routes import Columns, General, Reader, open_reader
 from bench.direct.formats.row_index import RowIndex
 from bench.direct.kernels.cutting import LEFT_OUT
 from bench.direct.kernels.destinations import Room
@@ -32,6 +33,7 @@ from bench.direct.storage.cached import Cached, takes_advice
 from bench.direct.storage.disk import Disk
 
 _SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
+_MOST_MAPS = 256  # Each holds a descriptor, of which a process often gets only 1,024.
 _CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read past the page cache.
 
 
@@ -39,7 +41,7 @@ class Collection:
     """One matrix of a source's files, with a reader for each. Rows are numbered through the files, in order.
 
     `columns` are the source's columns to deliver, or None for all. `share` is this matrix's share of all that the
-    loader reads, and so of the page cache.
+    loader reads, and so of the page cache. Values are read as `dtype`, and `with_totals` also added up for each row.
 
     Attributes
     ----------
@@ -57,17 +59,19 @@ class Collection:
         self,
         source: AnnDataSource,
         columns: NDArray[np.intp] | None,
-        direct_io: bool | None,
-        share: float,
+        direct_io: bool | None = None,
+        share: float = 1,
+        dtype: np.dtype[Any] = FLOAT32,
+        with_totals: bool = False,
         stamps: dict[Path, object] | None = None,
     ) -> None:
         parts = source.parts
         _check_alike(parts)
         self._stamps = stamps or {part.path: _stamp(part.path) for part in parts}
-        self._arguments = source, columns, direct_io, share, self._stamps
+        self._arguments = source, columns, direct_io, share, dtype, with_totals, self._stamps
         if stamps:
             self.check_unchanged(remote_too=True)
-        self.source = source
+        self.source, self.dtype, self.with_totals = source, dtype, with_totals
         columns_of_files = _columns_of_files(source, columns)
         self.width, self.cuts = columns_of_files[0].width, columns_of_files[0].targets is not None
         self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
@@ -103,7 +107,7 @@ class Collection:
         """The route's name. An uncompressed .h5ad in the page cache is mapped here."""
         if isinstance(reader, General):
             return "general"
-        if reader.codec or storage is not self._cached or path.is_dir():
+        if reader.codec or storage is not self._cached or path.is_dir() or len(self._readers) > _MOST_MAPS:
             return reader.codec or "pread"
         with reading(path):
             self._cached.map(path)
@@ -115,6 +119,7 @@ class Collection:
         routes = {route for route, storage in zip(self.routes, self._storages, strict=True) if storage is self._disk}
         return self._disk is not None and self._disk.direct_io and bool(routes - {"general"})
 
+    @functools.cached_property
     def layout(self) -> Layout:
         source = self.source
         value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
@@ -124,12 +129,32 @@ class Collection:
             n_obs=source.shape[0],
             row_bytes=max(1, math.ceil(values_per_row * value_bytes)),
             chunk_rows=coarsest.chunk_values / max(1, values_per_row) if coarsest.chunk_values > 1 else 0,
-            whole_chunks=isinstance(coarsest, Dense) and coarsest.codec is not None,
+            compressed=coarsest.codec is not None,
+            sparse=source.sparse,
             remote=any(map(is_remote, source.paths)),
             shuffled=_shuffled_together(source.parts),
         )
 
-    def begin_pass(self) -> None:
+    def block_values(self, n_chunks: int) -> tuple[int, ...]:
+        """For each file, the values in about so many of the largest chunks, and in a whole number of its own."""
+        counts = np.maximum(1, n_chunks * self.most_chunk_values // self._chunk_values)
+        return tuple((counts * self._chunk_values).tolist())
+
+    def block_edges(self, block_values: Sequence[int]) -> Rows:
+        """The rows at which blocks start and end. A block has those that start in one stretch of a file's values."""
+        stops = [*self._origins[1:], self.extents(self._first_rows[-1:] - 1)[1][0]]
+        firsts = np.concatenate(list(map(np.arange, self._origins, stops, block_values)))
+        rows = -(-firsts // self.width) if self._row_index is None else self._row_index.rows_from(firsts)
+        return np.unique(np.r_[np.minimum(rows, self.source.shape[0]), self._first_rows])
+
+    @functools.cached_property
+    def chunk_edges(self) -> Rows | None:
+        """As `block_edges` for single chunks, or None if no file is compressed."""
+        return self.block_edges(self.block_values(1)) if self.layout.compressed else None
+
+    def begin_reading(self) -> None:
+        """Call it before a pass first reads from the files."""
+        self.check_unchanged(remote_too=True)
         for reader in self._readers:
             reader.begin_pass()
 

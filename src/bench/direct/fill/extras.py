@@ -1,5 +1,6 @@
-"""What a batch carries besides the matrices that threads read: labels, columns of `obs`, and data frames."""
+"""Turn the rows that threads read into tensors, and add what else a batch carries: labels, `obs`, and data frames."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from bench.cells.batch import Batch
 from bench.cells.obsm import checked, needs_float64
 from bench.cells.selection import Selection
 from bench.delivery.tensors import Array, Csr
+from bench.direct.fill.pipeline import SparseRows
 
 
 class Extras:
@@ -37,9 +39,14 @@ class Extras:
         extras = {**self._selection.obs_at(batch.rows), **(batch.extras or {})}
         extras |= {path: frame.take(batch.rows) for path, frame in self._frames.items()}
         extras |= {path: self._checked(path, extras[path]) for path in self.may_round}
-        return Batch(batch.x, batch.rows, codes, extras)
+        return Batch(_as_tensors(batch.x), batch.rows, codes, {path: _as_tensors(own) for path, own in extras.items()})
 
-    def _checked(self, path: str, array: Any) -> Array:
-        values = (array.values if isinstance(array, Csr) else array).numpy()
-        tensor = torch.from_numpy(checked(values, self._selection.matrices[path], path, wide=path in self.wide))
-        return Csr(array.indptr, array.indices, tensor, array.shape) if isinstance(array, Csr) else tensor
+    def _checked(self, path: str, rows: Any) -> Any:
+        check = partial(checked, matrix=self._selection.matrices[path], key=path, wide=path in self.wide)
+        return rows._replace(data=check(rows.data)) if isinstance(rows, SparseRows) else check(rows)
+
+
+def _as_tensors(rows: Any) -> Array:
+    if not isinstance(rows, SparseRows):
+        return torch.from_numpy(rows)
+    return Csr(torch.from_numpy(rows.indptr), torch.from_numpy(rows.indices), torch.from_numpy(rows.data), rows.shape)

@@ -1,105 +1,134 @@
 """Fill the next buffer with threads while the batches of this one are used."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from bench.cells.batch import Batch
 from bench.cells.job import TOTAL
-from bench.delivery.tensors import Array, Csr
-from bench.direct.fill.buffers import Buffers
+from bench.direct.fill.buffers import Buffers, Filled
 from bench.direct.fill.collection import Collection
-from bench.direct.fill.threads import Filled, Threads, Totals, Wanted
+from bench.direct.fill.feed import Feed, StartPiece, Wait
+from bench.direct.fill.kept import Kept
+from bench.direct.fill.threads import Threads
 from bench.direct.order.block_shuffle import Fill
 
 X = "X"
+_VALUES_IN_PIECE = 2**23  # Packed rows are widened in whole batches, and about so many values at a time.
+_CHOSEN_GENES_DENSITY = 8  # The genes that people choose are expressed up to so many times as often as others.
 
 
-class Feed(NamedTuple):
-    """A matrix, the buffers for its rows, and whether their sums are wanted too."""
+class SparseRows(NamedTuple):
+    """As SciPy's CSR, but its indices may have any width."""
 
-    collection: Collection
-    buffers: Buffers
-    with_totals: bool = False
+    indptr: NDArray[Any]
+    indices: NDArray[Any]
+    data: NDArray[Any]
+    shape: tuple[int, int]
 
 
-def read_batches(feeds: Mapping[str, Feed], fills: Iterable[Fill], threads: int) -> Generator[Batch]:
-    """Batches on the host, as views of the buffers. Closing the generator ends its threads.
+def read_batches(
+    matrices: Mapping[str, tuple[Collection, Buffers]],
+    fills: Iterable[Fill],
+    threads: int,
+    kept: Kept | None = None,
+    *,
+    packs: bool = False,
+) -> Generator[Batch]:
+    """Batches of NumPy arrays and `SparseRows`, as views of the buffers. Closing the generator ends its threads.
 
-    The feed `X` gives `x`, and the others give extras.
+    The matrix `X` gives `x`, and the others give extras. `Feed` explains `kept` and `packs`.
     """
-    for feed in feeds.values():
-        feed.collection.begin_pass()
-    unfinished: list[Batch] = []  # The pieces of a batch that lies in several buffers.
-    in_flight = max(feed.collection.in_flight for feed in feeds.values())
-    # The consumer still holds a buffer's last batch when the buffer is wanted again. So that two buffers do and not
-    # three, that batch is copied, but only where the disk sets the rate and a GPU's copies hold no further batches.
-    copy_last = in_flight > 1 and not feeds[X].buffers.pinned
+    unfinished: list[Batch] = []  # The parts of a batch that lies in several buffers.
+    in_flight = max(collection.in_flight for collection, _ in matrices.values())
+    values_per_row = sum(_values_per_row(collection) for collection, _ in matrices.values())
     with closing(Threads(threads, in_flight)) as team:
+        feeds = {path: Feed(path, *matrix, team, kept, packs=packs) for path, matrix in matrices.items()}
         ready: Iterator[Batch] = iter(())
         for fill in fills:
-            wanted = Wanted.of(fill.rows)
-            totals = {name: np.zeros(len(wanted.rows) if feed.with_totals else 0) for name, feed in feeds.items()}
-            waits = {
-                name: team.start_filling(feed.collection, wanted, feed.buffers, totals[name])
-                for name, feed in feeds.items()
-            }
+            in_pieces = any(feed.in_pieces for feed in feeds.values())
+            piece_rows = _VALUES_IN_PIECE / values_per_row if in_pieces else len(fill.rows)
+            # The consumer still holds a buffer's last batch when the buffer is wanted again. So that two buffers do and
+            # not three, that batch is copied, but only where the disk sets the rate and a GPU holds no further batches.
+            copy_last = in_flight > 1 and not in_pieces and not feeds[X].buffers.pinned
+            started = _Started(feeds, fill, piece_rows)
             yield from ready
-            ready = _batches(feeds, fill, waits, partial(totals[X].take, wanted.picks), unfinished, copy_last)
+            ready = started.batches(unfinished, copy_last=copy_last)
+            del started
         yield from ready
 
 
-def _batches(
-    feeds: Mapping[str, Feed],
-    fill: Fill,
-    waits: dict[str, Callable[[], Filled]],
-    totals: Callable[[], Totals],
-    unfinished: list[Batch],
-    copy_last: bool,
-) -> Iterator[Batch]:
-    """Wait until the buffers are full, and give their batches. A piece of one that goes on is left in `unfinished`."""
-    filled = {name: wait() for name, wait in waits.items()}
-    feeds[X].collection.check_unchanged(remote_too=False)
-    sums = torch.from_numpy(totals().astype(np.float32)) if feeds[X].with_totals else None
-    for start, stop in pairwise(fill.edges):
-        is_last = stop == len(fill.rows)
-        copy = is_last and copy_last and start > 0
-        arrays = {name: _rows_of(feeds[name].collection, own, start, stop, copy=copy) for name, own in filled.items()}
-        if sums is not None:
-            arrays[TOTAL] = sums[start:stop]
-        batch = Batch(arrays.pop(X), fill.rows[start:stop], extras=arrays)
-        if is_last and not fill.ends_batch:
-            unfinished.append(batch)
-        elif unfinished:
-            batch = _joined([*unfinished, batch])
-            unfinished.clear()
-            yield batch
-        else:
-            yield batch
+def _values_per_row(collection: Collection) -> float:
+    source = collection.source
+    if not source.sparse:
+        return collection.width
+    return max(1, source.values_per_row * min(1, _CHOSEN_GENES_DENSITY * collection.width / source.shape[1]))
 
 
-def _rows_of(collection: Collection, filled: Filled, start: int, stop: int, *, copy: bool) -> Array:
+class _Started:
+    """A buffer that is being read. Its first piece is widened as soon as it can be, and the others one ahead."""
+
+    def __init__(self, feeds: Mapping[str, Feed], fill: Fill, piece_rows: float) -> None:
+        self._feeds, self._fill = feeds, fill
+        n_batches = len(fill.edges) - 1
+        n_pieces = min(n_batches, -int(-len(fill.rows) // piece_rows))
+        cuts = [piece * n_batches // n_pieces for piece in range(n_pieces + 1)]
+        self._pieces = [fill.edges[first : last + 1] for first, last in pairwise(cuts)]
+        self._starts: dict[str, StartPiece] = {path: feed.start(fill.rows) for path, feed in feeds.items()}
+        self._next = self._start_piece(0)
+
+    def _start_piece(self, number: int) -> dict[str, Wait[Filled]]:
+        if number == len(self._pieces):
+            return {}
+        edges = self._pieces[number]
+        return {path: start(edges[0], edges[-1]) for path, start in self._starts.items()}
+
+    def batches(self, unfinished: list[Batch], *, copy_last: bool) -> Iterator[Batch]:
+        """A part of a batch that goes on in the next buffer is left in `unfinished`."""
+        fill = self._fill
+        for number, edges in enumerate(self._pieces):
+            waits, self._next = self._next, self._start_piece(number + 1)
+            filled = {path: wait() for path, wait in waits.items()}
+            for start, stop in pairwise(edges):
+                is_last = stop == len(fill.rows)
+                own = slice(start - edges[0], stop - edges[0])
+                batch = self._batch(filled, own, fill.rows[start:stop], copy=is_last and copy_last and start > 0)
+                if is_last and not fill.ends_batch:
+                    unfinished.append(batch)
+                elif unfinished:
+                    batch = _joined([*unfinished, batch])
+                    unfinished.clear()
+                    yield batch
+                else:
+                    yield batch
+
+    def _batch(self, filled: Mapping[str, Filled], own: slice, rows: NDArray[np.int64], *, copy: bool) -> Batch:
+        arrays = {path: _rows_of(self._feeds[path].collection, piece, own, copy=copy) for path, piece in filled.items()}
+        if (totals := filled[X].totals) is not None:
+            arrays[TOTAL] = totals[own]
+        return Batch(arrays.pop(X), rows, extras=arrays)
+
+
+def _rows_of(collection: Collection, filled: Filled, rows: slice, *, copy: bool) -> NDArray[Any] | SparseRows:
     """These rows of a buffer, as a view of it unless they are to be copied."""
-    buffer, places = filled
-    shape = (stop - start, collection.width)
-    span = slice(places[start], places[stop])
-    values, indices = (torch.from_numpy(array[span].copy() if copy else array[span]) for array in buffer)
+    places, shape = filled.places[rows.start : rows.stop + 1], (rows.stop - rows.start, collection.width)
+    span = slice(places[0], places[-1])
+    values, indices = (array[span].copy() if copy else array[span] for array in filled.buffer)
     if not collection.source.sparse:
-        return values.view(shape)
-    index_type = np.int32 if span.stop - span.start < 2**31 else np.int64
-    indptr = torch.from_numpy((places[start : stop + 1] - span.start).astype(index_type))
-    return Csr(indptr, indices, values, shape)
+        return values.reshape(shape)
+    return SparseRows(
+        (places - span.start).astype(np.int32 if len(values) < 2**31 else np.int64), indices, values, shape
+    )
 
 
-def _joined(pieces: list[Batch]) -> Batch:
-    """One batch from its pieces. Buffers hold whole blocks, and not whole batches, only for a lone dense matrix."""
-    extras = [piece.extras or {} for piece in pieces]
-    joined = {name: torch.cat([own[name] for own in extras]) for name in extras[0]}
+def _joined(parts: list[Batch]) -> Batch:
+    """One batch from its parts. Buffers hold whole blocks, and not whole batches, only for a lone dense matrix."""
+    extras = [part.extras or {} for part in parts]
+    joined = {name: np.concatenate([own[name] for own in extras]) for name in extras[0]}
     return Batch(
-        torch.cat([piece.x for piece in pieces]), np.concatenate([piece.rows for piece in pieces]), None, joined
+        np.concatenate([part.x for part in parts]), np.concatenate([part.rows for part in parts]), None, joined
     )

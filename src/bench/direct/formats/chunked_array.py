@@ -17,6 +17,9 @@ from bench.direct.storage.base import Extents, Raw, ReadStep, Use
 
 type Fetch = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.
 
+_MOST_TAIL_SHARE = 0.25  # For more of a chunk than this, it is quicker to decode all of it.
+_HEADER_BYTES = 2**12
+
 
 class Chunks(Protocol):
     """Knows where an array's chunks lie. Each file holds `per_file` consecutive ones."""
@@ -39,14 +42,14 @@ class Array:
     """A flat array. Of uncompressed chunks only the needed bytes are read, and others are read and decoded whole.
 
     `fill` holds the value of unwritten chunks, in the stored dtype. `codec` is the compressor, if there is one.
-    `only_blosc` says that every chunk was written through blosc, and through nothing else.
+    `sole_codec` names the one through which every chunk was written, if they went through nothing else.
     """
 
     chunks: Chunks
     chunk_length: int
     fill: NDArray[Any]
     codec: str | None
-    only_blosc: bool
+    sole_codec: str | None
 
     def steps(self, spans: Spans, to: Destination, fetch: Fetch) -> Iterator[ReadStep]:
         """The steps that copy these spans."""
@@ -72,6 +75,16 @@ class Array:
         chunks = segments["chunk"][edges[:-1]]
         extents = self.chunks.locate(chunks)
         in_chunk = _positions_in_chunks(segments, edges, extents.starts, self.fill.itemsize)
+        decode_start = CODECS[self.sole_codec].decode_start if self.sole_codec else None
+        tail_bytes = np.zeros(len(chunks), np.int64)  # Where only the end of a row lies in a chunk, the size of that.
+        if decode_start:
+            lasts = segments[edges[1:] - 1]
+            needed = lasts["count"] * self.fill.itemsize
+            tail_bytes = np.where(
+                (lasts["continues"] > 0) & (needed <= _MOST_TAIL_SHARE * self._chunk_bytes), needed, 0
+            )
+            sizes = np.minimum(extents.sizes, 2 * tail_bytes + _HEADER_BYTES)  # deflate takes up to 15 bits for a byte.
+            extents = extents._replace(sizes=np.where(tail_bytes > 0, sizes, extents.sizes))
 
         def use_compiled(which: slice, raw: Raw, positions: Numbers) -> None:
             stored = raw, positions, extents.sizes[which], self._chunk_bytes
@@ -82,11 +95,15 @@ class Array:
             for index, position in enumerate(positions.tolist(), which.start):
                 content = raw
                 if position != UNWRITTEN:
-                    content = self._decode(raw.data[position : position + extents.sizes[index]], chunks[index])
+                    stored = raw.data[position : position + extents.sizes[index]]
+                    if decode_start and tail_bytes[index]:
+                        content = np.frombuffer(decode_start(stored, int(tail_bytes[index])), np.uint8)
+                    else:
+                        content = self._decode(stored, chunks[index])
                 own = slice(edges[index], edges[index + 1])
                 send(content, in_chunk[own], segments[own], self.fill, to)
 
-        return extents, use_compiled if self.only_blosc and blosc.AVAILABLE else use
+        return extents, use_compiled if self.sole_codec == "blosc" and blosc.AVAILABLE else use
 
     def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
         for codec in self.chunks.decoders(chunk):

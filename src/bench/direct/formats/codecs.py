@@ -1,6 +1,7 @@
 """The codecs that are decoded here, through libraries that release the GIL. To add one, add it to `CODECS`."""
 
 import struct
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,23 +27,32 @@ def _zstd(chunk: Bytes, size: int, itemsize: int) -> Bytes:
         raise ValueError("a zstd chunk has a wrong header") from None
 
 
+def _inflate_start(chunk: Bytes, size: int) -> Bytes:
+    """libdeflate is three times as quick as zlib, but decodes only whole chunks. The 32 accepts either header."""
+    return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(chunk, size)
+
+
 def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
     """Undo HDF5's shuffle filter, which stores the first bytes of all values, then the second bytes, and so on."""
     return np.stack(list(np.frombuffer(chunk, np.uint8).reshape(itemsize, -1)), axis=1).tobytes()
 
 
 class Codec(NamedTuple):
-    """`route` is its name in `loader.routes`, or None if it does not compress. `hdf5_filter` is its number in HDF5."""
+    """`route` is its name in `loader.routes`, or None if it does not compress. `hdf5_filter` is its number in HDF5.
+
+    `decode_start` decodes only so many of a chunk's first bytes, if the codec can.
+    """
 
     decode: Decode
     route: str | None
     hdf5_filter: int | None = None
+    decode_start: Callable[[Bytes, int], Bytes] | None = None
 
 
 # By the name that zarr's metadata has for each.
 CODECS = {
-    "zlib": Codec(lambda chunk, size, _: deflate.zlib_decompress(chunk, size), "gzip", hdf5_filter=1),
-    "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip"),
+    "zlib": Codec(lambda chunk, size, _: deflate.zlib_decompress(chunk, size), "gzip", 1, _inflate_start),
+    "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip", None, _inflate_start),
     "zstd": Codec(_zstd, "zstd", hdf5_filter=32015),
     "blosc": Codec(_blosc, "blosc", hdf5_filter=32001),
     "shuffle": Codec(_unshuffle, None, hdf5_filter=2),

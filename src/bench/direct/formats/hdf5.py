@@ -86,9 +86,9 @@ def bands(dataset: Any, path: Path) -> Bands | None:
         raise ValueError(f"{dataset.name} lists a chunk twice")
 
     codec = CODECS[codecs[-1]].route if codecs else None
-    only_blosc = codecs == ("blosc",) and not skipped.any()
+    sole_codec = codecs[0] if len(codecs) == 1 and not skipped.any() else None
     located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
-    return Bands([Array(chunks, chunk_length, fill, codec, only_blosc) for chunks in located], stored_bytes)
+    return Bands([Array(chunks, chunk_length, fill, codec, sole_codec) for chunks in located], stored_bytes)
 
 
 def _has_plain_layout(dataset: Any) -> bool:

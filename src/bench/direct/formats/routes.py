@@ -100,7 +100,7 @@ class Dense(Reader):
     def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
         width, targets = self._columns.width, self._columns.targets
         if targets is not None and np.count_nonzero(targets != LEFT_OUT) < width:  # The file lacks some of the genes.
-            room.values.reshape(-1, width)[spans.targets // width] = 0
+            yield ReadStep(functools.partial(_clear, room.values.reshape(-1, width), spans.targets // width))
         starts = rows * self._band_width
         for band, first in zip(self._bands, range(0, self._n_vars, self._band_width), strict=True):
             stops = starts + min(self._band_width, self._n_vars - first)
@@ -112,6 +112,10 @@ class Dense(Reader):
             if len(wanted) or len(room.totals):
                 pick = PickColumns(wanted, targets[first + wanted], room.values, room.totals)
                 yield from band.steps(Spans(starts, stops, spans.targets), pick, fetch)
+
+
+def _clear(matrix: NDArray[Any], rows: Rows) -> None:
+    matrix[rows] = 0
 
 
 class General(Reader):

@@ -30,6 +30,24 @@ class RowIndex:
         extents: tuple[NDArray[np.int64], NDArray[np.int64]] = _extents(rows, self._lengths, self._kept_starts)
         return extents
 
+    def rows_from(self, values: NDArray[np.int64]) -> Rows:
+        """For each place among all the values, the first row that starts there or later."""
+        rows: Rows = _rows_from(values, self._lengths, self._kept_starts)
+        return rows
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _rows_from(values: NDArray[np.int64], lengths: NDArray[Any], kept: NDArray[np.int64]) -> Rows:
+    rows = np.empty_like(values)
+    for index, value in enumerate(values):
+        stride = max(0, np.searchsorted(kept, value) - 1)
+        row, start = stride * _STRIDE, kept[stride]
+        while start < value and row < len(lengths):
+            start += np.int64(lengths[row])
+            row += 1
+        rows[index] = row
+    return rows
+
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
 def _kept_starts(lengths: NDArray[Any]) -> NDArray[np.int64]:

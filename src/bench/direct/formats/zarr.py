@@ -52,7 +52,7 @@ def bands(array: Any, path: Path) -> Bands | None:
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
     codec = CODECS[codecs[0]].route if codecs else None
     located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
-    arrays = [Array(chunks, math.prod(array.chunks), fill, codec, only_blosc=codec == "blosc") for chunks in located]
+    arrays = [Array(chunks, math.prod(array.chunks), fill, codec, next(iter(codecs), None)) for chunks in located]
     return Bands(arrays, sum(sizes.values()))
 
 

@@ -58,7 +58,7 @@ def prefetch_pages(address: int, n_bytes: int) -> None:
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _copy(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
+def copy_past_caches(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
     """Copy and convert. Whole lines bypass the CPU's caches, which a buffer would leave long before it is used.
 
     Meanwhile the source at the address `next_source` is prefetched, so that reading and writing overlap.
@@ -148,7 +148,7 @@ def gather(
         if len(stored) != count * fill.itemsize or len(target) != count:
             raise ValueError("a chunk ends before its values do")
         source = stored.view(fill.dtype)
-        _copy(source, target, raw_address + positions[min(index + 1, last)])
+        copy_past_caches(source, target, raw_address + positions[min(index + 1, last)])
         if len(totals):
             totals[segments[index]["span"]] += sum_of(source)
         if limit:

@@ -59,7 +59,9 @@ def finish_streaming(_: Any) -> Any:
 
 
 def _conversion(source: Any, target: Any) -> str | None:
-    """LLVM's instruction that turns one of numba's types into another. Floats are never turned into integers."""
+    """LLVM's instruction that turns one of numba's types into another."""
+    if isinstance(source, numba.types.Float) and not isinstance(target, numba.types.Float):
+        return "fptosi" if target.signed else "fptoui"
     if isinstance(source, numba.types.Float):
         return None if source == target else "fptrunc" if source.bitwidth > target.bitwidth else "fpext"
     if isinstance(target, numba.types.Float):

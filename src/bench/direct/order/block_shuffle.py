@@ -31,8 +31,10 @@ class BlockShuffle:
     The dataset is cut into blocks of consecutive rows, and the blocks are put in a random order. Each rank gets one
     stretch of that order, and shuffles its rows one buffer at a time.
 
-    A buffer holds whole batches, and blocks run on from one file into the next. But if `file_rows` gives the files'
-    lengths, a buffer holds whole blocks, and blocks start anew in each file. They can then follow the files' chunks.
+    A buffer holds whole batches. Blocks are equally long, unless `block_values` has for each file how many of its
+    values make one. They then follow its chunks, `block_size` is their mean, and the methods are given their edges.
+
+    A saved state may have `file_rows`, the files' lengths. Blocks then start anew in each, and buffers hold whole ones.
     """
 
     n_obs: int
@@ -44,6 +46,7 @@ class BlockShuffle:
     seed: int
     world_size: int
     file_rows: tuple[int, ...] = ()
+    block_values: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.n_obs // self.world_size < len(self):
@@ -56,12 +59,20 @@ class BlockShuffle:
         rows_in_a_step = self.batch_size * self.world_size
         return self.n_obs // rows_in_a_step if self.drop_last else -(-self.n_obs // rows_in_a_step)
 
-    def fills(self, epoch: int, rank: int, skip: int = 0) -> Iterator[Fill]:
+    def blocks(self, count: int, rng: np.random.Generator | None, edges: Numbers | None) -> "Blocks":
+        """The blocks of so many rows, in a random order if there is an `rng`."""
+        if self.file_rows:
+            stops = np.cumsum(self.file_rows)
+            starts = [np.arange(start, stop, self.block_size) for start, stop in pairwise([0, *stops])]
+            edges = np.concatenate([*starts, stops[-1:]])
+        return EvenBlocks(count, self.block_size, rng) if edges is None else UnevenBlocks(edges, rng)
+
+    def fills(self, epoch: int, rank: int, skip: int = 0, block_edges: Numbers | None = None) -> Iterator[Fill]:
         """The buffers of a rank's epoch, without its first `skip` batches."""
         if skip >= len(self):
             return
         rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
-        blocks = Blocks(self.file_rows or (self.n_obs,), self.block_size, rng)
+        blocks = self.blocks(self.n_obs, rng, block_edges)
         batch_edges = self.batch_edges(rank)
         for start, stop in pairwise(self._buffer_edges(batch_edges, blocks).tolist()):
             first_kept = max(start, int(batch_edges[skip]))
@@ -69,7 +80,7 @@ class BlockShuffle:
                 continue
             # The buffer in which `skip` falls is shuffled whole, so that its remaining batches come out the same.
             rows = blocks.rows_at(np.arange(start, stop))
-            if self.shuffle and self.block_size > 1:
+            if self.shuffle and (self.block_size > 1 or block_edges is not None):
                 first_batch = int(np.searchsorted(batch_edges, start))
                 np.random.default_rng([self.seed, epoch, rank, first_batch + 1]).shuffle(rows)
             after_first, at_stop = np.searchsorted(batch_edges, [first_kept + 1, stop]).tolist()
@@ -88,50 +99,51 @@ class BlockShuffle:
 
     def _buffer_edges(self, batch_edges: Numbers, blocks: "Blocks") -> Numbers:
         """Where this rank's buffers start and end in the epoch's order."""
-        if self.file_rows:
-            starts = blocks.block_starts(step=max(1, self.buffer_size // self.block_size))
+        if self.file_rows and isinstance(blocks, UnevenBlocks):
+            starts = blocks.places[:: max(1, self.buffer_size // self.block_size)]
         else:
             starts = batch_edges[:: max(1, self.buffer_size // self.batch_size)]
         first, last = batch_edges[0], batch_edges[-1]
         return np.concatenate([[first], starts[(first < starts) & (starts < last)], [last]])
 
 
-class Blocks:
+class EvenBlocks:
     """An epoch's blocks, one after the other. A row's place is its position in that order.
 
-    Each part is cut into blocks, and its last block is short by a gap. Rows and places are computed as if the gaps
-    were filled, and then corrected, so that nothing but a small number is kept for each block.
+    The last block of the rows is short by a gap. So only the blocks' order is kept, and where that one stands in it.
     """
 
-    def __init__(self, part_rows: tuple[int, ...], block_size: int, rng: np.random.Generator | None) -> None:
-        gaps = -np.array(part_rows) % block_size
-        self._block_size = block_size
-        self._last_blocks = np.cumsum(part_rows + gaps) // block_size - 1
-        self._gaps_before_part = np.cumsum(gaps) - gaps
-        self._blocks = np.arange(self._last_blocks[-1] + 1, dtype=np.min_scalar_type(sum(part_rows)))
-        if rng is not None:
-            rng.shuffle(self._blocks)
-
-        is_short = np.zeros(len(self._blocks), bool)
-        is_short[self._last_blocks[gaps > 0]] = True
-        self._short_at = np.flatnonzero(is_short[self._blocks]) if gaps.any() else np.zeros(0, np.int64)
-        gaps_in_order = gaps[np.searchsorted(self._last_blocks, self._blocks[self._short_at])]
-        self._gaps_so_far = np.concatenate([[0], np.cumsum(gaps_in_order)])
-        self._gap_places = (self._short_at + 1) * block_size - self._gaps_so_far[1:]
+    def __init__(self, count: int, block_size: int, rng: np.random.Generator | None) -> None:
+        self._block_size, self._gap = block_size, -count % block_size
+        self._blocks = _in_any_order(-(-count // block_size), rng)
+        self._gap_place = (int(self._blocks.argmax()) + 1) * block_size - self._gap
 
     def rows_at(self, places: Numbers) -> Numbers:
-        """The rows at these places."""
         if self._block_size == 1:
             return self._blocks[places].astype(np.int64)
-        places = places + self._gaps_so_far[np.searchsorted(self._gap_places, places, side="right")]
-        positions, within = np.divmod(places, self._block_size)
-        blocks = self._blocks[positions].astype(np.int64)
-        gaps_before = self._gaps_before_part[np.searchsorted(self._last_blocks, blocks)]
-        rows: Numbers = blocks * self._block_size + within - gaps_before
+        positions, within = np.divmod(places + self._gap * (places >= self._gap_place), self._block_size)
+        rows: Numbers = self._blocks[positions].astype(np.int64) * self._block_size + within
         return rows
 
-    def block_starts(self, step: int) -> Numbers:
-        """The place at which every `step`-th block starts."""
-        positions = np.arange(0, len(self._blocks), step)
-        starts: Numbers = positions * self._block_size - self._gaps_so_far[np.searchsorted(self._short_at, positions)]
-        return starts
+
+class UnevenBlocks:
+    """As `EvenBlocks`, for those between these edges. `places` has where each starts, and then where the last ends."""
+
+    def __init__(self, edges: Numbers, rng: np.random.Generator | None) -> None:
+        blocks = _in_any_order(len(edges) - 1, rng)
+        self.places = np.r_[0, np.cumsum(np.diff(edges)[blocks])]
+        self._shifts = edges[blocks] - self.places[:-1]
+
+    def rows_at(self, places: Numbers) -> Numbers:
+        rows: Numbers = places + self._shifts[np.searchsorted(self.places, places, side="right") - 1]
+        return rows
+
+
+type Blocks = EvenBlocks | UnevenBlocks
+
+
+def _in_any_order(count: int, rng: np.random.Generator | None) -> NDArray[np.unsignedinteger]:
+    numbers = np.arange(count, dtype=np.min_scalar_type(count))
+    if rng is not None:
+        rng.shuffle(numbers)
+    return numbers

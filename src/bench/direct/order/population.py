@@ -36,6 +36,19 @@ class Population:
     def row_numbers(self, members: NDArray[np.integer]) -> NDArray[np.int64]:
         return (members if self.rows is None else self.rows[members]).astype(np.int64, copy=False)
 
+    def members_before(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The distinct numbers of members that come before each of these ascending rows. It must be `is_ascending`."""
+        return rows if self.rows is None else np.unique(np.searchsorted(self.rows, rows.astype(self.rows.dtype)))
+
+    @cached_property
+    def is_ascending(self) -> bool:
+        return self.rows is None or bool((self.rows[1:] > self.rows[:-1]).all())
+
+    @cached_property
+    def n_groups(self) -> int:
+        """How many groups there are, counted in a sample of the members. Without groups it is 0."""
+        return 0 if self.groups is None else len(np.unique(self.groups[:: 1 + self.size // _ROWS_AT_ONCE]))
+
     @cached_property
     def digest(self) -> str:
         """Differs for a population from which the same seed would draw other batches."""

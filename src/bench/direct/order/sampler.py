@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.cells.errors import InputError
-from bench.direct.order.block_shuffle import Blocks, BlockShuffle, Fill, Numbers
+from bench.direct.order.block_shuffle import BlockShuffle, Fill, Numbers
 from bench.direct.order.population import Codes, Population, RowNumbers, row_dtype, totals_by
 
 _PLACES_AT_ONCE = 2**18
@@ -32,10 +32,10 @@ class _Batches(NamedTuple):
 
 
 class Sampler:
-    """`order.n_obs` is the population's size."""
+    """`order.n_obs` is the population's size. `block_edges` are those of blocks that follow the files' chunks."""
 
-    def __init__(self, order: BlockShuffle, population: Population) -> None:
-        self.order, self.population = order, population
+    def __init__(self, order: BlockShuffle, population: Population, block_edges: Numbers | None = None) -> None:
+        self.order, self.population, self.block_edges = order, population, block_edges
         self._fixed_batches = None
         if population.groups is not None and population.weights is None:
             self._fixed_batches = _batches_of_groups(_count(population.groups), order)
@@ -58,7 +58,7 @@ class Sampler:
         drawn = None
         if population.weights is not None:
             drawn = _draw(population.weights, np.zeros(population.size, np.int8), np.array([population.size]), rng)
-        for fill in self.order.fills(epoch, rank, skip):
+        for fill in self.order.fills(epoch, rank, skip, self.block_edges):
             yield replace(fill, rows=population.row_numbers(fill.rows if drawn is None else drawn[fill.rows]))
 
     def _grouped_fills(self, groups: Codes, rng: np.random.Generator, rank: int, skip: int) -> Iterator[Fill]:
@@ -67,7 +67,7 @@ class Sampler:
         if batches is None:
             drawn, batches = self._draw_batches(groups, rng)
         count = population.size if drawn is None else len(drawn)
-        blocks = Blocks((count,), order.block_size, rng if order.shuffle else None)
+        blocks = order.blocks(count, rng if order.shuffle else None, self.block_edges)
 
         def members_at(places: Numbers) -> NDArray[np.integer]:
             positions = blocks.rows_at(places)

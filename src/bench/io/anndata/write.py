@@ -22,7 +22,6 @@ type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
 # Creates an array to fill, from its path, the shape of one item, and its dtype.
 # An item is a whole row of a dense matrix, and a single value or index of a sparse one.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any]], Node]
-type _Csr = tuple[np.dtype[Any], Appender | list[NDArray[Any]]]
 
 _ITEM_BYTES, _SPARE_BYTES = 80, 2**20  # For the name and the offset of a row or a gene, and for all else.
 
@@ -103,18 +102,26 @@ def mark(node: Node, encoding: str) -> None:
 
 def _write(root: Node, content: Content, create: _Create, index_dtype: np.dtype[Any]) -> None:
     mark(root, "anndata")
-    sparse, shape = content.values_per_row is not None, (len(content.rows), len(content.genes))
-    indptr: list[NDArray[Any]] = []
-    x = MatrixWriter(root, "X", shape, content.dtype, create, (index_dtype, indptr) if sparse else None)
-    for block in content.blocks:
-        x.append(block)
-    x.close()
-    if not sparse:
+    sparse = content.values_per_row is not None
+    if sparse:
+        mark(root.require_group("X"), "csr_matrix")
+        root["X"].attrs["shape"] = [len(content.rows), len(content.genes)]
+        arrays = [Appender(create("X/data", (), content.dtype)), Appender(create("X/indices", (), index_dtype))]
+    else:
+        arrays = [Appender(create("X", (len(content.genes),), content.dtype))]
         mark(root["X"], "array")
+    row_lengths = [np.zeros(1, np.int64)]
+    for block in content.blocks:
+        for array, values in zip(arrays, (block.data, block.indices) if sparse else (block,), strict=True):
+            array.append(values)
+        if sparse:
+            row_lengths.append(np.diff(block.indptr))
+    for array in arrays:
+        array.flush()
     if isinstance(root, h5py.File):
         _check_room_for_the_rest(Path(root.filename), content)
     if sparse:
-        anndata.io.write_elem(root["X"], "indptr", np.concatenate(indptr))
+        anndata.io.write_elem(root["X"], "indptr", np.cumsum(np.concatenate(row_lengths)))
     # Rows are named by their number: the names in the source would cost more memory than they are worth here.
     names = pd.Index(content.rows.astype(str), dtype=object)
     _write_obs(root, pd.DataFrame(content.columns, index=names))
@@ -172,33 +179,3 @@ class Appender:
         self._array[start : self._n_written] = values[:count]
         self._held = [values[count:].copy()]
         self._n_held = keep
-
-
-class MatrixWriter:
-    """Appends rows to a new matrix at `key`. For CSR, `csr` is the type of its indices and what takes its `indptr`."""
-
-    def __init__(
-        self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], create: _Create, csr: _Csr | None
-    ) -> None:
-        self._sparse, self._n_values = csr is not None, 0
-        if csr is None:
-            self._arrays = [Appender(create(key, shape[1:], dtype))]
-            return
-        index_dtype, self._indptr = csr
-        mark(root.require_group(key), "csr_matrix")
-        root[key].attrs["shape"] = list(shape)
-        self._arrays = [Appender(create(f"{key}/data", (), dtype)), Appender(create(f"{key}/indices", (), index_dtype))]
-        self._indptr.append(np.zeros(1, np.int64))
-
-    def append(self, block: Block) -> None:
-        for array, values in zip(self._arrays, (block.data, block.indices) if self._sparse else (block,), strict=True):
-            array.append(values)
-        if self._sparse:
-            self._indptr.append(block.indptr[1:].astype(np.int64) + self._n_values)
-            self._n_values += block.nnz
-
-    def close(self) -> None:
-        for array in self._arrays:
-            array.flush()
-        if self._sparse and isinstance(self._indptr, Appender):
-            self._indptr.flush()

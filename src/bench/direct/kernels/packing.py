@@ -1,0 +1,118 @@
+"""The compiled loops that pack rows as narrowly as their values allow, and widen them again.
+
+A packed row is its column indices, if it is sparse, and then its values. Its form is its length times `KINDS`, plus
+the kind of its values. Each row has a kind of its own, so one large count or fraction widens no other row.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.direct.kernels.gather import Numbers, copy_past_caches
+from bench.direct.kernels.intrinsics import LINE, finish_streaming, prefetch
+
+type Forms = NDArray[np.uint32]
+
+KINDS = 4
+_BYTES, _WORDS, _AS_READ = range(3)  # uint8, uint16, or the dtype in which the rows were read.
+ALIGNMENT = 4
+_ROWS_AHEAD, _LINES_AHEAD = 6, 6
+_LEAST_STREAMED = 256  # A shorter row has too few whole cache lines to gain from bypassing the caches.
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _padded(n_bytes: int) -> int:
+    return (n_bytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def measure_rows(values: NDArray[Any], starts: Numbers, stops: Numbers, index_bytes: int) -> tuple[Forms, Numbers]:
+    """Each row's form, and the bytes at which the rows would start and end if they followed each other."""
+    forms, edges = np.empty(len(starts), np.uint32), np.zeros(len(starts) + 1, np.int64)
+    for row in range(len(starts)):
+        own = values[starts[row] : stops[row]]
+        bits, differs = np.int32(0), False
+        for item in range(len(own)):
+            value = np.float32(own[item])
+            whole = np.int32(value if (value >= np.float32(0)) & (value <= np.float32(65535)) else np.float32(0))
+            differs |= np.float32(whole) != own[item]
+            bits = np.int32(bits | whole)
+        kind = _AS_READ if differs else _WORDS if bits > 255 else _BYTES
+        value_bytes = values.itemsize if differs else 1 + kind
+        forms[row] = len(own) * KINDS + kind
+        edges[row + 1] = edges[row] + _padded(len(own) * index_bytes) + _padded(len(own) * value_bytes)
+    return forms, edges
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _convert(source: NDArray[Any], target: NDArray[Any]) -> None:
+    for item in range(len(target)):
+        target[item] = source[item]
+
+
+@numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
+def pack_rows(
+    values: NDArray[Any],
+    indices: NDArray[Any],
+    starts: Numbers,
+    forms: Forms,
+    offsets: Numbers,
+    memory: NDArray[np.uint8],
+) -> None:
+    """Write the rows that begin at `starts` to their `offsets` in `memory`. For dense rows, `indices` is empty."""
+    for row in range(len(starts)):
+        length, kind, at = np.int64(forms[row]) // KINDS, forms[row] % KINDS, offsets[row]
+        if len(indices):
+            _convert(indices[starts[row] :], memory[at : at + length * indices.itemsize].view(indices.dtype))
+            at += _padded(length * indices.itemsize)
+        own = values[starts[row] :]
+        if kind == _BYTES:
+            _convert(own, memory[at : at + length])
+        elif kind == _WORDS:
+            _convert(own, memory[at : at + 2 * length].view(np.uint16))
+        else:
+            _convert(own, memory[at : at + length * values.itemsize].view(values.dtype))
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _widen(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
+    if len(target) < _LEAST_STREAMED:
+        _convert(source, target)
+    else:
+        copy_past_caches(source, target, next_source)
+
+
+@numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
+def unpack_rows(
+    memory: NDArray[np.uint8],
+    offsets: Numbers,
+    forms: Forms,
+    as_read: tuple[NDArray[Any], NDArray[Any]],
+    places: Numbers,
+    values: NDArray[Any],
+    indices: NDArray[Any],
+) -> None:
+    """Write the rows to their `places`. `as_read` are arrays of the dtypes in which values and indices were packed."""
+    read_values, read_indices = as_read
+    address, last = np.intp(memory.ctypes.data), len(offsets) - 1
+    for row in range(len(offsets)):
+        for line in range(_LINES_AHEAD):
+            prefetch(address + offsets[min(row + _ROWS_AHEAD, last)] + line * LINE)
+        length, kind, at = np.int64(forms[row]) // KINDS, forms[row] % KINDS, offsets[row]
+        following = min(row + 1, last)
+        next_source = address + offsets[following]
+        if len(indices):
+            own = memory[at : at + length * read_indices.itemsize].view(read_indices.dtype)
+            _widen(own, indices[places[row] : places[row] + length], next_source)
+            at += _padded(length * read_indices.itemsize)
+            next_source += np.int64(forms[following]) // KINDS * read_indices.itemsize
+        target = values[places[row] : places[row] + length]
+        if kind == _BYTES:
+            _widen(memory[at : at + length], target, next_source)
+        elif kind == _WORDS:
+            _widen(memory[at : at + 2 * length].view(np.uint16), target, next_source)
+        else:
+            _widen(memory[at : at + length * read_values.itemsize].view(read_values.dtype), target, next_source)
+    finish_streaming()

@@ -1,0 +1,161 @@
+"""Write a matrix of a zarr AnnData from a stream of rows: narrow, quick to decode, and compressed on all cores.
+
+zarr makes the arrays, and this writes their shards. zarr 3.4 takes longer over each chunk than compressing it does, and
+zarrs 0.2 puts a shard's chunks in the order in which its threads finish them, so that a block is no longer one read.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from numcodecs import CRC32C, blosc
+from numpy.typing import NDArray
+
+from bench.cells.groups import Node
+from bench.io.anndata import write_compact
+from bench.io.anndata.write import create_sharded, mark
+from bench.io.narrowing import narrowest_dtype
+
+# LZ4HC is decoded as LZ4 is. It saves a fifth of the counts' room, but only 7% of the indices', at 4 times the cost.
+# A delta filter would save a little more, but is no part of zarr's specification, so that only Python could read it.
+_FOR_VALUES, _FOR_INDICES = ("lz4hc", 2), ("lz4", 9)
+_SHARD_VALUES = 2**25
+_CHUNKS_IN_TASK = 8
+
+
+class NarrowMatrixWriter:
+    """Appends rows to a new matrix at `key`, in the narrowest dtype that holds them. They are values of `dtype`."""
+
+    def __init__(
+        self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], pool: Executor, *, sparse: bool
+    ) -> None:
+        self._root, self._widest, self._pool, self._sparse = root, dtype, pool, sparse
+        self._key, self._item = (f"{key}/data", ()) if sparse else (key, shape[1:])
+        self._values = self._new_values(narrowest_dtype(dtype, []))
+        if sparse:
+            group = root[key]
+            group.attrs["shape"] = list(shape)
+            mark(group, "csr_matrix")
+            self._indices = _Shards(root, f"{key}/indices", (), np.min_scalar_type(shape[1]), _FOR_INDICES, pool)
+            self._indptr, self._n_values = write_compact.column_writer(group, "indptr", np.dtype(np.int64)), 0
+            self._indptr.append(np.zeros(1, np.int64))
+
+    def append(self, block: Any) -> None:
+        values = block.data if self._sparse else block
+        if not self._values.append(values):
+            self._widen(values)
+        if self._sparse:
+            self._indices.append(block.indices)
+            self._indptr.append(block.indptr[1:].astype(np.int64) + self._n_values)
+            self._n_values += len(values)
+
+    def close(self) -> None:
+        self._values.close()
+        if self._sparse:
+            self._indices.close()
+            self._indptr.flush()
+
+    def _widen(self, values: NDArray[Any]) -> None:
+        """Write anew what has been written, in a dtype that holds these values too. It is seldom much."""
+        self._values.close()
+        narrow_folder = self._values.folder.rename(self._values.folder.with_name(f"{self._values.folder.name}.narrow"))
+        narrow = zarr.open_array(narrow_folder, mode="r")
+
+        def all_values() -> Iterator[NDArray[Any]]:
+            step = narrow.shards[0]
+            return chain((narrow[start : start + step] for start in range(0, narrow.shape[0], step)), [values])
+
+        self._values = self._new_values(narrowest_dtype(self._widest, all_values()))
+        for own in all_values():
+            self._values.append(own.astype(self._values.dtype))
+        shutil.rmtree(narrow_folder)
+
+    def _new_values(self, dtype: np.dtype[Any]) -> "_Shards":
+        return _Shards(self._root, self._key, self._item, dtype, _FOR_VALUES, self._pool)
+
+
+class _Shards:
+    """A new array that grows by items of this shape. `codec` is blosc's compressor and its level."""
+
+    def __init__(
+        self, root: Node, key: str, item: tuple[int, ...], dtype: np.dtype[Any], codec: tuple[str, int], pool: Executor
+    ) -> None:
+        self.dtype, self._codec, self._pool = dtype, codec, pool
+        self._chunk = max(1, write_compact.CHUNK_VALUES // math.prod(item))
+        self._per_shard = max(1, _SHARD_VALUES // (self._chunk * math.prod(item)))
+        blosc_codec = zarr.codecs.BloscCodec(cname=codec[0], clevel=codec[1], shuffle="shuffle")
+        self._array = create_sharded(
+            root, key, item, dtype, chunk=self._chunk, chunks_per_shard=self._per_shard, codec=blosc_codec
+        )
+        mark(self._array, "array")
+        self.folder = Path(root.store.root, self._array.path)
+        self._held = np.zeros((0, *item), dtype)  # What does not fill a chunk yet.
+        self._n_items = self._n_shards = 0
+        self._shard: list[bytes] = []
+
+    def append(self, values: NDArray[Any]) -> bool:
+        """Returns False, and appends nothing, if the dtype does not hold these values."""
+        fill_up = -len(self._held) % self._chunk
+        whole = max(0, len(values) - fill_up) // self._chunk * self._chunk
+        head, tail = self._narrowed(values[:fill_up]), self._narrowed(values[fill_up + whole :])
+        step, middle = _CHUNKS_IN_TASK * self._chunk, values[fill_up : fill_up + whole]
+        tasks = list(self._pool.map(self._compress, (middle[start : start + step] for start in range(0, whole, step))))
+        if head is None or tail is None or None in tasks:
+            return False
+        self._n_items += len(values)
+        self._held = np.concatenate([self._held, head])
+        if len(self._held) == self._chunk:
+            tasks.insert(0, self._compress(self._held))
+            self._held = tail
+        else:
+            self._held = np.concatenate([self._held, tail])
+        self._add([chunk for task in tasks for chunk in task or ()])
+        return True
+
+    def close(self) -> None:
+        if len(self._held):
+            padding = np.zeros((self._chunk - len(self._held), *self._held.shape[1:]), self.dtype)
+            self._add(self._compress(np.concatenate([self._held, padding])) or [])
+        if self._shard:
+            self._write_shard()
+        self._array.resize((self._n_items, *self._held.shape[1:]))
+
+    def _narrowed(self, values: NDArray[Any]) -> NDArray[Any] | None:
+        with np.errstate(all="ignore"):
+            narrow = values.astype(self.dtype, order="C")
+            is_same = values.dtype == self.dtype or (
+                np.array_equal(narrow.astype(values.dtype), values, equal_nan=True)
+                if self.dtype.kind == "f"
+                else np.array_equal(narrow, values)
+            )
+        return narrow if is_same else None
+
+    def _compress(self, values: NDArray[Any]) -> list[bytes] | None:
+        if (narrow := self._narrowed(values)) is None:
+            return None
+        name, level = self._codec
+        chunks = (narrow[start : start + self._chunk] for start in range(0, len(narrow), self._chunk))
+        return [blosc.compress(chunk, name.encode(), level, blosc.SHUFFLE) for chunk in chunks]
+
+    def _add(self, chunks: list[bytes]) -> None:
+        for chunk in chunks:
+            self._shard.append(chunk)
+            if len(self._shard) == self._per_shard:
+                self._write_shard()
+
+    def _write_shard(self) -> None:
+        """Its chunks, and then an index with the offset and the size of each. An absent chunk has all bits set."""
+        sizes = np.array(list(map(len, self._shard)))
+        index = np.full((self._per_shard, 2), -1, "<i8")
+        index[: len(sizes)] = np.c_[np.cumsum(sizes) - sizes, sizes]
+        path = self.folder / self._array.metadata.encode_chunk_key((self._n_shards, *[0] * (self._held.ndim - 1)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.writelines([*self._shard, CRC32C(location="end").encode(index.tobytes())])
+        self._shard, self._n_shards = [], self._n_shards + 1
