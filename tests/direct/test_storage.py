@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -155,11 +156,12 @@ def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeyp
         list(loader)
 
 
-def test_direct_io_reads_into_shared_memory_that_a_forked_child_leaves_alone(path):
+def test_direct_io_reads_into_memory_that_a_forked_child_lacks_and_does_without(path):
     storage = disk.Disk(direct_io=True)
     memory = storage._read_all(str(path), np.array([[0, 4096, 0]]), 4096)
-    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    assert [mode for span, mode, *_ in maps if int(span.split("-")[0], 16) == memory.ctypes.data] == ["rw-s"]
+    maps = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    [flags] = [flags for start, stop, flags in maps if int(start, 16) <= memory.ctypes.data < int(stop, 16)]
+    assert "dc" in flags.split()  # "Do not copy on fork".
     storage._give_back(memory)
     child = multiprocessing.get_context("fork").Process(target=storage.read, args=(str(path), [8192], 4096))
     child.start()

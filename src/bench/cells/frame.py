@@ -188,4 +188,5 @@ def _read(column: StoredColumn, name: str | None, rows: Rows, kind: Kind, table:
 
 
 def _texts(values: Any) -> NDArray[np.object_]:
-    return np.array([label_text(value) or "" for value in values], TEXT)
+    # Bytes are the usual case, and there is a name for each cell.
+    return np.array([value.decode() if type(value) is bytes else label_text(value) or "" for value in values], TEXT)

@@ -22,7 +22,8 @@ from bench.direct.kernels.gather import Numbers, Spans
 from bench.direct.kernels.packing import KINDS, measure_rows, pack_rows, unpack_rows
 from bench.direct.storage.base import ReadStep
 
-_VALUES_AT_ONCE = 2**21  # A thread reads so many into its scratch memory, and then packs them.
+# A thread reads so many values into its scratch memory, and packs them while they are still in the CPU's caches.
+_VALUES_AT_ONCE, _UNCUT_VALUES_AT_ONCE = 2**20, 2**24
 _STEPS_AHEAD = 8  # So that the kernel hears of the next rows' reads while these are decoded.
 
 
@@ -32,10 +33,11 @@ def start_packing(
     """Pack ascending rows into the arena, and note each in the table, at its item of `at`. Returns how to wait."""
     starts, stops = collection.extents(rows)
     uncut = places_of(stops - starts)
-    n_tasks = team.n_tasks(len(rows), int(uncut[-1]))
-    edges = task_edges(collection, rows, starts, stops, n_tasks * (1 + int(uncut[-1]) // (n_tasks * _VALUES_AT_ONCE)))
-    groups = iter(list(pairwise(edges)))  # Each thread takes the next one that is left.
     cuts_sparse = collection.source.sparse and collection.cuts
+    n_tasks = team.n_tasks(len(rows), int(uncut[-1]))
+    n_rounds = 1 + int(uncut[-1]) // (n_tasks * (_UNCUT_VALUES_AT_ONCE if cuts_sparse else _VALUES_AT_ONCE))
+    edges = task_edges(collection, rows, starts, stops, n_tasks * n_rounds)
+    groups = iter(list(pairwise(edges)))  # Each thread takes the next one that is left.
 
     def pack(room: Room, places: Numbers, own: slice) -> None:
         if room.origins is not None:
@@ -58,7 +60,7 @@ def start_packing(
                 raise CancelledError
             own, places = slice(first, stop), uncut[first : stop + 1] - uncut[first]
             totals = np.zeros(0 if table.totals is None else stop - first)
-            room = Room(values[: places[-1]], indices[: places[-1]], totals, origins if cuts_sparse else None)
+            room = Room(values[: places[-1]], indices[: places[-1]], totals, origins if cuts_sparse else None, used_soon=True)
             yield from collection.steps(rows[own], Spans(starts[own], stops[own], places[:-1]), room, team.waiters)
             yield collection.source.paths[0], ReadStep(partial(pack, room, places, own))
 

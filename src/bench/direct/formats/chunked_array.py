@@ -9,8 +9,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.formats.codecs import CODECS, Bytes
-from bench.direct.kernels import blosc
+from bench.direct.formats.codecs import CODECS, Bytes, inflate_start
+from bench.direct.kernels.decoding import COMPILED, decode_and_send
 from bench.direct.kernels.destinations import Destination, send
 from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks
 from bench.direct.storage.base import Extents, Raw, ReadStep, Use
@@ -75,35 +75,36 @@ class Array:
         chunks = segments["chunk"][edges[:-1]]
         extents = self.chunks.locate(chunks)
         in_chunk = _positions_in_chunks(segments, edges, extents.starts, self.fill.itemsize)
-        decode_start = CODECS[self.sole_codec].decode_start if self.sole_codec else None
-        tail_bytes = np.zeros(len(chunks), np.int64)  # Where only the end of a row lies in a chunk, the size of that.
-        if decode_start:
-            lasts = segments[edges[1:] - 1]
-            needed = lasts["count"] * self.fill.itemsize
-            tail_bytes = np.where(
-                (lasts["continues"] > 0) & (needed <= _MOST_TAIL_SHARE * self._chunk_bytes), needed, 0
-            )
-            sizes = np.minimum(extents.sizes, 2 * tail_bytes + _HEADER_BYTES)  # deflate takes up to 15 bits for a byte.
-            extents = extents._replace(sizes=np.where(tail_bytes > 0, sizes, extents.sizes))
+        tail_bytes = self._tail_bytes(segments[edges[1:] - 1], extents)
+        most_stored = 2 * tail_bytes + _HEADER_BYTES  # deflate takes up to 15 bits for a byte.
+        extents = extents._replace(sizes=np.where(tail_bytes, np.minimum(extents.sizes, most_stored), extents.sizes))
 
         def use_compiled(which: slice, raw: Raw, positions: Numbers) -> None:
-            stored = raw, positions, extents.sizes[which], self._chunk_bytes
+            sizes, lengths = extents.sizes[which], tail_bytes[which]
+            tails = b"".join(
+                inflate_start(raw.data[positions[own] : positions[own] + sizes[own]], lengths[own])
+                for own in lengths.nonzero()[0]
+            )
+            stored = raw, positions, sizes, self._chunk_bytes, np.frombuffer(tails, np.uint8), lengths
             wanted = edges[which.start :], in_chunk, segments
-            blosc.decode_and_send(*stored, *wanted, self.fill, to)
+            decode_and_send(COMPILED[str(self.sole_codec)], *stored, *wanted, self.fill, to)
 
         def use(which: slice, raw: Raw, positions: Numbers) -> None:
             for index, position in enumerate(positions.tolist(), which.start):
                 content = raw
                 if position != UNWRITTEN:
-                    stored = raw.data[position : position + extents.sizes[index]]
-                    if decode_start and tail_bytes[index]:
-                        content = np.frombuffer(decode_start(stored, int(tail_bytes[index])), np.uint8)
-                    else:
-                        content = self._decode(stored, chunks[index])
+                    content = self._decode(raw.data[position : position + extents.sizes[index]], chunks[index])
                 own = slice(edges[index], edges[index + 1])
                 send(content, in_chunk[own], segments[own], self.fill, to)
 
-        return extents, use_compiled if self.sole_codec == "blosc" and blosc.AVAILABLE else use
+        return extents, use_compiled if self.sole_codec in COMPILED else use
+
+    def _tail_bytes(self, last_segments: Segments, extents: Extents) -> Numbers:
+        """For each chunk of which only the end of a row is wanted, and can be decoded alone, its size. Otherwise 0."""
+        if self.codec != "gzip" or self.sole_codec not in COMPILED:
+            return np.zeros(len(last_segments), np.int64)
+        needed = last_segments["count"] * last_segments["continues"] * self.fill.itemsize
+        return np.where((needed <= _MOST_TAIL_SHARE * self._chunk_bytes) & (extents.starts != UNWRITTEN), needed, 0)
 
     def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
         for codec in self.chunks.decoders(chunk):

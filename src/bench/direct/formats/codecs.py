@@ -27,9 +27,12 @@ def _zstd(chunk: Bytes, size: int, itemsize: int) -> Bytes:
         raise ValueError("a zstd chunk has a wrong header") from None
 
 
-def _inflate_start(chunk: Bytes, size: int) -> Bytes:
-    """libdeflate is three times as quick as zlib, but decodes only whole chunks. The 32 accepts either header."""
-    return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(chunk, size)
+def inflate_start(chunk: Bytes, size: int) -> bytes:
+    """The first bytes of a zlib or gzip chunk. libdeflate is three times as quick, but decodes only whole ones."""
+    start = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(chunk, size)  # The 32 accepts either header.
+    if len(start) != size:
+        raise ValueError("a gzip chunk is damaged")
+    return start
 
 
 def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
@@ -38,21 +41,17 @@ def _unshuffle(chunk: Bytes, size: int, itemsize: int) -> Bytes:
 
 
 class Codec(NamedTuple):
-    """`route` is its name in `loader.routes`, or None if it does not compress. `hdf5_filter` is its number in HDF5.
-
-    `decode_start` decodes only so many of a chunk's first bytes, if the codec can.
-    """
+    """`route` is its name in `loader.routes`, or None if it does not compress. `hdf5_filter` is its number in HDF5."""
 
     decode: Decode
     route: str | None
     hdf5_filter: int | None = None
-    decode_start: Callable[[Bytes, int], Bytes] | None = None
 
 
 # By the name that zarr's metadata has for each.
 CODECS = {
-    "zlib": Codec(lambda chunk, size, _: deflate.zlib_decompress(chunk, size), "gzip", 1, _inflate_start),
-    "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip", None, _inflate_start),
+    "zlib": Codec(lambda chunk, size, _: deflate.zlib_decompress(chunk, size), "gzip", hdf5_filter=1),
+    "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip"),
     "zstd": Codec(_zstd, "zstd", hdf5_filter=32015),
     "blosc": Codec(_blosc, "blosc", hdf5_filter=32001),
     "shuffle": Codec(_unshuffle, None, hdf5_filter=2),

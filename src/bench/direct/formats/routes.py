@@ -38,7 +38,8 @@ class Columns:
     def destinations(self, room: Room) -> tuple[Destination, Destination]:
         """Those of a sparse matrix's indices and of its values, which must be sent in that order."""
         if room.origins is None:
-            return Copy(room.indices, self.width, room.unsorted), Copy(room.values, totals=room.totals)
+            for_indices = Copy(room.indices, self.width, room.unsorted, used_soon=room.used_soon)
+            return for_indices, Copy(room.values, totals=room.totals, used_soon=room.used_soon)
         return (
             FindGenes(self._is_wanted, self._table, room.origins, room.indices, room.counts),
             PickValues(room.origins, room.values, room.counts, room.totals),
@@ -105,7 +106,7 @@ class Dense(Reader):
         for band, first in zip(self._bands, range(0, self._n_vars, self._band_width), strict=True):
             stops = starts + min(self._band_width, self._n_vars - first)
             if targets is None:
-                copy = Copy(room.values, totals=room.totals)
+                copy = Copy(room.values, totals=room.totals, used_soon=room.used_soon)
                 yield from band.steps(Spans(starts, stops, spans.targets + first), copy, fetch)
                 continue
             wanted = np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)

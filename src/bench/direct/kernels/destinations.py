@@ -18,6 +18,7 @@ class Copy(NamedTuple):
     limit: int = 0
     unsorted: NDArray[np.bool_] = _NO_FLAG
     totals: NDArray[np.float64] = NO_TOTALS
+    used_soon: bool = False
 
 
 class FindGenes(NamedTuple):
@@ -79,5 +80,6 @@ class Room:
     indices: NDArray[Any]
     totals: NDArray[np.float64]
     origins: NDArray[Any] | None = None
+    used_soon: bool = False
     unsorted: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))

@@ -58,6 +58,12 @@ def prefetch_pages(address: int, n_bytes: int) -> None:
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def copy_plainly(source: NDArray[Any], target: NDArray[Any]) -> None:
+    for index in range(len(target)):
+        target[index] = source[index]
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def copy_past_caches(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
     """Copy and convert. Whole lines bypass the CPU's caches, which a buffer would leave long before it is used.
 
@@ -111,6 +117,7 @@ def gather(
     limit: int,
     unsorted: NDArray[np.bool_],
     totals: NDArray[np.float64],
+    used_soon: bool,
 ) -> None:
     """Copy the segments' values to their targets in `out`, converting them to its dtype.
 
@@ -120,7 +127,7 @@ def gather(
     If `limit` is not 0, the values are column indices. They must then be from 0 to below `limit`, and `unsorted[0]`
     is set if some span may not be strictly ascending.
 
-    Unless `totals` is empty, each segment's sum is added to its span's.
+    Unless `totals` is empty, each segment's sum is added to its span's. Values that are `used_soon` stay in the caches.
 
     Memory is reached only through slices, which clip, so that wrong arguments cannot lead outside an array.
     """
@@ -148,7 +155,10 @@ def gather(
         if len(stored) != count * fill.itemsize or len(target) != count:
             raise ValueError("a chunk ends before its values do")
         source = stored.view(fill.dtype)
-        copy_past_caches(source, target, raw_address + positions[min(index + 1, last)])
+        if used_soon:
+            copy_plainly(source, target)
+        else:
+            copy_past_caches(source, target, raw_address + positions[min(index + 1, last)])
         if len(totals):
             totals[segments[index]["span"]] += sum_of(source)
         if limit:

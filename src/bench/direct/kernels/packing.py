@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.kernels.gather import Numbers, copy_past_caches
+from bench.direct.kernels.gather import Numbers, copy_past_caches, copy_plainly
 from bench.direct.kernels.intrinsics import LINE, finish_streaming, prefetch
 
 type Forms = NDArray[np.uint32]
@@ -46,12 +46,6 @@ def measure_rows(values: NDArray[Any], starts: Numbers, stops: Numbers, index_by
     return forms, edges
 
 
-@numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _convert(source: NDArray[Any], target: NDArray[Any]) -> None:
-    for item in range(len(target)):
-        target[item] = source[item]
-
-
 @numba.njit(nogil=True, cache=True, _nrt=False)  # type: ignore[untyped-decorator]
 def pack_rows(
     values: NDArray[Any],
@@ -65,21 +59,21 @@ def pack_rows(
     for row in range(len(starts)):
         length, kind, at = np.int64(forms[row]) // KINDS, forms[row] % KINDS, offsets[row]
         if len(indices):
-            _convert(indices[starts[row] :], memory[at : at + length * indices.itemsize].view(indices.dtype))
+            copy_plainly(indices[starts[row] :], memory[at : at + length * indices.itemsize].view(indices.dtype))
             at += _padded(length * indices.itemsize)
         own = values[starts[row] :]
         if kind == _BYTES:
-            _convert(own, memory[at : at + length])
+            copy_plainly(own, memory[at : at + length])
         elif kind == _WORDS:
-            _convert(own, memory[at : at + 2 * length].view(np.uint16))
+            copy_plainly(own, memory[at : at + 2 * length].view(np.uint16))
         else:
-            _convert(own, memory[at : at + length * values.itemsize].view(values.dtype))
+            copy_plainly(own, memory[at : at + length * values.itemsize].view(values.dtype))
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _widen(source: NDArray[Any], target: NDArray[Any], next_source: int) -> None:
     if len(target) < _LEAST_STREAMED:
-        _convert(source, target)
+        copy_plainly(source, target)
     else:
         copy_past_caches(source, target, next_source)
 

@@ -1,11 +1,14 @@
 """The storage for files that will not stay in the page cache."""
 
+import ctypes
 import errno
 import functools
 import mmap
 import os
+import sys
 import weakref
 from collections import defaultdict, deque
+from contextlib import suppress
 
 import numba
 import numpy as np
@@ -14,7 +17,10 @@ from bench.direct.kernels.gather import Numbers
 from bench.direct.storage.base import Raw, Staged
 
 _BLOCK_BYTES = 2**12  # O_DIRECT needs offsets, sizes and memory in whole blocks of the device.
+_STEPS_IN_SLAB = 8  # Such a slab gets huge pages, which the kernel pins for a read far sooner.
 _MOST_OPEN_FILES = 64
+
+_not_forked: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class Disk(Staged):
@@ -29,7 +35,7 @@ class Disk(Staged):
     def __init__(self, direct_io: bool) -> None:
         self.direct_io = direct_io and hasattr(os, "O_DIRECT")
         self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
-        self._free: dict[int, deque[Raw]] = defaultdict(deque)  # By process, since a fork shares this memory.
+        self._free: dict[int, deque[Raw]] = defaultdict(deque)  # By process, since a child lacks this memory.
 
     def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
         memory = self._take(n_bytes)
@@ -50,7 +56,9 @@ class Disk(Staged):
         try:
             return self._free[os.getpid()].pop()
         except IndexError:
-            return _aligned_memory(self.step_bytes)
+            taken, *others = _aligned_memory(_STEPS_IN_SLAB * self.step_bytes).reshape(_STEPS_IN_SLAB, -1)
+            self._free[os.getpid()].extend(others)
+            return np.asarray(taken)
 
     def _give_back(self, memory: Raw) -> None:
         if len(memory) == self.step_bytes:
@@ -94,5 +102,20 @@ def _read_until_short(descriptor: int, reads: Numbers, memory: Raw) -> int:
 
 
 def _aligned_memory(n_bytes: int) -> Raw:
-    """A shared map. open(2) warns that O_DIRECT may corrupt private memory if the process forks during a read."""
-    return np.frombuffer(mmap.mmap(-1, n_bytes, flags=mmap.MAP_SHARED), np.uint8)
+    """A fork leaves it out. open(2) warns that O_DIRECT may otherwise corrupt it if the process forks during a read."""
+    memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        memory.madvise(mmap.MADV_DONTFORK)
+        _not_forked.add(memory)
+        with suppress(OSError):  # The kernel may have been built without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def _never_unmap() -> None:
+    """A forked child may use those addresses for something else, which freeing our objects would then unmap."""
+    for memory in _not_forked:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+
+
+os.register_at_fork(after_in_child=_never_unmap)

@@ -1,0 +1,102 @@
+"""Decode blosc and deflate chunks, and copy from them, in one compiled loop.
+
+Small chunks decode in less time than it takes two threads to hand over the GIL, so a loop in Python would halve the
+rate. This one calls the C libraries that numcodecs and deflate are built with. Should a build hide its functions, its
+codecs are not in `COMPILED`, and their chunks go through Python like any others.
+"""
+
+import ctypes
+from types import ModuleType
+from typing import Any
+
+import deflate._deflate
+import llvmlite.binding
+import numba
+import numcodecs.blosc
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.direct.kernels.destinations import Destination, send
+from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments
+
+_BLOSC, _ZLIB, _GZIP = range(3)
+_HEADER_BYTES = 16
+_STORED_SIZE_AT = 12  # In blosc's header, as a little-endian uint32.
+_ADDRESS = _SIZE = numba.uintp
+
+_hidden: set[ModuleType] = set()
+
+
+def _c_function(module: ModuleType, name: str, signature: Any) -> Any:
+    function = getattr(ctypes.CDLL(module.__file__), name, None)
+    if function is None:
+        _hidden.add(module)
+    # The loop is compiled with them all, but calls only those that were found.
+    address = ctypes.cast(function or ctypes.CDLL(None).abort, ctypes.c_void_p).value
+    llvmlite.binding.add_symbol(f"loaderbench_{name}", address)
+    return numba.types.ExternalFunction(f"loaderbench_{name}", signature)
+
+
+# Takes the chunk, the memory for it, that memory's size, and a number of threads.
+_blosc = _c_function(numcodecs.blosc, "blosc_decompress_ctx", numba.intc(_ADDRESS, _ADDRESS, _SIZE, numba.intc))
+_new_inflater = _c_function(deflate._deflate, "libdeflate_alloc_decompressor", _ADDRESS())
+_free_inflater = _c_function(deflate._deflate, "libdeflate_free_decompressor", numba.void(_ADDRESS))
+# These take an inflater, the chunk and its size, the memory and its size, and a null that asks for exactly that many.
+_INFLATE = numba.intc(_ADDRESS, _ADDRESS, _SIZE, _ADDRESS, _SIZE, _ADDRESS)
+_zlib = _c_function(deflate._deflate, "libdeflate_zlib_decompress", _INFLATE)
+_gzip = _c_function(deflate._deflate, "libdeflate_gzip_decompress", _INFLATE)
+
+COMPILED = {} if numcodecs.blosc in _hidden else {"blosc": _BLOSC}
+COMPILED |= {} if deflate._deflate in _hidden else {"zlib": _ZLIB, "gzip": _GZIP}
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def _decode(codec: int, chunk: NDArray[np.uint8], decoded: NDArray[np.uint8]) -> None:
+    if codec == _BLOSC:
+        # c-blosc trusts the size in its header, and would read past the chunk.
+        if len(chunk) < _HEADER_BYTES or chunk[_STORED_SIZE_AT:_HEADER_BYTES].view(np.uint32)[0] > len(chunk):
+            raise ValueError("a blosc chunk has a wrong header")
+        if _blosc(chunk.ctypes.data, decoded.ctypes.data, len(decoded), 1) != len(decoded):
+            raise ValueError("a blosc chunk is damaged")
+        return
+    inflater = _new_inflater()
+    if not inflater:
+        raise MemoryError
+    if codec == _ZLIB:
+        failure = _zlib(inflater, chunk.ctypes.data, len(chunk), decoded.ctypes.data, len(decoded), 0)
+    else:
+        failure = _gzip(inflater, chunk.ctypes.data, len(chunk), decoded.ctypes.data, len(decoded), 0)
+    _free_inflater(inflater)
+    if failure:
+        raise ValueError("a gzip chunk is damaged")
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def decode_and_send(
+    codec: int,
+    raw: NDArray[np.uint8],
+    positions: Numbers,
+    sizes: Numbers,
+    chunk_bytes: int,
+    tails: NDArray[np.uint8],
+    tail_bytes: Numbers,
+    edges: Numbers,
+    in_chunk: Numbers,
+    segments: Segments,
+    fill: NDArray[Any],
+    to: Destination,
+) -> None:
+    """Decode the chunks at `positions` in `raw`, and `send` from each.
+
+    Of a chunk that has `tail_bytes`, only so many are needed, and they are the next in `tails`.
+    Chunk `i` has the segments from `edges[i]` to `edges[i + 1]`, whose values begin at the bytes `in_chunk`.
+    """
+    decoded = np.empty(chunk_bytes, np.uint8)
+    for index, position in enumerate(positions):
+        if tail_bytes[index]:
+            decoded[: tail_bytes[index]] = tails[: tail_bytes[index]]
+            tails = tails[tail_bytes[index] :]
+        elif position != UNWRITTEN:
+            _decode(codec, raw[position : position + sizes[index]], decoded)
+        own = slice(edges[index], edges[index + 1])
+        send(decoded, in_chunk[own], segments[own], fill, to)
