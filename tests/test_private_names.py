@@ -49,6 +49,8 @@ CHECKS = {
     "blosc_decompress_ctx": lambda: hasattr(
         ctypes.CDLL(need_module("numcodecs.blosc").__file__), "blosc_decompress_ctx"
     ),
+    # The same holds for deflate's, which are a tenth slower.
+    "_deflate": lambda: hasattr(ctypes.CDLL(need_module("deflate._deflate").__file__), "libdeflate_zlib_decompress"),
     # Nothing else shows that Accelerate is about to replace a watched loader.
     "_is_accelerate_prepared": lambda: "_is_accelerate_prepared" in source_of("accelerate", "Accelerator"),
     # scVI shows neither the model to a data module, nor a registry without a model, and saves no model that lacks one.

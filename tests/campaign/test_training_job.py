@@ -114,9 +114,7 @@ def test_a_job_that_the_data_cannot_serve_is_refused_before_anything_runs(files,
 def test_a_name_means_what_was_typed(typed, names):
     samples = ["1_1", "11", "1.10", "1.1", "1e3", "1000", "T cell", None]
     write("a.h5ad", counts(8), sample=pd.Categorical(samples), **{"1_0": range(8)})
-    cases = [
-        own.case for own in planned("dataset=files", "dataset.path=a.h5ad", "dataset.label=1_0", typed)
-    ]
+    cases = [own.case for own in planned("dataset=files", "dataset.path=a.h5ad", "dataset.label=1_0", typed)]
     masks = [Selection(case.data.prepare().source, case.job).mask for case in cases]
     assert [set(np.array(samples)[mask]) for mask in masks] == list(map(set, names))
 

@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.formats.hdf5_index import list_chunks
-from bench.direct.kernels import blosc
+from bench.direct.kernels.decoding import COMPILED
 from support import SEEDS, counts, write
 from support.formats import KINDS, anndata_reads, in_order, random_case, write_as
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are read in chunks")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -61,11 +61,10 @@ def test_a_damaged_index_of_chunks_is_named():
     fails_naming(path)
 
 
-def test_blosc_is_decoded_without_the_gil_and_equally_in_python(monkeypatch):
-    path = write_as(".", "a", "sharded blosc", sp.csr_matrix(counts()))
-    assert blosc.AVAILABLE
-    monkeypatch.setattr(blosc, "AVAILABLE", False)
-    assert np.array_equal(in_order(DirectLoader(path)), counts())
+@pytest.mark.parametrize(("kind", "codec"), [("sharded blosc", "blosc"), ("gzip", "zlib"), ("sharded gzip", "gzip")])
+def test_a_codec_that_is_decoded_without_the_gil_is_decoded_equally_in_python(kind, codec, monkeypatch):
+    monkeypatch.delitem(COMPILED, codec)
+    assert np.array_equal(in_order(DirectLoader(write_as(".", "a", kind, sp.csr_matrix(counts())))), counts())
 
 
 @pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])

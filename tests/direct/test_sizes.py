@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import warnings
 from itertools import islice
 from types import SimpleNamespace
 
@@ -13,11 +12,11 @@ import pytest
 import scipy.sparse as sp
 
 from bench.direct import DirectLoader
-from bench.direct.formats import codecs
+from bench.direct.formats import chunked_array
 from bench.direct.order.block_shuffle import BlockShuffle
 from bench.direct.order.sizes import Layout, default_sizes
 from bench.metrics.ideal import Permutation
-from bench.metrics.shuffle import shuffle_metrics
+from bench.metrics.shuffle import mixing, shuffle_metrics
 from support import counts, write
 from support.formats import in_order, write_as
 
@@ -47,7 +46,6 @@ def test_the_defaults_mix_well(layout, world_size, batch_size):
     sizes = default_sizes(layout, batch_size, world_size, None)
     plan = BlockShuffle(layout.n_obs, batch_size, sizes.block, sizes.buffer, True, False, 0, world_size)
     assert mixing_of(plan) >= 0.95
-    assert sizes.mixing_buffer <= sizes.buffer
     assert sizes.buffer * layout.row_bytes < 210e6
 
 
@@ -68,34 +66,56 @@ def test_only_files_that_are_known_to_be_shuffled_get_long_blocks(bench):
     assert DirectLoader("b.h5ad", 64).block_size == 6000 // 512
 
 
-@pytest.mark.parametrize("kind", ["gzip", "sharded zstd"])
-@pytest.mark.parametrize(("buffer_size", "threads"), [(500, 1), (1000, 3)])
-def test_each_tall_dense_chunk_is_decoded_once(kind, buffer_size, threads, monkeypatch):
-    x = 1 + counts(2500, 20)
-    paths = [write_as(".", f"{index}", kind, part, chunk=(333, 8)) for index, part in enumerate(np.split(x, [1100]))]
-    decoded, codec = [], kind.split()[-1].replace("gzip", "zlib")
-    real = codecs.CODECS[codec]
-    counting = real._replace(decode=lambda *chunk: decoded.append(1) or real.decode(*chunk))
-    monkeypatch.setitem(codecs.CODECS, codec, counting)
+@pytest.fixture
+def decoded(monkeypatch):
+    """For each chunk that is decoded, the share of it that is."""
+    shares, real = [], chunked_array.decode_and_send
+
+    def counting(codec, raw, positions, sizes, chunk_bytes, tails, tail_bytes, *rest):
+        shares.extend(np.where(tail_bytes, tail_bytes / chunk_bytes, 1))
+        real(codec, raw, positions, sizes, chunk_bytes, tails, tail_bytes, *rest)
+
+    monkeypatch.setattr(chunked_array, "decode_and_send", counting)
     monkeypatch.setattr("bench.direct.fill.threads._LEAST_VALUES_IN_TASK", 1)
-    with pytest.warns(UserWarning, match="chunks of 333 rows, so batches will mix poorly. Pass buffer_size=2550"):
-        loader = DirectLoader(paths, 50, buffer_size=buffer_size, threads=threads)
+    return shares
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(("layout", "chunk"), [(sp.csr_matrix, (1001,)), (np.asarray, (37, 15))])
+def test_each_chunk_is_decoded_about_once_and_the_batches_mix_well(layout, chunk, in_memory, decoded):
+    x = counts(70_000, 30)
+    paths = [write_as(".", f"{n}", "gzip", layout(part), chunk) for n, part in enumerate(np.split(x, [30_000]))]
+    n_chunks = 2 * (np.count_nonzero(x) / 1001 if len(chunk) == 1 else len(x) / 37)
+    loader = DirectLoader(paths, 256, buffer_size=32_768, threads=3, in_memory=in_memory)
+    decoded.clear()
     assert np.array_equal(in_order(loader), x)
-    assert len(decoded) == 3 * (4 + 5)
-    assert {len(batch.rows) for batch in loader} == {50}
-    with warnings.catch_warnings(action="error"):
-        DirectLoader(paths, 50, buffer_size=2550)
+    assert 1 <= sum(decoded) / n_chunks < 1.05
+    assert mixing([batch.rows for batch in loader], Permutation(len(x))) >= 0.95
 
 
-@pytest.mark.filterwarnings("ignore:These files are read in chunks")
-def test_the_default_buffer_holds_a_tall_chunk_and_its_batches_resume():
-    path = write_as(".", "a", "gzip", 1 + counts(50_000, 2), chunk=(17_000, 1))
-    assert default_sizes(Layout(10**6, 80_000, 7813, whole_chunks=True), 1024, 1, None).buffer == 8192
-    saver, resumed = (DirectLoader(path, 4096, buffer_size=20_480) for _ in range(2))
+def test_tall_chunks_mix_well_and_are_decoded_once_if_the_rows_are_kept(decoded, recwarn):
+    x = 1 + counts(200_000, 2)
+    loader = DirectLoader(write_as(".", "a", "gzip", x, chunk=(50_000, 2)), 256, buffer_size=4096)
+    assert np.array_equal(in_order(loader), x)
+    assert mixing([batch.rows for batch in loader], Permutation(len(x))) >= 0.95
+    assert (len(decoded), recwarn.list) == (4, [])
+    with pytest.warns(UserWarning, match="chunks of 50,000 rows, so a good shuffle decodes each about 49 times"):
+        DirectLoader("a.h5ad", 256, buffer_size=4096, in_memory=False)
+
+
+def test_blocks_that_follow_chunks_resume_also_on_a_copy_with_other_chunks():
+    x = sp.csr_matrix(counts(40_000, 8))
+    saver, resumed = (DirectLoader(write_as(".", name, "gzip", x, chunk=(101,)), 256) for name in "ab")
     batches = iter(saver)
-    list(islice(batches, 4))  # The next batch lies in two buffers.
-    resumed.load_state_dict(json.loads(json.dumps(saver.state_dict())))
-    assert [batch.rows.tolist() for batch in resumed] == [batch.rows.tolist() for batch in batches]
+    list(islice(batches, 100))
+    state = json.loads(json.dumps(saver.state_dict()))
+    resumed.load_state_dict(state)
+    assert state["block_values"]
+    rest = [batch.rows.tolist() for batch in batches]
+    assert [batch.rows.tolist() for batch in resumed] == rest
+    with_other_chunks = DirectLoader(write_as(".", "c", "gzip", x, chunk=(77,)), 256)
+    with_other_chunks.load_state_dict(state)
+    assert [batch.rows.tolist() for batch in with_other_chunks] == rest
 
 
 def test_a_state_brings_its_own_sizes_unless_others_were_asked_for():

@@ -110,7 +110,7 @@ def test_many_shards_keep_few_files_open():
 @pytest.mark.parametrize("kind", ["chunked", "gzip", "sharded blosc"])
 def test_a_file_that_is_cut_short_in_mid_epoch_gives_right_rows_and_then_its_name(kind, direct_io):
     path = write_as(".", "cut", kind, sp.csr_matrix(X), chunk=(50_000,))
-    batches = iter(DirectLoader(path, 100, buffer_size=100, block_size=1, direct_io=direct_io))
+    batches = iter(DirectLoader(path, 100, buffer_size=100, block_size=1, direct_io=direct_io, in_memory=False))
     delivered = [next(batches)]
     file = path / "X/data/c/0" if path.is_dir() else path
     os.truncate(file, file.stat().st_size // 2)
@@ -137,7 +137,7 @@ mapping[-1]
 @pytest.mark.parametrize("fault", ["dropped", "short"])
 def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeypatch):
     MemoryFileSystem().put(str(path), url := f"memory://{fault}/a.h5ad")
-    loader = DirectLoader(url)
+    loader = DirectLoader(url, in_memory=False)
     real_cat_file, faults_left = MemoryFileSystem.cat_file, {}
 
     def unreliable(self, name, start, end):

@@ -70,9 +70,11 @@ def test_deep_lake_stores_are_found_again_and_give_their_rows(dataset, store):
     assert_found_with_its_rows(loader_named("deeplake"), dataset, built("store", store), Cache.at("data"))
 
 
-def test_a_store_with_settings_is_found_again_and_gives_its_rows():
+def test_a_gzip_store_with_smaller_chunks_than_an_atlas_is_written_again_but_still_opens(monkeypatch):
     unpack(V1 / "more-stores.tar.gz")
     store = built("store", "h5ad", compressor="gzip")
+    assert Data(COUNTS, store, Cache.at("data")).missing()
+    monkeypatch.setattr(type(store), "version", 1)
     assert_found_with_its_rows(loader_named("anndata_backed"), COUNTS, store, Cache.at("data"))
 
 

@@ -106,5 +106,5 @@ def random_case(folder, kind, seed):
         chunk = (pick(4, 7, 64, 1001), pick(2, 5, 30)) if n_vars < 90 else (pick(64, 1001), pick(45, 100))
         paths.append(write_as(folder, f"{index}", kind, layout(x), chunk, pick("int32", "int64", "uint16"), fill))
     sizes = {"batch_size": pick(3, 16), "block_size": pick(1, 4, None), "buffer_size": pick(1, 20, None)}
-    arguments = sizes | {"threads": pick(1, 3), "shuffle": pick(True, False)}
+    arguments = sizes | {"threads": pick(1, 3), "shuffle": pick(True, False), "in_memory": pick(None, False)}
     return paths, np.concatenate([anndata_reads(path) for path in paths]), arguments

@@ -128,5 +128,6 @@ def random_job(folder, kind, seed):
         "threads": pick(1, 3),
         "dense": pick(True, False),
         "direct_io": pick(True, False),
+        "in_memory": pick(None, False),
     }
     return paths, selection | sampling | rest, InMemory.of(adatas, **selection)

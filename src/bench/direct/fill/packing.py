@@ -60,7 +60,9 @@ def start_packing(
                 raise CancelledError
             own, places = slice(first, stop), uncut[first : stop + 1] - uncut[first]
             totals = np.zeros(0 if table.totals is None else stop - first)
-            room = Room(values[: places[-1]], indices[: places[-1]], totals, origins if cuts_sparse else None, used_soon=True)
+            room = Room(
+                values[: places[-1]], indices[: places[-1]], totals, origins if cuts_sparse else None, used_soon=True
+            )
             yield from collection.steps(rows[own], Spans(starts[own], stops[own], places[:-1]), room, team.waiters)
             yield collection.source.paths[0], ReadStep(partial(pack, room, places, own))
 

@@ -37,7 +37,7 @@ def measure_rows(values: NDArray[Any], starts: Numbers, stops: Numbers, index_by
         for item in range(len(own)):
             value = np.float32(own[item])
             whole = np.int32(value if (value >= np.float32(0)) & (value <= np.float32(65535)) else np.float32(0))
-            differs |= np.float32(whole) != own[item]
+            differs |= (np.float32(whole) != own[item]) | (np.float32(value).view(np.int32) < 0)  # That is, also -0.0.
             bits = np.int32(bits | whole)
         kind = _AS_READ if differs else _WORDS if bits > 255 else _BYTES
         value_bytes = values.itemsize if differs else 1 + kind

@@ -19,7 +19,8 @@ _CHUNKS_IN_BLOCK = 8  # A block ends inside a chunk, which may have to be decode
 _LEAST_BLOCKS, _BLOCKS_FOR_A_BATCH_ROW = 512, 0.625
 # A block of a file that was shuffled when it was written counts as many. Enough of them keep epochs from repeating.
 _SOURCES_IN_SHUFFLED_BLOCK, _LEAST_SHUFFLED_BLOCKS = 64, 8
-_MOST_NEIGHBOURS = 3  # With groups no buffer scatters a block, so a row may bring only so many others into its batch.
+# With groups no buffer scatters a block, so a row may bring only so many others into its batch, on average.
+_MOST_NEIGHBOURS = 0.75
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class NarrowMatrixWriter:
         self, root: Node, key: str, shape: tuple[int, int], dtype: np.dtype[Any], pool: Executor, *, sparse: bool
     ) -> None:
         self._root, self._widest, self._pool, self._sparse = root, dtype, pool, sparse
-        self._key, self._item = (f"{key}/data", ()) if sparse else (key, shape[1:])
+        self._key = f"{key}/data" if sparse else key
+        self._item: tuple[int, ...] = () if sparse else shape[1:]
         self._values = self._new_values(narrowest_dtype(dtype, []))
         if sparse:
             group = root[key]

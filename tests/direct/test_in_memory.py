@@ -1,0 +1,168 @@
+"""Rows that are kept for later epochs give the batches that the files would."""
+
+import pickle
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import scipy.sparse as sp
+
+from bench import allocation
+from bench.direct import DirectLoader, InputError
+from bench.direct.fill.collection import Collection
+from support import SEEDS, counts, write
+from support.formats import KINDS, in_order
+from support.jobs import random_job
+
+X = counts(3000, 200)
+
+
+@pytest.fixture
+def path():
+    return write(Path("a.h5ad"), sp.csr_matrix(X), compression="gzip")
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    read, real = [], Collection.steps
+    monkeypatch.setattr(Collection, "steps", lambda self, rows, *rest: read.extend(rows) or real(self, rows, *rest))
+    return read
+
+
+def set_memory(monkeypatch, n_bytes):
+    monkeypatch.setattr(allocation, "limits", lambda: allocation.Limits(2, int(n_bytes)))
+
+
+def fill_the_machine(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**11, available=10**6))
+
+
+def contents(batches):
+    def as_bytes(tensor):
+        return tensor.dtype, tensor.layout, tensor.to_dense().numpy().tobytes()
+
+    return [
+        (batch.rows.tolist(), as_bytes(batch.x), {path: as_bytes(own) for path, own in (batch.extras or {}).items()})
+        for batch in batches
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_job_gives_the_same_batches_for_each_value_and_when_memory_runs_short(kind, tmp_path, monkeypatch):
+    for seed in range(SEEDS, 2 * SEEDS):
+        (tmp_path / str(seed)).mkdir()
+        paths, arguments, _ = random_job(tmp_path / str(seed), kind, seed)
+        arguments |= {"rank": 0, "world_size": 1 + seed % 2}
+        streaming, kept, by_default, short = (
+            DirectLoader(paths, **arguments | {"in_memory": value}) for value in (False, True, None, None)
+        )
+        expected = contents([*streaming, *streaming])
+        assert contents([*kept, *kept]) == contents([*by_default, *by_default]) == expected
+        assert (streaming.in_memory, kept.in_memory, by_default.in_memory) == (False, True, True)
+        begun = iter(short)
+        first = next(begun)
+        with monkeypatch.context() as patch:
+            fill_the_machine(patch)
+            assert contents([first, *begun, *short]) == expected
+
+
+@pytest.mark.parametrize("layout", [sp.csr_matrix, np.asarray])
+@pytest.mark.parametrize("value", [255, 256, 65_535, 65_536, 2**24, 0.5, 1e-40, -1, -0.0, 1e30, np.inf, np.nan])
+def test_a_value_that_does_not_narrow_is_kept_to_the_bit(layout, value):
+    x = layout(1 + counts(60, 40))
+    (x.data if sp.issparse(x) else x.reshape(-1))[[0, 77, 78, 2399, *range(400, 440)]] = value
+    loader = DirectLoader(write("a.h5ad", x), 60, shuffle=False, in_memory=True)
+    for [batch] in loader, loader:
+        got, expected = (batch.x.values(), x.data) if sp.issparse(x) else (batch.x, x)
+        assert np.array_equal(got.numpy().view(np.uint32), expected.view(np.uint32))
+
+
+def test_later_epochs_and_the_parts_of_a_split_read_no_file(path, rows_read):
+    loader = DirectLoader(path, 100, genes=["g7", "g3"], extras=["total"], buffer_size=500)
+    list(loader)
+    assert sorted(rows_read) == list(range(len(X)))
+    path.unlink()
+    for own in loader, *loader.split(0.5, 0.5):
+        for batch in own:
+            assert np.array_equal(batch.x.to_dense(), X[batch.rows][:, [7, 3]])
+            assert np.array_equal(batch.extras["total"], X[batch.rows].sum(axis=1))
+
+
+def test_the_first_batch_does_not_wait_for_all_the_rows(rows_read):
+    batches = iter(DirectLoader(write("a.h5ad", sp.csr_matrix(X)), 100, buffer_size=100))
+    next(batches)
+    assert 100 <= len(rows_read) <= 200
+
+
+def test_passes_that_are_left_early_or_run_side_by_side_keep_right_rows(path):
+    loader = DirectLoader(path, 50, buffer_size=50)
+    next(iter(loader))
+    for batches in zip(loader, loader.each_once(), strict=True):
+        assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in batches)
+
+
+@pytest.mark.parametrize(("share", "ranks", "keeps"), [(2.2, 1, True), (1.8, 1, False), (2.2, 2, False)])
+def test_the_default_keeps_what_fits_in_half_of_a_ranks_share(path, share, ranks, keeps, monkeypatch):
+    set_memory(monkeypatch, share * DirectLoader(path).kept_bytes)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    loader = DirectLoader(path, rank=0, world_size=ranks)
+    list(loader)
+    assert (loader.in_memory, loader.kept_bytes > 0) == (keeps, keeps)
+
+
+def test_what_it_says_it_will_keep_is_what_it_keeps_and_counts_take_under_half_their_size(path):
+    loader = DirectLoader(path)
+    said = loader.kept_bytes
+    list(loader)
+    arena, tables = loader.host._kept.held
+    assert said == pytest.approx(arena.used + tables["X"].offsets.nbytes + tables["X"].forms.nbytes, rel=0.05)
+    assert said < 0.5 * 8 * np.count_nonzero(X)
+
+
+def test_two_loaders_do_not_count_on_the_same_memory(path, monkeypatch):
+    set_memory(monkeypatch, 3 * DirectLoader(path).kept_bytes)
+    first, second = DirectLoader(path), DirectLoader(path)
+    list(zip(first, second, strict=True))
+    assert (first.in_memory, second.in_memory) == (True, False)
+
+
+def test_a_job_that_cannot_fit_is_refused_at_the_start_with_the_sizes(path, monkeypatch):
+    set_memory(monkeypatch, 500_000)
+    with pytest.raises(InputError, match=r"in_memory=True needs 0\.001\d* GB, and this rank has 0\.000\d+ GB"):
+        DirectLoader(path, in_memory=True)
+    assert DirectLoader(path, genes=["g0", "g1"], in_memory=True).in_memory
+
+
+def test_it_lets_go_and_streams_if_its_estimate_proves_low(monkeypatch):
+    x = counts(3200, 200)
+    x[np.arange(len(x)) % 100 >= 16] /= 3  # Only the rows that it samples are counts.
+    path = write("a.h5ad", sp.csr_matrix(x))
+    set_memory(monkeypatch, 2.2 * DirectLoader(path).kept_bytes)
+    loader = DirectLoader(path, 100, buffer_size=200)
+    assert loader.in_memory
+    assert np.array_equal(in_order(loader), x)
+    assert not loader.in_memory
+    assert np.array_equal(in_order(loader), x)
+
+
+def test_it_lets_go_if_the_machine_runs_short_and_a_state_resumes_on_any_memory(monkeypatch):
+    path = write("a.h5ad", sp.csr_matrix(X))
+    loader = DirectLoader(path, 100, buffer_size=200)
+    batches = iter(loader)
+    list(islice(batches, 3))
+    resumed = DirectLoader(path, 100, in_memory=False)
+    resumed.load_state_dict(loader.state_dict())
+    fill_the_machine(monkeypatch)
+    assert contents(batches) == contents(resumed)
+    assert not loader.in_memory
+
+
+def test_a_pickled_loader_leaves_the_rows_behind(path):
+    loader = DirectLoader(path)
+    list(loader)
+    pickled = pickle.dumps(loader)
+    assert len(pickled) < loader.kept_bytes / 4
+    assert np.array_equal(in_order(pickle.loads(pickled)), X)
