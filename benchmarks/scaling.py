@@ -1,4 +1,4 @@
-"""What grows with an atlas: grouping 20 million rows, converting 2,000 files, and `group_by` and `total` on real counts.
+"""What grows with an atlas: grouping 20 million rows, converting 2,000 files, and the cost of `group_by` and `total`.
 
 python benchmarks/scaling.py [PART ...]    the parts: grouping files options
 """
@@ -34,8 +34,8 @@ def grouping():
     """The file has the cell lines and drugs of Tahoe-100M, in a random order, and a matrix that was never written."""
     rng = np.random.default_rng(0)
     with h5py.File("a.h5ad", "w") as file:
-        anndata.io.write_elem(file, "var", pd.DataFrame(index=["gene"]))
-        file.create_dataset("X", (N_ROWS, 1), "f4", chunks=(2**16, 1))
+        anndata.io.write_elem(file, "var", pd.DataFrame(index=[f"gene{index}" for index in range(2000)]))
+        file.create_dataset("X", (N_ROWS, 2000), "f4", chunks=(2**10, 2000))
         file.create_group("obs").attrs["column-order"] = ["line", "drug"]
         for name, n_values in ("line", 50), ("drug", 380):
             anndata.io.write_elem(file["obs"], name, categorical(rng, n_values, N_ROWS))

@@ -58,6 +58,14 @@ def test_blocks_grow_with_the_dataset_and_with_what_a_read_costs():
     assert block(10**8, chunk_rows=47, shuffled=True) == 8 * 47
 
 
+def test_the_buffer_grows_for_groups_only_if_it_can_hold_a_batch_of_each():
+    def buffer(n_groups, row_bytes=TAHOE_ROW_BYTES):
+        return default_sizes(Layout(10**8, row_bytes, n_groups=n_groups), 1024, 1, None).buffer
+
+    assert buffer(0) == buffer(19_000) < buffer(20) == 4 * 20 * 1024
+    assert buffer(1000, row_bytes=400) == 2**20
+
+
 def test_only_files_that_are_known_to_be_shuffled_get_long_blocks(bench):
     bench("prepare", "dataset=tiny", "store=zarr_compact", "store.path=a.zarr")
     assert DirectLoader("a.zarr", 64).block_size == 6000 // 8

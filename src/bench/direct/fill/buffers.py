@@ -90,19 +90,19 @@ class Buffers:
         self.as_read = Buffer(np.zeros(0, dtype), np.zeros(0, narrow_index))
         self.index_bytes = narrow_index.itemsize if source.sparse else 0
         self.pinned = pinned_for is not None
-        self._pool, self._scratch_pool, self._arena_pool = Pool(pinned_for), Pool(), Pool()
+        self._pool, self._arena_pool = Pool(pinned_for), Pool()
 
     def take(self, count: int) -> Buffer:
         """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""
         sizes = (self._value_dtype, count), (self._index_dtype, count if self._sparse else 0)
         return Buffer(*_arrays(self._pool, *sizes))
 
-    def take_scratch(self, count: int) -> list[NDArray[Any]]:
+    def take_scratch(self, pool: Pool, count: int) -> list[NDArray[Any]]:
         """Values, indices and origins for reading `count` values. Only the pages that are written to take memory."""
         origin_dtype = np.dtype(np.uint32 if count < 2**32 else np.int64)
         n_indices = count if self._sparse else 0
         values, indices = self.as_read
-        return _arrays(self._scratch_pool, (values.dtype, count), (indices.dtype, n_indices), (origin_dtype, n_indices))
+        return _arrays(pool, (values.dtype, count), (indices.dtype, n_indices), (origin_dtype, n_indices))
 
     def most_packed_bytes(self, n_rows: int, n_values: float) -> int:
         return int(n_values * (self.as_read.values.itemsize + self.index_bytes)) + 2 * ALIGNMENT * (n_rows + 1)

@@ -54,7 +54,7 @@ def start_packing(
         table.offsets[at[own]] = offsets  # Last, since another pass takes a row to be whole once it has an offset.
 
     def steps() -> Iterator[tuple[Path, ReadStep]]:
-        values, indices, origins = buffers.take_scratch(int(np.diff(uncut[edges]).max()))
+        values, indices, origins = buffers.take_scratch(team.scratch, int(np.diff(uncut[edges]).max()))
         for first, stop in groups:
             if team.is_closed:
                 raise CancelledError

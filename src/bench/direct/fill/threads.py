@@ -10,6 +10,7 @@ import numpy as np
 
 from bench.cells.matrix import Rows
 from bench.cells.part import naming
+from bench.delivery.pool import Pool
 from bench.direct.fill.collection import Collection
 from bench.direct.kernels.gather import Numbers
 from bench.direct.storage.base import ReadStep
@@ -30,6 +31,8 @@ class Threads:
         These widen packed rows. Among the copiers, a batch would wait until the whole next buffer is read.
     planners
         These wait for the others, and hand on their work.
+    scratch
+        The memory that copiers read into. It goes with the pass, since later ones may read nothing.
     """
 
     def __init__(self, count: int, in_flight: int) -> None:
@@ -40,6 +43,7 @@ class Threads:
         self.waiters = ThreadPoolExecutor(in_flight, thread_name_prefix="direct-read")
         self.unpackers = ThreadPoolExecutor(count, thread_name_prefix="direct-unpack")
         self.planners = ThreadPoolExecutor(_MOST_PLANNERS, thread_name_prefix="direct-plan")
+        self.scratch = Pool()
 
     def n_tasks(self, n_rows: int, n_values: int) -> int:
         return min(self.count, n_rows, 1 + n_values // _LEAST_VALUES_IN_TASK)

@@ -8,6 +8,7 @@ MOST_THREADS = 16
 _BUFFER_ROWS, BUFFER_BYTES = 16_384, 2**28  # A buffer has the smaller of these,
 _GROWN_BUFFER_BYTES = 3 * 2**26  # but may grow to this so that its blocks can be larger,
 _MOST_BUFFER_VALUES = 2**28  # and to so many values, packed, so that no chunk is decoded and no block is read twice.
+_MOST_BUFFER_ROWS = 2**20  # However short they are, since planning a row's read takes some 200 bytes.
 _LEAST_FULL_BUFFERS = 4  # With fewer in an epoch they are made equal, since a short last one mixes less well.
 _BATCHES_OF_A_GROUP = 4  # A buffer with so many of each group splits few blocks with its neighbours.
 
@@ -88,8 +89,9 @@ def default_sizes(layout: Layout, batch_size: int, world_size: int, buffer_rows:
         for_chunks = layout.chunk_rows * least_blocks + batch_size if can_follow else 0
         if for_chunks and 1 <= (n_full := rows_of_rank // max(for_chunks, buffer_rows)) < _LEAST_FULL_BUFFERS:
             for_chunks = rows_of_rank / n_full + batch_size
-        for_groups = _BATCHES_OF_A_GROUP * layout.n_groups * batch_size * (1 - layout.share_beside_own_group)
-        most_rows = _MOST_BUFFER_VALUES * (8 if layout.sparse else 4) // layout.row_bytes
+        most_rows = min(_MOST_BUFFER_ROWS, _MOST_BUFFER_VALUES * (8 if layout.sparse else 4) // layout.row_bytes)
+        batch_of_each = layout.n_groups * batch_size * (1 - layout.share_beside_own_group)
+        for_groups = _BATCHES_OF_A_GROUP * batch_of_each if batch_of_each <= most_rows else 0
         buffer_rows = max(buffer_rows, min(math.ceil(max(for_chunks, for_groups)), most_rows))
     buffer = whole_batches(buffer_rows, batch_size)
 
