@@ -46,7 +46,7 @@ def start(paths):
     from bench.direct import DirectLoader
 
     before, started = own_memory_mb(), time.perf_counter()
-    batches = iter(DirectLoader(paths, label="cell_line"))
+    batches = iter(DirectLoader(paths, label="cell_line", in_memory=False))  # Only holes would fit in memory.
     next(batches)
     seconds = time.perf_counter() - started
     return seconds, max(own_memory_mb() for _batch in islice(batches, 2000)) - before

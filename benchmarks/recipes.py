@@ -28,7 +28,7 @@ from bench.direct.scvi import ScviDataModule
 RECIPE = runpy.run_path(str(Path(__file__).parents[1] / "examples/perturbation.py"))
 QUIET = {"enable_progress_bar": False, "logger": False}
 SCVI_EPOCHS, SCANVI_EPOCHS, N_SEEDS, N_ROUNDS = 10, 5, 3, 5
-N_PLATES, N_LINES, N_DRUGS = 4, 4, 7
+N_PLATES, N_LINES, N_DRUGS, MOST_SECONDS = 4, 4, 7, 4
 
 
 def real_cells():
@@ -135,8 +135,13 @@ def direct_pairs(**output):
 
 
 def pairs_a_second(sizes):
-    started = time.perf_counter()
-    return sum(sizes()) / (time.perf_counter() - started)
+    """Over an epoch, or as much of it as `MOST_SECONDS` allow."""
+    started, n_pairs = time.perf_counter(), 0
+    for size in sizes():
+        n_pairs += size
+        if (seconds := time.perf_counter() - started) > MOST_SECONDS:
+            break
+    return n_pairs / seconds
 
 
 def pairs():

@@ -12,7 +12,7 @@ ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
 LARGE = "dataset.n_obs=2300000"
 # For each loader, its settings, and as many rows as it delivers from the large store before a tenth of that is cached.
 LOADERS = {
-    "direct": (["loader=direct", "loader.direct_io=true"], 1_000_000),
+    "direct": (["loader=direct", "loader.direct_io=true", "loader.in_memory=false"], 1_000_000),
     "annbatch": (["loader=annbatch"], 131_072),
     "scdataset": (["loader=scdataset", "loader.num_workers=0"], 49_152),
     "cellstream": (["loader=cellstream", "batch_size=64"], 1024),

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from bench import allocation
 from bench.direct import DirectLoader, InputError
 from bench.direct.fill.collection import Collection
-from support import SEEDS, counts, write
+from support import QUICK, SEEDS, counts, write
 from support.formats import KINDS, in_order
 from support.jobs import random_job
 
@@ -166,3 +166,29 @@ def test_a_pickled_loader_leaves_the_rows_behind(path):
     pickled = pickle.dumps(loader)
     assert len(pickled) < loader.kept_bytes / 4
     assert np.array_equal(in_order(pickle.loads(pickled)), X)
+
+
+@pytest.mark.slow
+def test_a_benchmark_shows_the_first_epoch_apart_for_the_loaders_that_keep_rows(bench):
+    outcome = bench(*QUICK, "loader=direct,memory,anndata_backed", "dataset.n_obs=2100", "-m")
+    direct, memory, backed = (result["metrics"] for result in outcome.all_ok(3))
+    for metrics in direct, memory:
+        assert 0 < metrics["first_epoch_samples_per_sec"] < 2100 / metrics["open_seconds"]
+    assert direct["kept_mb"] == pytest.approx(2100 * 100 * 3 / 1e6, rel=0.2)
+    assert ("first epoch" in outcome.out, "first_epoch_samples_per_sec" in backed) == (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "keeps"),
+    [
+        (["dataset.path=a.h5ad"], True),
+        (["dataset.path=a.h5ad", "page_cache=cold"], False),
+        (["dataset.path=*.h5ad"], False),
+    ],
+)
+def test_a_benchmark_decides_as_it_would_for_the_whole_atlas(bench, path, settings, keeps):
+    with Path("b.h5ad").open("wb") as never_opened:
+        never_opened.truncate(10 * psutil.virtual_memory().total)  # A hole, which takes no room.
+    [result] = bench(*QUICK[1:], "loader=direct", "dataset=files", "dataset.n_files=1", *settings).all_ok(1)
+    assert (result["conditions"]["loader_settings"]["in_memory"], "kept_mb" in result["metrics"]) == (keeps, keeps)

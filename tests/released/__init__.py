@@ -11,6 +11,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import anndata
+import h5py
+import numpy as np
+
 from bench.direct import DirectLoader
 
 V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
@@ -59,6 +63,16 @@ def parameters_of(function):
         name: parameter.kind.name + ("" if parameter.default is parameter.empty else f" = {parameter.default!r}")
         for name, parameter in inspect.signature(function).parameters.items()
     }
+
+
+def write_tall_chunks():
+    """Two dense files, in which each row holds its number."""
+    Path("tall").mkdir()
+    for name, rows in ("a", np.arange(800)), ("b", np.arange(800, 1500)):
+        x = np.tile(rows[:, None], 4).astype(np.float32)
+        anndata.AnnData(shape=x.shape).write_h5ad(f"tall/{name}.h5ad")
+        with h5py.File(f"tall/{name}.h5ad", "r+") as file:
+            anndata.io.write_elem(file, "X", x, dataset_kwargs={"compression": "gzip", "chunks": (333, 2)})
 
 
 def rows_of(batches):

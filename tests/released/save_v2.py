@@ -22,7 +22,18 @@ import pandas as pd
 import scipy.sparse as sp
 
 import bench
-from released import HOME, ONE_EPOCH, SAVED_DATA, contents_of, loader_for, read_json, replace_in_files
+from bench.direct import DirectLoader
+from released import (
+    HOME,
+    ONE_EPOCH,
+    SAVED_DATA,
+    contents_of,
+    loader_for,
+    read_json,
+    replace_in_files,
+    rows_of,
+    write_tall_chunks,
+)
 from released.save import HOST, pack, run
 
 FILES = {"paths": "data/atlas/*.h5ad", "join": "inner"}
@@ -95,6 +106,16 @@ def save_states(version):
     (version / "job-states.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def save_tall_chunks(version):
+    """A state on dense files whose chunks are taller than the buffer's blocks would be. It is saved within a buffer."""
+    write_tall_chunks()
+    loader = DirectLoader("tall", 50, buffer_size=700)
+    batches = iter(loader)
+    assert rows_of(islice(batches, 15))
+    saved = {"state": loader.state_dict(), "rest_of_epoch": rows_of(batches), "next_epoch": rows_of(loader)}
+    (version / "tall-chunks-state.json").write_text(json.dumps(saved) + "\n")
+
+
 def save_stores(version):
     run("prepare", *SAVED_DATA[:-1], "store=arrow,cell_load,homeobox,parquet,zarr_compact", "data_dir=stores")
     pack(Path("stores"), version / "stores.tar.gz")
@@ -120,6 +141,7 @@ def main(release, version):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         save_atlas(version)
         save_states(version)
+        save_tall_chunks(version)
         save_stores(version)
         save_campaign(version)
 

@@ -9,7 +9,7 @@ import pytest
 
 from bench import load_results
 from bench.direct import DirectLoader
-from released import V2, contents_of, loader_for, read_json, unpack
+from released import V2, contents_of, loader_for, read_json, rows_of, unpack, write_tall_chunks
 from support import dense
 
 STATES = read_json(V2 / "job-states.json")
@@ -23,6 +23,17 @@ def test_a_saved_position_resumes_with_the_same_batches(job):
         loader.load_state_dict(saved["state"])
         assert contents_of(loader) == saved["rest_of_epoch"] != []
         assert contents_of(loader) == saved["next_epoch"]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_position_among_whole_tall_chunks_resumes_with_the_same_batches(in_memory):
+    write_tall_chunks()
+    saved, loader = read_json(V2 / "tall-chunks-state.json"), DirectLoader("tall", 50, in_memory=in_memory)
+    loader.load_state_dict(saved["state"])
+    rest = list(loader)
+    assert saved["state"]["file_rows"] == [800, 700]
+    assert rows_of(rest) == [batch.x[:, 3].tolist() for batch in rest] == saved["rest_of_epoch"]
+    assert rows_of(loader) == saved["next_epoch"]
 
 
 def test_a_compact_store_gives_the_cells_of_its_files_with_their_layer_and_obsm():
