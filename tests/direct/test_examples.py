@@ -34,16 +34,16 @@ def run(monkeypatch):
     return run
 
 
-def test_scanvi_labels_a_file_from_a_new_site(run):
+def test_scanvi_labels_a_file_from_a_new_site_that_lacks_two_genes(run):
     need_module("scvi").settings.seed = 0
     atlas, new = write_atlas(), anndata.read_h5ad("atlas/9.h5ad")
     Path("atlas/9.h5ad").unlink()
-    write("new.h5ad", new.X[:, ::-1], list(new.var_names[::-1]), site="elsewhere")
+    write("new.h5ad", new.X[:, :1:-1], list(new.var_names[:1:-1]), site="elsewhere")
     run("scanvi.py", "atlas/*.h5ad", "new.h5ad", epochs=("EPOCHS = 20", "EPOCHS = 6"))
     assert (pd.read_csv("labels.csv")["cell_type"].to_numpy() == new.obs["cell_type"]).mean() > 0.9
-    scvi, known = need_module("scvi"), atlas[:2250].copy()
+    scvi, known = need_module("scvi"), atlas[:2250, 2:].copy()
     latents = scvi.model.SCVI.load("scvi", known).get_latent_representation()
-    np.testing.assert_allclose(pd.read_csv("latents.csv", index_col=0), latents, atol=1e-4)
+    np.testing.assert_allclose(pd.read_csv("latents.csv", index_col=[0, 1]), latents, atol=1e-4)
     assert (scvi.model.SCANVI.load("scanvi", known).predict() == known.obs["cell_type"]).mean() > 0.9
 
 
@@ -59,7 +59,7 @@ def test_rank_tokens_are_those_of_numpy_and_the_transformer_learns(run):
     assert np.mean(names["losses"][-5:]) < np.log(40)  # That of guessing.
 
 
-def test_matched_controls_cancel_what_lines_and_plates_do(run):
+def test_matched_controls_cancel_what_lines_and_plates_do(run, capsys):
     rng = np.random.default_rng(0)
     Path("screen").mkdir()
     for plate, drugs in enumerate([["DMSO", "up"], ["DMSO", "inert", None], ["orphan"]]):
@@ -67,10 +67,17 @@ def test_matched_controls_cancel_what_lines_and_plates_do(run):
         rates = 50 * rng.lognormal(0, 1, (2, 30))[lines]
         rates[drug == "up", 0] *= 3
         obs = {"cell_line": lines, "plate": f"p{plate}", "drug": pd.Categorical(drug)}
-        write(f"screen/{plate}.h5ad", sp.csr_matrix(rng.poisson(rates), dtype=np.float32), compression="gzip", **obs)
-    names = run("perturbation.py", "screen")
+        x = sp.csr_matrix(rng.poisson(rates), dtype=np.float32)[:, : 30 - plate]
+        write(f"screen/{plate}.h5ad", x.log1p(), layers={"counts": x}, compression="gzip", **obs)
+    layer = "LAYER = None", "LAYER = 'counts'"
+    with pytest.raises(SystemExit, match="look like logarithms"):
+        run("perturbation.py", "screen")
+    with pytest.raises(SystemExit, match=r"No cell has drug=dmso\. Set CONTROL to one of .*DMSO"):
+        run("perturbation.py", "screen", layer=layer, control=('"DMSO"', '"dmso"'))
+    names = run("perturbation.py", "screen", layer=layer)
+    assert "'p2') has no controls" in capsys.readouterr().out
     obs = names["loader"].obs
-    for rows in names["batches"](0):
+    for rows in names["paired_batches"](obs)(0):
         perturbed, controls = (obs.iloc[half] for half in np.split(rows, 2))
         assert len(obs.iloc[rows].groupby(["cell_line", "plate"])) == perturbed["drug"].nunique() == 1
         assert set(controls["drug"]) == {"DMSO"}

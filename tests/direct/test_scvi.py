@@ -121,3 +121,10 @@ def test_the_documented_model_reaches_the_validation_loss_of_training_in_memory(
     in_memory = model.history["elbo_validation"].to_numpy(float).ravel()
     assert in_memory[-1] < 0.9 * in_memory[0]  # So a model that learns nothing would not pass.
     assert from_disk[-1] == pytest.approx(in_memory[-1], rel=0.02)
+
+
+@pytest.mark.parametrize("layer", [None, "counts"])
+def test_logarithms_in_place_of_counts_get_a_warning_as_they_do_in_memory(cells, layer, recwarn):
+    module = ScviDataModule(DirectLoader("*.h5ad", 128, layer=layer))
+    scvi.model.SCVI(registry=module.registry).train(datamodule=module, **QUIET)
+    assert any("look like logarithms" in str(warning.message) for warning in recwarn) == (layer is None)

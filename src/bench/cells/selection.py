@@ -230,7 +230,7 @@ def _find_genes(names: Sequence[str], known: Sequence[str]) -> NDArray[np.intp]:
     if unknown := [name for name in names if name not in times_known]:
         raise InputError(
             f"{len(unknown):,} of the {len(names):,} genes are not in the data: {_some(unknown)}. "
-            f"Use its own names, such as {known[0]}. If the files' genes differ, an outer join keeps them all."
+            f"Leave them out, or use its names, such as {known[0]}. An outer join keeps those that some files lack."
         )
     if ambiguous := [name for name in names if times_known[name] > 1]:
         raise InputError(f"The data has several genes named {_some(ambiguous)}. Use var_names_make_unique() on it.")

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 
-import scipy.sparse as sp
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +18,7 @@ class Finish:
     """Converts batches to `dtype`, and to the layout that `output` names.
 
     `output` is "dense", "sparse", "native" to keep the loader's layout, or "asis" to keep its layout and its dtype.
-    `densifier` names what has made sparse batches dense so far: "triton", "scipy" or "torch", or else nothing.
+    `densifier` names what has made sparse batches dense so far: "triton" or "torch". Until then it is empty.
     The extras that `exact` names keep their dtypes, as columns of `obs` do.
     """
 
@@ -27,7 +27,7 @@ class Finish:
     ) -> None:
         self._output, self._dtype, self._exact = output, dtype, exact
         self._kernel = _working_kernel(device, dtype) if device.type == "cuda" and output == "dense" else None
-        self._on_cpu, self.densifier = device.type == "cpu", ""
+        self.densifier = ""
 
     def apply(self, x: Array) -> Tensor:
         """The batch as the model gets it. `x` must be on the device already."""
@@ -51,12 +51,11 @@ class Finish:
             matrix = x if isinstance(x, Csr) else as_csr(x)
             with torch.cuda.device(matrix.values.device):  # Triton launches on the current GPU.
                 return self._kernel(matrix, self._dtype)
-        if self._on_cpu and isinstance(x, Csr) and len(x.shape) == 2:  # There, torch takes three times as long.
-            self.densifier = "scipy"
-            parts = x.values.to(torch.float32).numpy(), x.indices.numpy(), x.indptr.numpy()
-            return torch.from_numpy(sp.csr_array(parts, x.shape).toarray()).to(self._dtype)
         self.densifier = "torch"
-        return _converted(x, torch.float32).to_dense().to(self._dtype)
+        sparse = _converted(x, torch.float32)
+        if sparse.is_cpu and sparse.layout == torch.sparse_csr:  # Into NumPy's zeros, that is three times as quick.
+            return torch.from_numpy(np.zeros(sparse.shape, np.float32)).add_(sparse).to(self._dtype)
+        return sparse.to_dense().to(self._dtype)
 
 
 def _converted(x: Array, dtype: torch.dtype) -> Tensor:

@@ -69,7 +69,7 @@ class Conditions(BaseModel):
     page_cache: str | None = None
     route: str | None = None  # For a loader with several ways to read a file, the one that it took.
     transfer: str | None = None  # To a GPU: "pinned", "sync", or "loader" if the batches were there already.
-    densifier: str | None = None  # What made sparse batches dense, if anything did: "triton", "scipy" or "torch".
+    densifier: str | None = None  # What made sparse batches dense, if anything did: "triton" or "torch".
     loader_settings: dict[str, Any] = Field(default_factory=dict)
     job: str | None = None  # From `describe_job`.
     job_methods: dict[str, str] = Field(default_factory=dict)  # How each part of it was done.

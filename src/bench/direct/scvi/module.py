@@ -1,6 +1,7 @@
 """`ScviDataModule`: the loaders that scVI's training asks for, and the checks that its model can be saved."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from bench.cells.errors import InputError
 from bench.direct.arguments import listed
 from bench.direct.loader import DirectLoader, Transform
 from bench.direct.scvi.fields import LABELS, Fields, Keys, Tensors
+
+_ROWS_LOOKED_AT, _MOST_LOG = 256, 20
 
 
 class ScviDataModule(LightningDataModule):
@@ -111,6 +114,11 @@ class ScviDataModule(LightningDataModule):
             raise InputError(
                 "The model has other genes or categories than these cells. Pass it registry=module.registry."
             )
+        if model.module.gene_likelihood != "normal" and _looks_like_logs(self._train):
+            warnings.warn(
+                "These values look like logarithms, and this model needs raw counts. Pass the loader their layer=.",
+                stacklevel=2,
+            )
         if self._is_scanvi and model.n_labels != self.n_labels - 1:
             raise InputError("This SCANVI would not load once it is saved. Make it with datamodule=module as well.")
         arguments = model.init_params_["non_kwargs"]
@@ -121,6 +129,13 @@ class ScviDataModule(LightningDataModule):
 def _lacks(loader: DirectLoader, key: str) -> bool:
     """Whether any of the loader's cells has no value in this column."""
     return key in loader.host.source.obs_columns and bool(loader.host.selection.column(key)[loader.rows].isna().any())
+
+
+def _looks_like_logs(loader: DirectLoader) -> bool:
+    """Estimated counts have fractions too, but also large values."""
+    block = loader.host.source.take(np.sort(loader.rows[:_ROWS_LOOKED_AT]))
+    values = block.data if loader.host.source.sparse else block
+    return bool((values % 1).any() and values.max() < _MOST_LOG)
 
 
 def _meanings(registry: dict[str, Any]) -> list[Any]:
