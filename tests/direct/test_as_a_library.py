@@ -71,3 +71,29 @@ def test_every_mistake_raises_the_one_exported_error(mistake):
         mistake()
     assert isinstance(raised.value, ValueError)
     assert InputError is bench.InputError
+
+
+COLLECTED = """
+import gc, threading, time
+from bench.direct import DirectLoader
+from bench.direct.fill.threads import Threads
+
+gc.disable()
+dropped, run = threading.Event(), Threads.run
+cycle = [iter(DirectLoader("a.h5ad", 10, buffer_size=10, threads=1, in_memory=False))]
+cycle.append(cycle)
+next(cycle[0])
+Threads.run = lambda *arguments: (dropped.wait(), gc.collect(), run(*arguments))
+next(cycle[0])
+del cycle
+dropped.set()
+while threading.active_count() > 1:
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_collected_on_its_own_thread_ends_without_waiting_for_it():
+    write("a.h5ad", counts(100))
+    done = subprocess.run([sys.executable, "-c", COLLECTED], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """Rows that are kept for later epochs give the batches that the files would."""
 
+import gc
 import pickle
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,7 @@ X = counts(3000, 200)
 
 @pytest.fixture
 def path():
+    gc.collect()  # The loaders of earlier tests still count on their memory.
     return write(Path("a.h5ad"), sp.csr_matrix(X), compression="gzip")
 
 
@@ -32,8 +34,9 @@ def rows_read(monkeypatch):
     return read
 
 
-def set_memory(monkeypatch, n_bytes):
+def set_memory(monkeypatch, n_bytes, used_bytes=0):
     monkeypatch.setattr(allocation, "limits", lambda: allocation.Limits(2, int(n_bytes)))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=used_bytes, shared=0))
 
 
 def fill_the_machine(monkeypatch):
@@ -137,6 +140,7 @@ def test_a_job_that_cannot_fit_is_refused_at_the_start_with_the_sizes(path, monk
 
 
 def test_it_lets_go_and_streams_if_its_estimate_proves_low(monkeypatch):
+    gc.collect()
     x = counts(3200, 200)
     x[np.arange(len(x)) % 100 >= 16] /= 3  # Only the rows that it samples are counts.
     path = write("a.h5ad", sp.csr_matrix(x))
@@ -158,6 +162,44 @@ def test_it_lets_go_if_the_machine_runs_short_and_a_state_resumes_on_any_memory(
     fill_the_machine(monkeypatch)
     assert contents(batches) == contents(resumed)
     assert not loader.in_memory
+
+
+def test_it_lets_go_in_a_later_epoch_if_the_script_fills_the_jobs_memory(path, monkeypatch):
+    set_memory(monkeypatch, 10**9)
+    loader = DirectLoader(path, 100, buffer_size=200)
+    list(loader)
+    set_memory(monkeypatch, 10**9, used_bytes=0.97e9)
+    assert loader.in_memory
+    assert np.array_equal(in_order(loader), X)
+    assert not loader.in_memory
+
+
+def test_a_second_loader_that_must_keep_its_rows_is_refused_before_the_first_trains(path, monkeypatch):
+    set_memory(monkeypatch, 1.5 * DirectLoader(path).kept_bytes)
+    first = DirectLoader(path, in_memory=True)
+    with pytest.raises(InputError, match="in_memory=True needs"):
+        DirectLoader(path, in_memory=True)
+    list(first)
+    assert (first.in_memory, DirectLoader(path, rows=[0], in_memory=np.False_).in_memory) == (True, False)
+
+
+def test_predicting_for_other_rows_leaves_the_kept_ones_alone(path):
+    loader = DirectLoader(path, rows=range(100))
+    list(loader)
+    assert np.array_equal(in_order(loader.each_once(range(len(X)), in_order=True)), X)
+    assert loader.in_memory
+
+
+def test_rows_that_another_pass_has_just_kept_are_not_read_again(path, monkeypatch):
+    loader, real = DirectLoader(path), Collection.begin_reading
+
+    def overtaken(collection):
+        monkeypatch.setattr(Collection, "begin_reading", real)
+        list(loader.each_once())
+
+    assert loader.kept_bytes
+    monkeypatch.setattr(Collection, "begin_reading", overtaken)
+    assert np.array_equal(in_order(loader), X)
 
 
 def test_a_pickled_loader_leaves_the_rows_behind(path):

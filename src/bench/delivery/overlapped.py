@@ -16,6 +16,7 @@ from torch import Tensor
 
 from bench.cells.batch import Batch
 from bench.delivery.blocking import Delivered, Delivery
+from bench.delivery.collector import is_collecting
 from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
 from bench.delivery.pool import Pool, aligned
@@ -72,7 +73,8 @@ class OverlappedDelivery(Delivery):
                 sent = following.result() if following else self._send(iterator)
         finally:
             self.is_ahead = False
-            thread.shutdown()
+            if not is_collecting():
+                thread.shutdown()
             self._side.synchronize()  # The loader and its pinned memory may be gone after this.
 
     def _send(self, batches: Iterator[Batch]) -> _Sent | None:

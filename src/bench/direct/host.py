@@ -172,7 +172,7 @@ class HostLoader:
         """A loader like this one that gives each of these rows once. `in_order`, it gives them all, on any rank."""
         part = copy.copy(self)
         part._weights, part._classes, part._own, part._whole = None, None, None, self._whole or self
-        part.order = replace(self.order, drop_last=False)
+        part.order, part._kept = replace(self.order, drop_last=False), self._kept.for_rows(np.asarray(rows))
         if in_order:
             part._groups, part.order = None, replace(part.order, shuffle=False, world_size=1)
         return part._with_rows(np.sort(rows) if in_order or self.order.shuffle else rows)
@@ -209,6 +209,8 @@ class HostLoader:
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
         """A copy that gives the batches of the loader whose `state` this is. Default sizes become the state's."""
+        if not isinstance(state, Mapping) or not {"epoch", "batches"} <= state.keys():
+            raise InputError("This is not the state of a DirectLoader. Pass what its state_dict() returned.")
         if self._whole and "cells" not in state:  # In the release that saved it, a held-out part drew as the whole did.
             return self._whole.for_ranks(self.order.world_size)._with_rows(self.rows).resumed(state)
         if state.get("selection") != self.state(state["epoch"], state["batches"]).get("selection"):

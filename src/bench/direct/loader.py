@@ -4,7 +4,6 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
@@ -23,6 +22,7 @@ from bench.cells.selection import continuous_label_warning
 from bench.cells.values import recoded
 from bench.delivery.blocking import Delivery
 from bench.delivery.choose import open_delivery
+from bench.delivery.collector import is_collecting
 from bench.direct.arguments import (
     categories_of_extras,
     category_names,
@@ -189,7 +189,7 @@ class DirectLoader:
             rows=rows,
             weights=weights,
             batches=batches,
-            in_memory=in_memory,
+            in_memory=None if in_memory is None else bool(in_memory),
             extra_categories=categories_of_extras(extra_categories or {}, job.extras),
         )
         if in_memory:
@@ -318,16 +318,19 @@ class DirectLoader:
             )
         position.length, process = self.host.length(position.epoch), os.getpid()
         epoch = position.epoch if self.host.has_own_batches else position.shuffle
-        with (
-            closing(self._read_epoch(epoch, self._rank, position.batches)) as on_host,
-            closing(self._delivery.deliver(on_host)) as delivered,
-        ):
+        on_host = self._read_epoch(epoch, self._rank, position.batches)
+        delivered = self._delivery.deliver(on_host)
+        try:
             for on_device in delivered:
                 position.batches += 1
                 batch = Batch(on_device.x, on_device.rows, on_device.labels, on_device.extras or None)
                 yield batch if self.transform is None else self.transform(batch)
                 if os.getpid() != process:
                     raise InputError("This pass began before a fork, which leaves its threads behind. Begin another.")
+        finally:
+            delivered.close()
+            if not is_collecting():  # Or delivery's thread may still be within it.
+                on_host.close()
         position.become(position.following())
 
     def _follow_torch(self) -> None:

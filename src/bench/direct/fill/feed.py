@@ -68,19 +68,20 @@ class Feed:
 
     def _start_keeping(self, rows: Rows) -> Wait[Packed] | None:
         kept = self._kept
-        if kept is None or (held := kept.held) is None:
+        if kept is None:
+            return None
+        kept.check_memory()
+        if (held := kept.held) is None:
             return None
         arena, table = held[0], held[1][self._path]
         being_added, wait_for_earlier = self._adding
         missing = np.setdiff1d(rows[table.offsets[rows] == 0], being_added)
         wait: Wait[None] | None = None
         if len(missing):
-            kept.check_memory()
-            if kept.held is None:
-                return None
             self._begin_reading()
             missing = kept.with_their_chunks(missing, self.collection)
             missing = np.setdiff1d(missing[table.offsets[missing] == 0], being_added, assume_unique=True)
+        if len(missing):  # Another pass may have kept them all meanwhile.
             wait = start_packing(self._team, self.collection, self.buffers, missing, arena, table, missing)
         self._adding = missing, wait or (lambda: None)
 

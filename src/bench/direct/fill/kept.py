@@ -45,7 +45,7 @@ class Kept:
         self._asked, self._collections, self._rows, self._scale, self._memory_bytes = self._arguments
         self._n_obs = next(iter(collections.values())).source.shape[0]
         self._n_rows = self._n_obs if rows is None else len(rows)
-        self._has_let_go = asked is False
+        self._has_let_go, self._share = asked is False, 0
         self.held: tuple[Arena, dict[str, Packed]] | None = None  # Each table has an item for each row of the files.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,6 +63,8 @@ class Kept:
                 f"in_memory=True needs {needed / 1e9:,.3g} GB, and this rank has {budget / 1e9:,.3g} GB. "
                 "Choose fewer genes or cells, ask for more memory, or leave in_memory out."
             )
+        if self._asked:  # So that a second loader is refused at its own start.
+            _reserved[self] = self._needed(budget)
         return fits
 
     def begin_pass(self, world_size: int) -> None:
@@ -90,10 +92,17 @@ class Kept:
         _reserved.pop(self, None)
 
     def check_memory(self) -> None:
-        """Let go if the machine is running out, since others may use it too."""
-        memory = psutil.virtual_memory()
-        if not self._asked and memory.available < _LEAST_FREE_SHARE * memory.total:
+        """Let go if the machine or this rank's share is running out, since the model and others need memory too."""
+        if self._asked or not self.held:
+            return
+        machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
+        own_bytes = own.rss - getattr(own, "shared", 0)  # Without the pages of files, which only Linux tells.
+        if min(machine.available / machine.total, 1 - own_bytes / self._share) < _LEAST_FREE_SHARE:
             self.let_go()
+
+    def for_rows(self, rows: RowNumbers) -> "Kept":
+        """This one if these rows are all the job's, and otherwise one that keeps nothing."""
+        return self if self._rows is None or self._is_selected[rows].all() else Kept(False, self._collections, rows)
 
     def with_their_chunks(self, rows: Rows, collection: Collection) -> Rows:
         """All the job's rows that are decoded to get at these ascending ones."""
@@ -111,8 +120,9 @@ class Kept:
         return mask
 
     def _budget(self, world_size: int) -> int:
-        share = self._memory_bytes or allocation.limits().memory_bytes // allocation.ranks_on_host(world_size)
-        return max(0, (share if self._asked else share // 2) - sum(_reserved.values()))
+        self._share = self._memory_bytes or allocation.limits().memory_bytes // allocation.ranks_on_host(world_size)
+        of_others = sum(n_bytes for other, n_bytes in _reserved.items() if other is not self)
+        return max(0, (self._share if self._asked else self._share // 2) - of_others)
 
     def _needed(self, budget: int) -> int:
         return self._most_bytes if self._scale * self._most_bytes <= budget / _SMALL_SHARE else self.n_bytes

@@ -10,6 +10,7 @@ import numpy as np
 
 from bench.cells.matrix import Rows
 from bench.cells.part import naming
+from bench.delivery.collector import is_collecting
 from bench.delivery.pool import Pool
 from bench.direct.fill.collection import Collection
 from bench.direct.kernels.gather import Numbers
@@ -69,6 +70,8 @@ class Threads:
 
     def close(self) -> None:
         self.is_closed = True
+        if is_collecting():
+            return
         pools = self.planners, self.unpackers, self.copiers, self.waiters
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
