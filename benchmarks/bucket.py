@@ -18,7 +18,7 @@ ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 3
 def main():
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_s3(Path(folder), volume_mb=1024) as (_, environment, _),
+        running_s3(Path(folder), volume_mb=1024) as (environment, _),
         proxy_to(environment["AWS_ENDPOINT_URL"], delay_seconds=0.03) as proxy,
     ):
         os.environ.update(environment, AWS_ENDPOINT_URL=proxy.endpoint, AWS_EC2_METADATA_DISABLED="true")

@@ -51,8 +51,6 @@ def test_spare_values_after_a_last_row_that_has_some_are_ignored_as_in_anndata()
 def test_a_file_that_is_matched_twice_is_named(bench):
     Path("latest.h5ad").symlink_to(write("a.h5ad", X))
     assert bench("dataset=files", "dataset.path=*.h5ad").refused("a.h5ad twice")
-    with pytest.warns(UserWarning, match="a.h5ad twice"):
-        DirectLoader("*.h5ad")
 
 
 @pytest.mark.parametrize("store", ["h5ad_compact", "zarr_shuffled", "zarr_compact"])

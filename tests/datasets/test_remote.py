@@ -27,11 +27,13 @@ BRIEF = ["repeats=1", "n_samples=-1", "workload.warmup_seconds=0", "batch_size=6
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
-    with running_s3(folder) as (server, environment, files):
+    with running_s3(folder) as s3:
         for suffix in ("h5ad", "zarr"):
             x, kinds = sp.csr_matrix(counts(200, 50)), pd.Categorical(["a", "b"] * 100)
-            files.put(str(write(folder / f"a.{suffix}", x, kind=kinds)), f"atlas/{suffix}/a.{suffix}", recursive=True)
-        yield server, environment, files
+            s3.files.put(
+                str(write(folder / f"a.{suffix}", x, kind=kinds)), f"atlas/{suffix}/a.{suffix}", recursive=True
+            )
+        yield s3
 
 
 def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_which(s3, launch):
@@ -42,7 +44,7 @@ def test_a_users_remote_files_are_streamed_or_downloaded_and_the_result_says_whi
         "- {dataset.path: s3://atlas/zarr, loader: annbatch}\n"
     )
     command = ["--config-dir", "mine", "sweep=remote", "dataset=files", "dataset.label=kind", "data_dir=data", *BRIEF]
-    outcome = launch(*command, **s3[1]).finish()
+    outcome = launch(*command, **s3.environment).finish()
     assert outcome.statuses == ["ok", "skipped", "ok", "ok", "ok"], outcome.out + outcome.err
     conditions = [result["conditions"] for result in outcome.results]
     assert [found.get("streamed") for found in conditions] == [True, None, False, False, True]
@@ -61,7 +63,7 @@ def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
         loaders,
         "store_url=s3://atlas/stores",
         "-m",
-        **s3[1],
+        **s3.environment,
     ).finish()
     for result in outcome.all_ok(7):
         assert result["conditions"]["streamed"]
@@ -79,7 +81,7 @@ def test_every_streaming_loader_reads_its_store_from_a_bucket(s3, launch):
     ids=["key", "credentials", "endpoint", "userinfo"],
 )
 def test_what_cannot_be_reached_is_refused_without_a_secret(s3, launch, path, changes, words):
-    outcome = launch("dataset=files", f"dataset.path={path}", **(s3[1] | changes)).finish()
+    outcome = launch("dataset=files", f"dataset.path={path}", **(s3.environment | changes)).finish()
     assert outcome.refused(words)
     assert SECRET not in outcome.out + outcome.err
 
@@ -88,14 +90,14 @@ def test_what_cannot_be_reached_is_refused_without_a_secret(s3, launch, path, ch
 def proxy(s3):
     """A proxy to the server, through which this process reaches s3://."""
     keys = {"key": KEY, "secret": SECRET, "skip_instance_cache": True}
-    with proxy_to(s3[1]["AWS_ENDPOINT_URL"]) as proxy, pytest.MonkeyPatch.context() as patch:
+    with proxy_to(s3.environment["AWS_ENDPOINT_URL"]) as proxy, pytest.MonkeyPatch.context() as patch:
         patch.setitem(fsspec.config.conf, "s3", keys | {"endpoint_url": proxy.endpoint})
         yield proxy
 
 
 def upload(s3, path):
     url = f"s3://atlas/{uuid.uuid4().hex}/{path.name}"
-    s3[2].put(str(path), url, recursive=True)
+    s3.files.put(str(path), url, recursive=True)
     return url
 
 
@@ -114,12 +116,12 @@ def test_each_route_of_direct_equals_anndata_in_a_bucket(s3, proxy, kind):
 def test_direct_gives_right_rows_through_dropped_connections_or_names_the_file(s3, proxy, kind, monkeypatch):
     x = counts(400, 300)
     url = upload(s3, write_as(".", "far", kind, sp.csr_matrix(x), chunk=(20_000,)))
-    loader = DirectLoader(url, 100)
+    loader = DirectLoader(url, 100, in_memory=False)
     proxy.drops = 3
     assert np.array_equal(in_order(loader), x)
     assert proxy.drops <= 0
     monkeypatch.setattr(bucket, "_RETRY_PAUSES_SECONDS", (0, 0))
-    s3[2].rm(url, recursive=True)
+    s3.files.rm(url, recursive=True)
     with pytest.raises(InputError, match=url):
         list(loader)
 
@@ -128,7 +130,7 @@ def test_direct_gives_right_rows_through_dropped_connections_or_names_the_file(s
 def test_direct_notices_an_object_that_was_replaced(s3, proxy):
     url = upload(s3, write(Path("a.h5ad"), counts()))
     loader = DirectLoader(url)
-    s3[2].put(write("b.h5ad", counts(seed=1)), url)
+    s3.files.put(write("b.h5ad", counts(seed=1)), url)
     with pytest.raises(InputError, match="has changed"):
         list(loader)
 
@@ -138,7 +140,7 @@ def test_objects_that_mark_folders_are_no_files(s3, proxy, cache):
     url = upload(s3, write(Path("a.zarr"), sp.csr_matrix(counts())))
     folder = url.rpartition("/")[0]
     for marked in (folder, url, f"{url}/X", f"{url}/X/data"):
-        s3[2].call_s3("put_object", Bucket="atlas", Key=marked.removeprefix("s3://atlas/") + "/", Body=b"")
+        s3.files.call_s3("put_object", Bucket="atlas", Key=marked.removeprefix("s3://atlas/") + "/", Body=b"")
     assert np.array_equal(in_order(DirectLoader(folder)), counts())
     assert np.array_equal(Files(folder, stream=False).source(cache).take(np.arange(40)).toarray(), counts())
 
@@ -154,15 +156,14 @@ def test_one_object_needs_no_right_to_list_its_bucket(s3, proxy, cache, monkeypa
 
 
 def test_without_any_credentials_a_public_bucket_is_read_as_lamin_would(s3, launch):
-    s3[2].mkdir("public")
-    s3[2].put(write("a.h5ad", counts()), "public/a.h5ad")
-    nobody = {"AWS_ENDPOINT_URL": s3[1]["AWS_ENDPOINT_URL"], "AWS_ACCESS_KEY_ID": "", "HOME": str(Path.cwd())}
+    s3.files.mkdir("public")
+    s3.files.put(write("a.h5ad", counts()), "public/a.h5ad")
+    nobody = {"AWS_ENDPOINT_URL": s3.environment["AWS_ENDPOINT_URL"], "AWS_ACCESS_KEY_ID": "", "HOME": str(Path.cwd())}
     outcome = launch("prepare", "dataset=files", "dataset.path=s3://public/a.h5ad", **nobody).finish()
     assert (outcome.status, "a.h5ad as zarr_shuffled" in outcome.out) == (0, True), outcome.err
 
 
-def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):
-    """The last test here, since it stops the server."""
+def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(launch, tmp_path_factory):
     command = [
         "dataset=tiny",
         "repeats=1",
@@ -171,9 +172,9 @@ def test_a_server_that_stops_in_mid_trial_fails_that_case_alone(s3, launch):
         "timeout_seconds=15",
         "hydra.sweep.dir=out",
     ]
-    sweep = launch(*command, "store_url=s3://atlas/stores,null", "-m", **s3[1])
-    until(Path("out/0/artifacts").exists)
-    s3[0].kill()
+    with running_s3(tmp_path_factory.mktemp("stopped")) as s3:
+        sweep = launch(*command, "store_url=s3://atlas/stores,null", "-m", **s3.environment)
+        until(Path("out/0/artifacts").exists)
     outcome = sweep.finish()
     assert outcome.statuses[0] in ("failed", "timeout")
     assert (outcome.statuses[1], outcome.status) == ("ok", 1)
@@ -199,7 +200,7 @@ sys.exit(child.exitcode != 0)
 
 @pytest.mark.parametrize("name", ["h5ad/a.h5ad", "zarr/a.zarr", "lzf.h5ad"])
 def test_a_forked_child_reads_a_bucket_through_connections_of_its_own(s3, name):
-    s3[2].put(write("lzf.h5ad", sp.csr_matrix(counts(200, 50)), compression="lzf"), "atlas/lzf.h5ad")
+    s3.files.put(write("lzf.h5ad", sp.csr_matrix(counts(200, 50)), compression="lzf"), "atlas/lzf.h5ad")
     command = [sys.executable, "-c", FORKING, f"s3://atlas/{name}"]
-    done = subprocess.run(command, env=os.environ | s3[1], capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | s3.environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

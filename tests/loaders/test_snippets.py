@@ -87,7 +87,7 @@ def test_each_streaming_loaders_script_reads_a_bucket(stored_as, tmp_path):
     """All in one new process, since libraries keep their first connection."""
     loaders = {name: loader_named(name) for name in LOADERS if loader_named(name).streams}
     scripts = []
-    with running_s3(tmp_path) as (_, environment, bucket):
+    with running_s3(tmp_path) as (environment, bucket):
         for name, loader in loaders.items():
             for layout in ("sparse", "dense"):
                 stored = stored_as(loader.formats[0], layout)

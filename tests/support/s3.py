@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from collections import namedtuple
 from contextlib import contextmanager, suppress
 
 from support import free_port, need, until
@@ -10,10 +11,12 @@ from support import free_port, need, until
 KEY, SECRET = "tester", "hunter2hunter2"
 READER = "reader"  # The key of a user who may read objects, and not list them.
 
+Server = namedtuple("Server", "environment files")
+
 
 @contextmanager
 def running_s3(folder, volume_mb=64):
-    """Yields the server's process, the environment that reaches it, and a file system.
+    """Yields the environment that reaches the server, and a file system on it.
 
     It has the bucket `atlas`. Anyone may read one named `public`.
     """
@@ -48,7 +51,7 @@ def running_s3(folder, volume_mb=64):
         until(ready)
         keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
         # homeobox's libraries refuse an endpoint without TLS unless told otherwise.
-        yield server, keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true"}, files
+        yield Server(keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true"}, files)
     finally:
         server.kill()
         server.wait()

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -70,7 +71,7 @@ def atlas():
     Path("atlas").mkdir()
     write("atlas/0.h5ad", sp.csr_matrix(counts(8000, 185)), compression="gzip")
     for index in range(1, 4):
-        os.link("atlas/0.h5ad", f"atlas/{index}.h5ad")
+        shutil.copy("atlas/0.h5ad", f"atlas/{index}.h5ad")
     return ["dataset=files", "dataset.path=atlas"]
 
 

@@ -12,7 +12,8 @@ def test_two_ranks_cover_an_epoch_exactly_once(bench):
     loaders = "loader=annbatch,scdataset,mapped_collection,anndata_backed,direct,cellstream,scdl"
     for result in bench(*TWO_RANKS, loaders, "-m").all_ok(7):
         assert result["trials"][0]["samples"] == 2001
-        assert result["audit"]["epochs_checked_for_gaps"] == 1
+        first_epoch_apart = result["loader"] == "direct"  # It keeps its rows.
+        assert result["audit"]["epochs_checked_for_gaps"] == 1 + first_epoch_apart
         assert result["metrics"]["samples_per_sec"] == pytest.approx(2001 / result["trials"][0]["seconds"])
         assert 0 < result["metrics"]["slowest_rank_samples_per_sec"] < result["metrics"]["samples_per_sec"]
 
