@@ -32,6 +32,7 @@ def running_s3(folder, volume_mb=64):
     }
     flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
     flags |= {"s3.config": folder / "s3.json", "master.volumeSizeLimitMB": volume_mb, "volume.max": 50}
+    flags["s3.port.iceberg"] = 0  # Off. Two servers at once would both take its fixed port.
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with (folder / "weed.log").open("w") as log:
         command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
