@@ -119,12 +119,46 @@ def test_a_file_that_is_cut_short_in_mid_epoch_gives_right_rows_and_then_its_nam
     assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in delivered)
 
 
+LIGHTNING_FIT = """
+import lightning, torch
+class Model(lightning.LightningModule):
+    def training_step(self, batch): pass
+    def configure_optimizers(self): pass
+lightning.Trainer(max_steps=1, barebones=True, accelerator="cpu").fit(Model(), torch.utils.data.DataLoader([0]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("interruption", "error"),
+    [(LIGHTNING_FIT, "OSError: it was cut short"), ("import faulthandler; faulthandler.enable()", "EOFError: it ends")],
+    ids=["the map is guarded again", "plain reads take over"],
+)
+def test_a_file_that_is_cut_short_is_an_error_though_another_library_has_set_the_signals(path, interruption, error):
+    script = f"""
+import os, pathlib, numpy as np
+from bench.direct.storage.base import Extents
+from bench.direct.storage.cached import Cached
+storage = Cached()
+storage.map(pathlib.Path("a.h5ad"))
+def read():
+    for step in storage.steps(Extents("a.h5ad", np.array([10**6]), np.array([1])), lambda _, raw, at: raw[at], None):
+        step.run()
+read()
+{interruption}
+os.truncate("a.h5ad", 0)
+read()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, error in done.stderr) == (1, True)
+
+
 @pytest.mark.slow
 def test_a_bus_error_that_is_not_the_loaders_still_reaches_the_earlier_handler(path):
     script = """
 import mmap, os
 from bench.direct import DirectLoader
-DirectLoader("a.h5ad")
+list(DirectLoader("a.h5ad"))
 with open("a.h5ad", "rb") as file:
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 os.truncate("a.h5ad", 0)

@@ -1,51 +1,23 @@
 """The storage for files that will stay in the page cache, once they have been read."""
 
-import ctypes
 import functools
-import mmap
 import os
 import resource
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
-import numpy as np
 import psutil
 
-from bench.direct.kernels.gather import UNWRITTEN, Numbers
+from bench.direct.kernels.gather import UNWRITTEN
 from bench.direct.storage.base import Extents, ReadStep, Use
 from bench.direct.storage.disk import Disk
+from bench.direct.storage.mapped_file import MappedFile, guard_maps
 
 _MOST_READAHEAD_BYTES = 2**17  # Linux may cut a longer request short.
 # The file systems that are known to start reading when they are advised to. Lustre's client, for one, does not.
 _TAKE_ADVICE = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs"}
-_MAP_FIXED = 0x10  # Python's mmap lacks it.
-_SIGACTION_BYTES = 256  # More than the struct takes on any system.
-
-_thread = threading.local()  # `mapping` is the map that a thread of ours is copying from.
-
-
-class _Mapping:
-    """One file's bytes. `lost` says that part of it could not be read, and that `raw` holds zeros since then."""
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapping.madvise(mmap.MADV_RANDOM)  # Rows are requested exactly. Reading around each would waste the disk.
-        self.raw = np.frombuffer(mapping, np.uint8)
-        self.lost = False
-
-    def lend(self, use: Use, starts: Numbers) -> None:
-        _thread.mapping = self
-        try:
-            use(slice(0, len(starts)), self.raw, starts)
-        finally:
-            _thread.mapping = None
-        if self.lost:
-            raise OSError("it was cut short, or its disk failed")
 
 
 class Cached:
@@ -54,13 +26,12 @@ class Cached:
     in_flight = 1  # The kernel is told of all reads at once, and keeps them in flight.
 
     def __init__(self) -> None:
-        self._mappings: dict[str, _Mapping] = {}
+        self._mappings: dict[str, MappedFile] = {}
         self._unmapped = Disk(direct_io=False)
         self._cold = True  # Whether the latest steps went to the disk, so that the next probably will.
 
     def map(self, path: Path) -> None:
-        _survive_bus_errors()
-        self._mappings[str(path)] = _Mapping(path)
+        self._mappings[str(path)] = MappedFile(path)
 
     def steps(self, extents: Extents, use: Use, waiters: Executor | None) -> Iterator[ReadStep]:
         reads_before = _disk_reads()
@@ -68,7 +39,7 @@ class Cached:
         # Announcing reads costs more than copying cached rows does.
         if self._cold and (written := starts != UNWRITTEN).any():
             _announce(file, starts[written].tolist(), sizes[written].tolist())
-        if mapping := self._mappings.get(file):
+        if (mapping := self._mappings.get(file)) and guard_maps():
             yield ReadStep(functools.partial(mapping.lend, use, starts))
         else:
             yield from self._unmapped.steps(extents, use, None)
@@ -100,31 +71,3 @@ def _disk_reads() -> int:
     """A count that rises whenever this thread reads from the disk."""
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_inblock + usage.ru_majflt
-
-
-@functools.cache
-def _survive_bus_errors() -> object:
-    """Handle SIGBUS, with which the kernel ends a process that reads a map past the end of its file.
-
-    If one of our threads is the cause, its map is replaced by zeros, so that the copy can end and raise an error.
-    Any other SIGBUS goes to the handler that was there before. Python's own handlers run too late for this, and only
-    in the main thread. Returns the handler, which the cache keeps alive.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-    earlier_action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-
-    def handle(number: int) -> None:
-        mapping = getattr(_thread, "mapping", None)
-        if mapping is None:
-            libc.sigaction(number, earlier_action, None)
-            libc["raise"](number)
-            return
-        mapping.lost = True
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
-        libc.mmap(mapping.raw.ctypes.data, len(mapping.raw), mmap.PROT_READ, flags, -1, 0)
-
-    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(handle)
-    libc.sigaction(signal.SIGBUS, None, earlier_action)
-    libc.signal(signal.SIGBUS, handler)
-    return handler
