@@ -28,7 +28,7 @@ def test_a_campaign_ends_with_a_report_that_draws_offline_and_goes_to_mlflow(ben
         "loader.preload_nchunks=16,32",
         "loader.block_size=4,64",
     ]
-    results = bench(*QUICK, *grid, "repeats=2", "page_cache=cold", "hydra.sweep.dir=out", "-m").all_ok(6)
+    results = bench(*QUICK, *grid, "repeats=2", "page_cache=asis", "hydra.sweep.dir=out", "-m").all_ok(6)
 
     def download(page):
         for name, start in (("SVG", b"<svg"), ("PNG", b"\x89PNG")):
