@@ -22,7 +22,7 @@ from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.storage import bucket, disk
 from bench.trial import page_cache
-from support import counts, need_disk, write
+from support import counts, need_disk, need_module, write
 from support.formats import in_order, write_as
 
 X = counts(2000, 1000)  # 9 MB as CSR.
@@ -135,6 +135,7 @@ lightning.Trainer(max_steps=1, barebones=True, accelerator="cpu").fit(Model(), t
     ids=["the map is guarded again", "plain reads take over"],
 )
 def test_a_file_that_is_cut_short_is_an_error_though_another_library_has_set_the_signals(path, interruption, error):
+    need_module("lightning")
     script = f"""
 import os, pathlib, numpy as np
 from bench.direct.storage.base import Extents

@@ -19,7 +19,7 @@ from bench.direct.storage.base import Use
 _MAP_FIXED = 0x10  # Python's mmap lacks it.
 _Action = ctypes.c_size_t * 32  # Room for a `struct sigaction`, which starts with the handler's address.
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.PyDLL(None)  # Its calls keep the GIL, which a busy training loop would be slow to give back.
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _thread = threading.local()  # `file` is the one that a thread of ours is copying from.
 _earlier_action: ctypes.Array[ctypes.c_size_t] | None = None
