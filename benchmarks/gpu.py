@@ -17,6 +17,7 @@ import psutil
 
 from bench import allocation, host
 from bench.trial.cuda import probe_cuda
+from bench.versions import ALWAYS_RECORDED, Versions
 
 MOST_SECONDS = 570
 # The parts in gpu_parts.py, and the seconds that each may take. Those that matter most come first, in case the run is
@@ -48,7 +49,7 @@ def main():
         "gpu": None if options.rehearse else probe_cuda().gpus[0],
         "date": date.today().isoformat(),
         "host": {key: value for key, value in host.describe(allocation.limits()).items() if key != "name"},
-        "versions": host.versions(["annbatch"]),
+        "versions": Versions().of([*ALWAYS_RECORDED, "annbatch"]),
         "commit": host.commit(),
         "checks": [],
     }

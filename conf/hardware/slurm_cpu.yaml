@@ -21,4 +21,5 @@ mem_gb: null  # For each node. null covers the loader's buffers and, if it is sm
 timeout_min: null  # For each case. null follows from the window and the repeats.
 exclusive: false  # Whole nodes, so that no neighbour disturbs the measurement.
 max_jobs: 1  # Cases at once. Jobs that read the same storage slow each other down.
+by_turns: false  # Run the cases by turns in one job, and so on one node. It asks for the time of all of them.
 setup: []  # Shell lines to run first, such as `module load cuda`.

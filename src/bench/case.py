@@ -14,14 +14,16 @@ from bench.cells.job import TOTAL, TrainingJob
 from bench.config import WHOLE_EPOCH, Hardware, Settings
 from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import count_genes
-from bench.defaults import with_defaults
+from bench.defaults import original, with_defaults
 from bench.delivery.pool import BATCHES_HELD, pinned_size
 from bench.host import version_of
 from bench.io.disk import human_size
 from bench.loaders.base import Loader
 from bench.loaders.job import WithJob, harness_methods
 from bench.stores.prepare import Data
-from bench.workloads.base import StoreWorkload, Workload
+from bench.user_code import UserCall
+from bench.versions import ALWAYS_RECORDED
+from bench.workloads.base import StoreWorkload, Workload, model_of
 from bench.workloads.window import Window, seconds_for_limit
 
 type OpenEpochs = Callable[[Stored, Request], AbstractContextManager[Epochs]]
@@ -98,6 +100,15 @@ class Case:
     def requires(self) -> tuple[str, ...]:
         """The distributions whose work is timed."""
         return self.data.store.requires if self.loader is None else self.loader.requires
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        """The distributions and modules whose versions a trial records, wherever it finds them."""
+        timed = original(self.data.store if self.loader is None else self.loader)
+        called = [model_of(self.workload)]
+        called += [UserCall.of(key, getattr(timed, key)) for key in getattr(timed, "called_in_trial", ())]
+        named = [type(timed).__module__, *(call.name for call in called if call)]
+        return *ALWAYS_RECORDED, *self.requires, *(name.partition(".")[0] for name in named)
 
     @property
     def preload(self) -> tuple[str, ...]:

@@ -74,6 +74,7 @@ class Hardware:
     timeout_min: Positive | None = None
     exclusive: bool = False
     max_jobs: Positive = 1
+    by_turns: bool = False
     setup: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -5,13 +5,10 @@ import importlib.metadata
 import json
 import platform
 import subprocess
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from bench.allocation import Limits
-
-_ALWAYS_RECORDED = ("loaderbench", "torch", "triton", "numpy", "scipy", "anndata", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def _cpu_model() -> str:
@@ -40,15 +37,6 @@ def version_of(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def versions(distributions: Iterable[str]) -> dict[str, str]:
-    """The versions of Python, of the core packages and of these. Those that are not installed are left out."""
-    found = {"python": platform.python_version()}
-    for name in (*_ALWAYS_RECORDED, *distributions):
-        if version := version_of(name):
-            found[name] = version
-    return found
 
 
 @functools.cache

@@ -65,7 +65,7 @@ def test_a_study_outlives_failures_takes_turns_and_resumes(mine):
     assert outcome.status == 1
     assert all(result in results for result in done)
     assert sorted(result["status"] for result in results[:4]) == ["failed", "failed", "ok", "ok"]
-    assert [result["config"]["loader"]["delay_ms"] for result in results[4:]] == [0, 40, 0, 40]
+    assert [result["config"]["loader"]["delay_ms"] for result in results[4:]] == [0, 40, 40, 0]
     overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
     assert "delay_ms" not in overrides
     assert "the search found nothing better" in outcome.out
@@ -95,6 +95,14 @@ def test_every_loaders_defaults_come_first_and_one_round_of_finals_is_no_lack_of
         ("direct", None),
     ]
     assert ("repeat_of" in results[-1], "no time" in outcome.err) == (True, False)
+
+
+def test_a_point_that_comes_to_the_defaults_is_no_finalist_of_its_own(bench):
+    outcome = bench(*TUNE, "loader=annbatch", "loader.chunk_size=256", "loader.preload_nchunks=32,64", "repeats=1")
+    results = outcome.all_ok(5)
+    came_to = [result["conditions"]["loader_settings"]["preload_nchunks"] for result in results]
+    assert (came_to[0], sorted(came_to[:3]), sorted(came_to[3:])) == (64, [32, 64, 64], [32, 64])
+    assert results[0]["key"] in {final["repeat_of"] for final in results[3:]}
 
 
 def test_a_memory_cap_that_no_point_keeps_gives_no_winner(mine):

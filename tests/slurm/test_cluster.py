@@ -50,10 +50,25 @@ def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, clust
     assert (first["overlapping_jobs"], second["overlapping_jobs"]) == (0, 0)
     assert {run.data.tags["job_id"] for run in runs_of(first["campaign"])} == {first["job_id"], second["job_id"]}
     assert "Writing" not in outcome.err
+    assert "hardware.by_turns=true" in outcome.out
     ended = [event[1:] for event in map(json.loads, Path("events").read_text().splitlines()) if event[0] == "job_end"]
     assert ended == [[0, first["metrics"]["samples_per_sec"]], [1, second["metrics"]["samples_per_sec"]]]
     assert [log.read_text().count("Writing") for log in sorted(Path().rglob("*_log.out"))] == [2, 0, 0]
     assert "JobName=bench-prepare" in cluster.ask("scontrol", "show", "job", str(int(array) - 1))
+
+
+def test_cases_take_turns_in_one_job_in_which_a_failure_ends_only_its_own_case(submit, cluster):
+    command = ["--config-dir", CONF, "loader=faulty", "loader.fault=null,raise,unlabelled", "repeats=2", "-m"]
+    ranks = ["hardware.ranks=2", "hardware.cpus=1"]
+    outcome = submit(*SLURM, *command, *ranks, "hardware.by_turns=true", "hardware.timeout_min=4").finish()
+    assert outcome.statuses == ["ok", "failed", "ok"], outcome.out + outcome.err
+    assert [fault for fault in faults() if fault != "None"] == ["raise", "unlabelled", "unlabelled"]
+    first, _, last = outcome.results
+    assert [trial["round"] for trial in first["trials"]] == [trial["round"] for trial in last["trials"]]
+    assert last["started"] < first["ended"]
+    assert {(result["job_id"], result["overlapping_jobs"]) for result in outcome.results} == {(job_of(0), 0)}
+    assert "TimeLimit=00:12:00" in cluster.ask("scontrol", "show", "job", job_of(0))
+    assert "take turns" not in outcome.out
 
 
 def test_a_node_without_a_working_gpu_fails_clearly(submit, cluster):

@@ -11,7 +11,10 @@ from omegaconf import DictConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import key_of, overrides_in
 
-_FOR_THE_SWEEPER = ("hydra.mode", "hydra.sweeper.command", "hydra.sweeper.single_run")
+_FOR_THE_SWEEPER = (
+    "hydra.mode",
+    *(f"hydra.sweeper.{key}" for key in ("command", "single_run", "variables", "original")),
+)
 
 
 @dataclass
@@ -30,7 +33,8 @@ class HydraApp:
     def hydra_overrides(self) -> list[str]:
         """The cases' overrides that start with `hydra`, which Hydra leaves out of a sweeper's arguments."""
         overrides = overrides_in(self.config.hydra.overrides.hydra)
-        return [override for override in overrides if key_of(override) not in _FOR_THE_SWEEPER]
+        swept = overrides_in(self.config.hydra.sweeper.variables)
+        return [override for override in overrides if key_of(override) not in _FOR_THE_SWEEPER] + swept
 
     @property
     def is_single_run(self) -> bool:

@@ -67,6 +67,15 @@ def needs_resolving(settings: Any) -> bool:
     return "${" in text or "???" in text
 
 
+def escaped(value: Any) -> Any:
+    """A copy in which OmegaConf reads no `${` as an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
 def _updated(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     """A copy with the value set. OmegaConf is left all but the usual case, a plain value in place of another."""
     name, dot, rest = key.partition(".")

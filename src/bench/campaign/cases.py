@@ -21,6 +21,7 @@ from bench.campaign.build import (
     resolve,
     settings_of,
 )
+from bench.campaign.builds import check_builds
 from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import as_the_user_would_type, key_of
@@ -87,6 +88,8 @@ def plan_cases(composer: Composer, configs: Sequence[CaseConfig]) -> list[Planne
     _check_store_settings(planned, for_any_store)
     _set_varied(planned, list(asked.values()))
     _set_keys(planned)
+    for case_planned in planned:
+        check_builds(case_planned)
     return planned
 
 
@@ -170,6 +173,7 @@ def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: 
             name=names["dataset"],
             description=outline.description,
             fingerprint=outline.fingerprint,
+            content=outline.content,
             n_obs=outline.shape[0],
             n_vars=outline.shape[1],
             n_files=outline.n_files,

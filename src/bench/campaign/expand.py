@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -13,9 +14,11 @@ from bench.campaign.build import TARGETED, settings_of, unknown_setting
 from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import Axis, glob_filter, key_of, parse, value_of
+from bench.campaign.search_path import make_importable
 from bench.cells.errors import InputError, suggest
 from bench.config import MOST_CASES
 from bench.results.schema import as_typed
+from bench.trial.python_path import build_folders
 from bench.validation import checked
 
 type Grid = dict[str, Axis]  # Its cases are all combinations of its axes' values.
@@ -56,7 +59,7 @@ def expand(composer: Composer, arguments: Sequence[str], *, loaders_grids: bool 
     for grid in grids:
         for config in _cases_of(composer, grid):
             configs.setdefault(frozenset(config.overrides), config)
-    _check_all_applied(grids, list(configs.values()))
+    check_all_applied(grids, list(configs.values()))
     return list(configs.values())
 
 
@@ -145,18 +148,20 @@ def _cases_of(composer: Composer, grid: Grid) -> Iterator[CaseConfig]:
                 raise InputError(
                     f"hydra.sweeper.params sweeps {key} in a file that is itself swept. Move it to a file in sweep/."
                 )
-        return CaseConfig.of(config)
+        case = CaseConfig.of(config)
+        make_importable(map(Path, build_folders(case.hydra["job"]["env_set"])))  # The user's loader may be only there.
+        return case
 
     for combination in itertools.product(*(axis.values for axis in grid.values())):
         values = list(zip(grid.values(), combination, strict=True))
         config = composed(tuple(axis.override(value) for axis, value in values if axis.key in for_hydra))
         for axis, value in values:
-            if axis.key not in for_hydra and _applies(axis, config):
+            if axis.key not in for_hydra and applies(axis, config):
                 config = config.with_value(axis.key, value)
         yield config
 
 
-def _applies(axis: Axis, config: CaseConfig) -> bool:
+def applies(axis: Axis, config: CaseConfig) -> bool:
     """A setting of a loader, store, dataset or workload goes only to the cases whose choice has that setting."""
     if axis.section not in config.settings and not axis.prefix:
         raise unknown_setting(axis.key, config.composed)
@@ -169,7 +174,7 @@ def _applies(axis: Axis, config: CaseConfig) -> bool:
     return name in settings_of(axis.section, section)
 
 
-def _check_all_applied(grids: list[Grid], configs: list[CaseConfig]) -> None:
+def check_all_applied(grids: list[Grid], configs: list[CaseConfig]) -> None:
     applied = {key_of(override) for config in configs for override in config.overrides}
     unused = [axis for grid in grids for axis in grid.values() if axis.key not in applied]
     if not unused:

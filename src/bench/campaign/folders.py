@@ -12,12 +12,14 @@ from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.campaign.case_config import escaped
 from bench.campaign.jobs import job_config
 from bench.campaign.overrides import key_of, overrides_in
 from bench.cells.errors import InputError
+from bench.io.gene_list import write_genes
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
-from bench.results.folder import CAMPAIGN_MARKER, LAUNCHER_LOCK, CaseFolder, find_cases, read_all
+from bench.results.folder import CAMPAIGN_MARKER, GENES, LAUNCHER_LOCK, CaseFolder, find_cases, read_all
 from bench.results.schema import Result
 
 type Earlier = dict[str, tuple[CaseFolder, Result]]  # By the cases' keys.
@@ -114,6 +116,8 @@ def begin(planned: PlannedCase, folder: CaseFolder) -> None:
     """Make the case's folder, with the case in it as queued, or as ended if it will not run."""
     result = planned.result
     folder.begin(result.model_copy(update={"collected": planned.runner != "slurm" or not planned.will_run}))
+    if isinstance(planned.case.settings.genes, str) and isinstance(planned.case.job.genes, tuple):
+        write_genes(folder.path / GENES, planned.case.job.genes)
     if subdir := planned.hydra["output_subdir"]:  # Hydra would save these itself, but with the credentials in them.
         (folder.path / subdir).mkdir(parents=True, exist_ok=True)
         for name, content in {"config.yaml": _replayable(planned), "overrides.yaml": result.arguments}.items():
@@ -124,22 +128,14 @@ def begin(planned: PlannedCase, folder: CaseFolder) -> None:
 
 
 def _replayable(planned: PlannedCase) -> dict[str, Any]:
-    """A config that runs the case again, on SLURM if it ran there."""
-    config: dict[str, Any] = _escaped(planned.result.config) | {"resume": False, "detach": False}
+    """A config that runs the case again, on SLURM if it ran there. It leaves the user's folders and servers behind."""
+    config: dict[str, Any] = escaped(planned.result.config) | {"resume": False, "detach": False, "data_dir": None}
+    config["mlflow"]["tracking_uri"] = config["lamin"]["instance"] = config["lamin"]["project"] = None
     hydra = dict(planned.result.config.get("hydra", {}))  # Its interpolations have not been resolved, and so stay.
     if planned.runner == "slurm":
         config = {"defaults": ["_self_", {"override hydra/launcher": "submitit_slurm"}], **config}
-        hydra["launcher"] = _escaped(planned.launcher_settings)
+        hydra["launcher"] = escaped(planned.launcher_settings)
     return config | {"hydra": hydra} if hydra else config
-
-
-def _escaped(value: Any) -> Any:
-    """A copy in which OmegaConf reads no `${` as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _typed_keys(composed: DictConfig) -> set[str]:

@@ -1,9 +1,12 @@
 """A planned case as a Hydra job. The job carries its whole config, so that it never reads the YAML again."""
 
 import functools
+import itertools
+import math
+import os
 import signal
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from typing import Any
 from hydra.conf import HydraConf
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
+from hydra.core.utils import JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra.types import TaskFunction
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
@@ -29,6 +33,8 @@ from bench.datasets.outline import Outline
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.results.folder import CaseFolder
+from bench.results.turns import rounds
+from bench.trial.tasks import Tasks
 
 
 def uses_slurm(hydra: Any) -> bool:
@@ -61,14 +67,15 @@ def slurm_launcher_settings(case: CaseConfig) -> dict[str, Any]:
     return {key: resolved[key] for key in changed}
 
 
-def job_config(planned: PlannedCase) -> DictConfig:
-    """Everything that the job's task sees, with Hydra's own section."""
+def job_config(planned: PlannedCase, turn: int | None = None) -> DictConfig:
+    """Everything that the job's task sees, with Hydra's own section. With a `turn`, the job runs a single trial."""
     hydra = OmegaConf.structured(HydraConf)  # Hydra insists on this type, though its own configs add keys to it.
     with open_dict(hydra):
         hydra.merge_with(planned.hydra)
     config = OmegaConf.create({"hydra": hydra, **_without_tracking(planned.config)})
     config.hydra.job.num = planned.number
     config.hydra.job.id = planned.number  # A launcher that has ids of its own replaces this.
+    config.hydra.sweeper.turn = turn
     return config
 
 
@@ -79,14 +86,28 @@ def make_launcher(app: HydraApp, config: DictConfig, folder: CaseFolder, task: T
     config.hydra.output_subdir = None  # `folders.begin` has saved those files, without the credentials in them.
     loader: Any = _FrozenConfigLoader(_Importable(app))
     context = replace(app.context, config_loader=loader)
+    if config.hydra.sweeper.turn is not None:
+        hooks: Any = _HooksOfTheCase(app.context.callbacks, folder)
+        context = replace(context, callbacks=hooks)
     return Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
 
 
 def measuring_job(app: HydraApp, plan: Plan, planned: PlannedCase) -> Callable[[], object]:
     """The call that hydra-submitit-launcher would submit for this case."""
-    on_a_node = replace(planned, config=_for_a_node(planned, downloads=False))
-    launcher: Any = make_launcher(app, job_config(on_a_node), plan.folder(planned), app.task)
-    return functools.partial(launcher, [], "hydra.sweep.dir", planned.number, "", Singleton.get_state())
+    return functools.partial(_call, _launcher_on_a_node(app, plan, planned), Singleton.get_state())
+
+
+def job_of_turns(app: HydraApp, plan: Plan, cases: Sequence[PlannedCase]) -> Callable[[], object]:
+    """One call that measures all these cases, by turns."""
+    launchers = {plan.folder(planned): _launcher_on_a_node(app, plan, planned, turn=0) for planned in cases}
+    return functools.partial(_take_turns, launchers, Singleton.get_state())
+
+
+def reopen_if_requeued(folders: Sequence[CaseFolder]) -> None:
+    """As the job was ended, it may have seen a trial or another task die, and called that a case's result."""
+    if "SLURM_RESTART_COUNT" in os.environ:
+        for folder in folders:
+            folder.reopen()
 
 
 def preparing_job(
@@ -100,6 +121,38 @@ def preparing_job(
 def die_when_cancelled() -> None:
     """submitit ignores SIGTERM, so a cancelled job would hold its node until SLURM's SIGKILL."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _launcher_on_a_node(app: HydraApp, plan: Plan, planned: PlannedCase, turn: int | None = None) -> Launcher:
+    on_a_node = replace(planned, config=_for_a_node(planned, downloads=False))
+    return make_launcher(app, job_config(on_a_node, turn), plan.folder(planned), app.task)
+
+
+def _call(launcher: Any, hydras_state: Any) -> Any:
+    return launcher([], "hydra.sweep.dir", launcher.config.hydra.job.num, "", hydras_state)
+
+
+def _take_turns(launchers: Mapping[CaseFolder, Any], hydras_state: Any) -> None:
+    """Each of the job's tasks runs this. The leader says whose turn it is, since it writes the results."""
+    folders = list(launchers)
+    tasks = Tasks.of_this_job(folders[0], math.inf, on_slurm=True)
+    tasks.scratch.mkdir(exist_ok=True)
+    if tasks.is_leader:
+        reopen_if_requeued(folders)
+    schedule = (folders.index(folder) for _, own in rounds(folders) for folder in own)
+    for turn in itertools.count(1):
+        position = tasks.gather(f"turn{turn}", next(schedule, None) if tasks.is_leader else None, time_limit=False)[0]
+        if position is None:
+            return
+        launcher = launchers[folders[position]]
+        launcher.config.hydra.sweeper.turn = turn
+        try:
+            _call(launcher, hydras_state).return_value  # noqa: B018 (this raises what the task raised)
+        except Exception as error:
+            if not tasks.is_leader:
+                raise
+            traceback.print_exc()
+            folders[position].end_without_result("failed", explained(error))
 
 
 def _prepare(importable: object, stores: Sequence[tuple[Config, Sequence[CaseFolder]]]) -> str | None:
@@ -157,6 +210,22 @@ class _Importable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_importable, (self._folders,)
+
+
+class _HooksOfTheCase:
+    """Stands in for Hydra's callbacks in a turn, so that to them a case is still one job with one result."""
+
+    def __init__(self, callbacks: Any, folder: CaseFolder) -> None:
+        self._callbacks = callbacks
+        self._folder = folder
+
+    def on_job_start(self, **arguments: Any) -> None:
+        if self._folder.read().state == "queued":
+            self._callbacks.on_job_start(**arguments)
+
+    def on_job_end(self, **arguments: Any) -> None:
+        if self._folder.ended or arguments["job_return"].status != JobStatus.COMPLETED:
+            self._callbacks.on_job_end(**arguments)
 
 
 class _FrozenConfigLoader:

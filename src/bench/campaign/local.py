@@ -1,4 +1,4 @@
-"""The runner for this machine. It gives Hydra's launcher one case at a time, so that no two are measured at once."""
+"""The runner for this machine. The cases take turns, and it gives Hydra's launcher one turn at a time."""
 
 import dataclasses
 import functools
@@ -22,8 +22,11 @@ from bench.console import explained, say
 from bench.contracts import Unsupported
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
+from bench.report.formatting import rate
 from bench.report.terminal import outcome
 from bench.results.folder import SCRATCH, CaseFolder
+from bench.results.schema import Result
+from bench.results.turns import rounds
 from bench.runner import Runner
 from bench.trial.cuda import probe_cuda
 from bench.trial.lock import lock_folder
@@ -70,21 +73,26 @@ class LocalRunner(Runner):
             _start_server(cases)
 
     def finish(self, plan: Plan) -> Iterator[CaseFolder]:
-        cases = plan.to_run("local")
-        for position, planned in enumerate(cases, 1):
-            counter = f"[{position}/{len(cases)}] " if len(cases) > 1 else ""
-            say(f"{counter}{redact(planned.result.name)} ", end="")
-            folder = plan.folder(planned)
-            self._run(planned, folder)
-            say(f" {outcome(folder.read())}")
-            yield folder
+        cases = {plan.folder(planned): planned for planned in plan.to_run("local")}
+        most_repeats = max((planned.case.settings.repeats for planned in cases.values()), default=0)
+        by_turns = len(plan.cases) > 1
+        for number, folders in rounds(list(cases)):
+            if by_turns and most_repeats > 1:
+                say(f"Round {number + 1} of {most_repeats}")
+            for position, folder in enumerate(folders, 1):
+                counter = f"[{position}/{len(folders)}] " if len(cases) > 1 else ""
+                say(f"{counter}{redact(cases[folder].result.name)} ", end="")
+                self._run(cases[folder], folder, turn=number if by_turns else None)
+                say(f" {_outcome_of_turn(folder.read()) if by_turns else outcome(folder.read())}")
+                if folder.ended:
+                    yield folder
 
     def cancel(self, plan: Plan) -> None:
         """There is nothing to do, since a trial's processes die with this one."""
 
-    def _run(self, planned: PlannedCase, folder: CaseFolder) -> None:
+    def _run(self, planned: PlannedCase, folder: CaseFolder, turn: int | None) -> None:
         shutil.rmtree(folder.path / SCRATCH, ignore_errors=True)
-        config, task = job_config(planned), self._app.task
+        config, task = job_config(planned, turn), self._app.task
         if config.hydra.launcher._target_.endswith(".LocalLauncher"):  # This is hydra/launcher=submitit_local.
             task = functools.partial(_with_gpus_visible, os.environ.get("CUDA_VISIBLE_DEVICES"), task)
             if "hydra.launcher.timeout_min" not in map(key_of, planned.hydra["overrides"]["hydra"]):
@@ -93,6 +101,8 @@ class LocalRunner(Runner):
         try:
             [job] = launcher.launch([planned.hydra["overrides"]["task"]], initial_job_idx=planned.number)
             job.return_value  # noqa: B018 (this raises what the job raised)
+            if turn is not None and folder.read().state == "running":
+                return
             reason = "Its job ended without a result."
         except UncompletedJobError:
             reason = "Its job was killed before it could write a result."
@@ -119,6 +129,10 @@ def write_stores(plan: Plan) -> Plan:
             cases = [other.ended_as("failed", str(error)) if other in lost else other for other in plan.cases]
             plan = replace(plan, cases=tuple(cases))
     return plan
+
+
+def _outcome_of_turn(result: Result) -> str:
+    return f"{rate(result.rates[-1])} samples/s" if result.metrics else result.outcome
 
 
 def _refuse_slurm_settings(planned: PlannedCase) -> None:

@@ -16,6 +16,7 @@ from bench.cells.errors import InputError
 from bench.cells.values import label_text
 from bench.config import MOST_CASES
 
+VARIABLES = "hydra.job.env_set."  # The only settings of Hydra's that can be swept.
 _PARSER = OverridesParser.create()
 _WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
@@ -65,7 +66,7 @@ def parse(argument: str) -> Axis:
     if key.endswith(("path", "dir", "uri")) and os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
         override = _parse_strictly(argument)
         if override is None or override.value() != text:  # Hydra would take it for a sweep, a list or a number.
-            override = _parse_strictly(f"{key}={_quote(text)}")
+            override = _parse_strictly(f"{key}={quote(text)}")
     else:
         override = _parse_strictly(argument) or _parse_strictly(f"{key}={_quote_each(text)}")
     if override is None:
@@ -107,7 +108,8 @@ def _values(override: Override, argument: str) -> tuple[str, ...]:
         return ("",)
     if not override.is_sweep_override():
         return (override.get_value_element_as_str(),)
-    if not override.is_discrete_sweep() or override.is_hydra_override():
+    is_variable = override.key_or_group.startswith(VARIABLES)
+    if not override.is_discrete_sweep() or (override.is_hydra_override() and not is_variable):
         raise InputError(f"Cannot sweep {argument}. List the values of a setting, as in key=1,2,3 or key=range(1,4).")
     if isinstance(override.value(), Glob):
         return (argument.partition("=")[2],)  # `glob_filter` expands it, once the group's options are known.
@@ -134,7 +136,7 @@ def _parse_strictly(argument: str) -> Override | None:
         return None
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     """Hydra refuses `~`, accents, brackets and `=` outside quotes."""
     return QuotedString(text, Quote.single).with_quotes()
 
@@ -143,11 +145,11 @@ def _keep_as_typed(word: re.Match[str]) -> str:
     """Quote a name that Hydra would take for a number with another spelling, as it takes 1_1 for 11."""
     override = _parse_strictly(f"key={word[0]}")
     value = override and override.value()
-    return _quote(word[0]) if isinstance(value, int | float) and label_text(value) != word[0] else word[0]
+    return quote(word[0]) if isinstance(value, int | float) and label_text(value) != word[0] else word[0]
 
 
 def _quote_each(text: str) -> str:
     """Quote the items of a list or a sweep one by one, so that it stays a list or a sweep."""
     if text.startswith("[") and text.endswith("]"):
         return f"[{_quote_each(text[1:-1])}]"
-    return ",".join(_quote(item.strip()) for item in _COMMA_OUTSIDE_BRACES.split(text))
+    return ",".join(quote(item.strip()) for item in _COMMA_OUTSIDE_BRACES.split(text))

@@ -12,6 +12,7 @@ from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
 from bench.campaign.jobs import override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
+from bench.campaign.resuming import beside_earlier
 from bench.cells.errors import InputError
 from bench.io.disk import free_bytes, human_size
 from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
@@ -42,7 +43,7 @@ def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *
     """Plan these cases beside whatever the folder holds."""
     earlier = earlier_cases(root) if root_is_fixed else {}
     live_jobs = _live_jobs(root, earlier)
-    cases = [_beside_earlier(planned, earlier, live_jobs) for planned in cases]
+    cases = beside_earlier(cases, earlier, live_jobs)
     checked = {}
     for name, runner in runners.items():
         for planned in runner.check([planned for planned in cases if planned.runner == name and planned.will_run]):
@@ -67,18 +68,6 @@ def _live_jobs(root: Path, earlier: Earlier) -> list[str]:
     }
     queue = ask_queue(root, list(uncollected)) if uncollected else {}
     return [job_id for job_id, folder in uncollected.items() if has_live_job(folder, queue)]
-
-
-def _beside_earlier(planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[str]) -> PlannedCase:
-    """A resumed case joins the earlier campaign, and is left alone if it is done or still has a job."""
-    if not earlier:
-        return planned
-    _, first = next(iter(earlier.values()))
-    planned = replace(planned, result=planned.result.model_copy(update={"campaign": first.campaign}))
-    if planned.result.key not in earlier:
-        return planned
-    folder, result = earlier[planned.result.key]
-    return replace(planned, kept=result.status == "ok" or folder.job_id in live_jobs)
 
 
 def _check_room(to_prepare: list[PlannedCase]) -> None:

@@ -1,20 +1,22 @@
-"""The sweeper's commands `measure` and `prepare`: make a plan, and have the runners carry it out."""
+"""The sweeper's commands `measure`, `rerun` and `prepare`: make a plan, and have the runners carry it out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from bench.campaign import folders, jobs, preview, summary
 from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
+from bench.campaign.saved import configs_of, saved_cases
 from bench.cells.errors import InputError
-from bench.console import explained, say, show
+from bench.console import explained, say, show, shown, warn
 from bench.interrupts import ctrl_c_held_back
 from bench.plan import Plan
-from bench.results.folder import INTERRUPTED
+from bench.results.folder import CaseFolder
 from bench.results.schema import exit_status
 from bench.slurm.commands import SlurmUnreachable
 from bench.slurm.runner import SlurmRunner
@@ -24,7 +26,23 @@ from bench.tracking.tracker import Tracker
 def measure(app: HydraApp, arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     runners = make_runners(app)
-    plan = make_plan(app, expand(app.composer, arguments), runners)
+    return _measure(app, arguments, make_plan(app, expand(app.composer, arguments), runners), runners)
+
+
+def rerun(app: HydraApp, arguments: Sequence[str]) -> int:
+    """Measure the cases of a saved campaign as a new one. Returns the exit status."""
+    original = Path(app.config.hydra.sweeper.original)
+    saved, runners = saved_cases(original), make_runners(app)
+    plan = make_plan(app, configs_of(app.composer, saved, arguments), runners)
+    contents = {result.dataset.content for result in saved.values()}
+    if None not in contents and any(planned.result.dataset.content not in contents for planned in plan.cases):
+        warn(f"These files are not copies of those that {shown(original)} measured.")
+    return _measure(app, arguments, plan, runners, original)
+
+
+def _measure(
+    app: HydraApp, arguments: Sequence[str], plan: Plan, runners: Runners, original: Path | None = None
+) -> int:
     say(preview.announce(plan))
     if plan.settings.dry_run:
         show(preview.describe(plan, runners))
@@ -40,6 +58,7 @@ def measure(app: HydraApp, arguments: Sequence[str]) -> int:
         summary.tell_how_to_collect(plan.root)
         return 0
     findings = summary.conclude(plan.root, tracker)
+    summary.tell_how_to_compare(findings, plan.root, original)
     app.notify_run_end(findings.measured[0].metrics["samples_per_sec"] if findings.measured else None)
     return exit_status(findings.cases.values())
 
@@ -67,7 +86,8 @@ def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
 
 
 def make_runners(app: HydraApp) -> Runners:
-    slurm = SlurmRunner(functools.partial(jobs.measuring_job, app), functools.partial(jobs.preparing_job, app))
+    makers = jobs.measuring_job, jobs.job_of_turns, jobs.preparing_job
+    slurm = SlurmRunner(*(functools.partial(make, app) for make in makers))
     return {"local": LocalRunner(app), "slurm": slurm}
 
 
@@ -79,7 +99,7 @@ def tracker_for(plan: Plan) -> Tracker:
 def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
     """Run the cases, and log each as it ends. Returns the plan with its folder's final name.
 
-    Ctrl-C fails the cases that are left, shows the results so far, and says how to resume.
+    Ctrl-C closes the cases that are left, shows the results so far, and says how to resume.
     """
     with folders.claim(plan) as plan:
         try:
@@ -93,7 +113,7 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
                 for folder in runner.finish(plan):
                     tracker.log(folder)
         except KeyboardInterrupt:
-            _abandon(plan, runners, INTERRUPTED)
+            _abandon(plan, runners, CaseFolder.interrupt)
             say("")
             summary.tell_how_to_resume(plan.root)
             raise
@@ -103,18 +123,19 @@ def run_plan(plan: Plan, runners: Runners, tracker: Tracker) -> Plan:
             raise KeyboardInterrupt from None
         except Exception as error:
             # The jobs of an earlier command are not to blame, and go on.
+            own = replace(plan, cases=tuple(case for case in plan.cases if not case.kept))
             _abandon(
-                replace(plan, cases=tuple(case for case in plan.cases if not case.kept)), runners, explained(error)
+                own, runners, functools.partial(CaseFolder.end_without_result, status="failed", reason=explained(error))
             )
             raise
     return plan
 
 
-def _abandon(plan: Plan, runners: Runners, reason: str) -> None:
+def _abandon(plan: Plan, runners: Runners, close: Callable[[CaseFolder], None]) -> None:
     with ctrl_c_held_back():
         for runner in runners.values():
             runner.cancel(plan)
         for folder in map(plan.folder, plan.cases):
             if folder.path.is_dir() and not folder.ended:
                 with suppress(InputError, OSError):  # Its files may not have been written yet, or the disk be full.
-                    folder.end_without_result("failed", reason)
+                    close(folder)

@@ -9,6 +9,7 @@ from bench.console import say, show, shown
 from bench.report.findings import Findings
 from bench.report.terminal import print_results
 from bench.results.claims import MIN_MIXING
+from bench.results.comparison import builds_of
 from bench.results.schema import Result
 from bench.tracking.lamin_run import track_in_lamin
 from bench.tracking.publish import publish
@@ -36,6 +37,14 @@ def conclude(
     else:
         show(f"MLflow:  not installed. Copy the results to a machine that has it, and run: {sync}")
     return findings
+
+
+def tell_how_to_compare(findings: Findings, root: Path, original: Path | None) -> None:
+    """If the campaign repeats the one in `original`, or has two builds of its own."""
+    if original:
+        show(f"Compare: bench compare {_quoted(original)} {_quoted(root)}")
+    elif len(builds_of(findings.unpooled.values())) == 2:
+        show(f"Compare: bench compare {_quoted(root)}")
 
 
 def tell_how_to_collect(root: Path) -> None:

@@ -3,12 +3,16 @@
 import hashlib
 import json
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from bench.cells.remote import is_remote, is_web, listing
 
 DIGEST_LENGTH = 16
+_PIECES, _PIECE_BYTES = 256, 4096
+_LITTER = (".DS_Store", "._", "Thumbs.db")  # What a desktop adds to a folder that it copies.
 _REMOTE_VERSION_KEYS = ("ETag", "etag", "LastModified", "mtime", "updated")  # Each file system has some of these.
 _WEB_VERSION_KEYS = ("ETag", "Last-Modified")
 
@@ -46,6 +50,24 @@ def file_sizes(folder: Path) -> dict[str, int] | None:
 def stamp(paths: Sequence[Path]) -> str:
     """A digest that changes when any file at or below these paths changes in name, size or modification time."""
     return digest(paths, sorted(file for path in paths for file in _inventory(path)))
+
+
+def content_digest(paths: Sequence[Path], *facts: object) -> str | None:
+    """A digest of `facts`, and of the files' sizes and a sample of their bytes. A copy has the same, under any name.
+
+    Remote files have none: they have one address for everybody, so their `stamp` serves.
+    """
+    if any(map(is_remote, paths)):
+        return None
+    files = [file for path in paths for file in sorted(files_under([path])) if not file.name.startswith(_LITTER)]
+    sizes = [file.stat().st_size for file in files]
+    ends, sampled = list(accumulate(sizes)), hashlib.sha256()
+    for offset in range(0, sum(sizes), max(_PIECE_BYTES, sum(sizes) // _PIECES)):
+        index = bisect_right(ends, offset)
+        with files[index].open("rb", buffering=0) as file:
+            file.seek(offset - ends[index] + sizes[index])
+            sampled.update(file.read(_PIECE_BYTES))
+    return digest(sizes, sampled.hexdigest(), facts)
 
 
 def _inventory(path: Path) -> list[tuple[str, int, object]]:

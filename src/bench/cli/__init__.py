@@ -15,7 +15,7 @@ from bench.cells.errors import InputError
 from bench.interrupts import ctrl_c_never_lost
 from bench.redact import redact
 
-HYDRA_VERBS = ("prepare", "tune")  # With no verb, the command measures.
+HYDRA_VERBS = ("prepare", "tune", "rerun")  # With no verb, the command measures.
 OTHER_VERBS = ("report", "compare", "sync", "ui", "doctor", "cache")  # Each is a module here, with a `main`.
 _FOR_HYDRA_ALONE = {"--hydra-help", "--shell-completion", "-sc"}
 

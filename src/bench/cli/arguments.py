@@ -17,11 +17,12 @@ from bench.campaign.build import unknown_setting
 from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.expand import Grid, expand, is_composed, read_grid, unswept_overrides
-from bench.campaign.overrides import Axis, key_of, parse
+from bench.campaign.overrides import VARIABLES, Axis, key_of, parse, quote
 from bench.cells.errors import InputError
 from bench.console import warn
 from bench.io.disk import CONF
 from bench.redact import redact
+from bench.results.folder import GENES
 
 _SWEEPER = "loaderbench"
 
@@ -59,8 +60,16 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
 
 def hydra_commands(command: str, options: argparse.Namespace, composer: Composer) -> list[list[str]]:
     """The command lines to give to Hydra: a single one, or one for each case if they are only to be shown."""
-    typed = options.overrides
+    typed, sweeper = options.overrides, [f"hydra.sweeper.command={command}"]
+    if command == "rerun":
+        if not typed or not Path(typed[0]).expanduser().is_dir():
+            raise InputError("`bench rerun` needs a campaign's folder first, as in: bench rerun multirun/DATE/TIME")
+        sweeper.append(f"hydra.sweeper.original={quote(str(Path(typed[0]).expanduser().absolute()))}")
+        typed = typed[1:]
     keys = set(map(key_of, typed))
+    saved_genes = options.config_path.parent / GENES
+    if saved_genes.exists() and (options.config_path / "overrides.yaml").exists() and "genes" not in keys:
+        typed = [f"genes={quote(str(saved_genes))}", *typed]  # A case is replayed, and its file may have stayed behind.
     for override in typed:
         if key_of(override) == "hydra/sweeper":
             _check_sweeper(parse(override).values[0])
@@ -82,12 +91,14 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     files = ["--config-path", str(options.config_path), "--config-name", options.config_name]
 
     if options.cfg or options.info:
-        if command == "tune":
-            raise InputError("To see what a search would try, add dry_run=true.")
+        if command in ("tune", "rerun"):
+            raise InputError(f"To see what `bench {command}` would measure, add dry_run=true.")
         cases = expand(composer, overrides)
         return [[*_to_show(case, composer), *files, *_showing_flags(options)] for case in cases]
-    sweeper = [f"hydra.sweeper.command={command}", f"hydra.sweeper.single_run={not is_sweep}"]
-    return [[*overrides, *sweeper, "hydra.mode=MULTIRUN", *files]]
+    # Hydra refuses to sweep a setting of its own, so those go to the sweeper as one value.
+    swept = [str(axis) for axis in grid.values() if axis.key.startswith(VARIABLES) and len(axis.values) > 1]
+    sweeper += [f"hydra.sweeper.single_run={not is_sweep}", f"hydra.sweeper.variables=[{','.join(map(quote, swept))}]"]
+    return [[*(override for override in overrides if override not in swept), *sweeper, "hydra.mode=MULTIRUN", *files]]
 
 
 def _folder(text: str) -> Path:

@@ -15,6 +15,7 @@ from bench.io.cache import Cache
 from bench.io.disk import human_size
 from bench.tracking.tracker import Tracker
 from bench.trial.cuda import probe_cuda
+from bench.versions import ALWAYS_RECORDED, Versions
 
 # A campaign runs without these.
 _OPTIONAL = {
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
         "Device": _device(),
         "CPUs": f"{limits.cpus} usable ({host.describe(limits)['cpu']})",
         "Memory": _memory(limits),
-        "Python": _with_versions(host.versions(())),
+        "Python": _with_versions(Versions().of(ALWAYS_RECORDED)),
         "SLURM": shutil.which("sbatch") or "not on this machine",
         "Data": _data_folder(Cache.at(options.data_dir)),
         "Tracking": Tracker(None, "").health(),

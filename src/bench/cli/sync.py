@@ -11,7 +11,7 @@ from bench.console import say, show, shown, warn
 from bench.redact import HIDDEN
 from bench.report.findings import Findings
 from bench.report.terminal import print_results
-from bench.results.folder import INTERRUPTED, CaseFolder, load_cases, read_all
+from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands
 from bench.slurm.job_state import cluster_of
@@ -109,7 +109,7 @@ def _collect(unfinished: Sequence[CaseFolder]) -> None:
     """Close those of these cases that nothing is working on any more."""
     for folder in unfinished:
         if not folder.job_id and not folder.has_launcher:
-            folder.end_without_result("failed", INTERRUPTED)
+            folder.interrupt()
     # The queue shows only this user's jobs, so it says nothing of a colleague's.
     submitted = [folder for folder in unfinished if folder.job_id and (folder.ended or folder.is_mine)]
     for root in {folder.campaign_root for folder in submitted}:

@@ -10,8 +10,9 @@ Which data loader feeds your GPU fastest? Times real libraries, audits their bat
 usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; -m sweeps over key=a,b
        bench prepare [key=value ...]      only generate and convert the data
        bench tune [key=value ...]         find the best settings: tune.budget_seconds=600 tune.min_mixing=0.8
+       bench rerun DIR [key=value ...]    measure a saved campaign's cases again, on this machine
        bench report DIR... [--format F]   write report.html, results.csv and results.parquet
-       bench compare OLD NEW              exit 1 if anything got slower, or cannot be judged
+       bench compare OLD [NEW]            exit 1 if anything got slower, or cannot be judged
        bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
        bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from bench.cells.anndata_source import AnnDataSource, Join
 from bench.cells.errors import InputError
 from bench.cells.file_search import find, in_collection, is_parquet, would_find
-from bench.cells.listing import digest, stamp
+from bench.cells.listing import content_digest, digest, stamp
 from bench.cells.part import Part, check_offsets, inspect
 from bench.cells.remote import is_remote
 from bench.cells.repeats import check_listed_once, check_no_store_beside_its_files
@@ -42,6 +42,7 @@ class Files(Dataset):
         if isinstance(source, ParquetSource):
             return self._outline_of_parquet(source, all_paths)
         used = source.paths
+        version = stamp(used)
         formats: tuple[str, ...] = (source.format,) if source.format else ()
         if formats == ("zarr",) and all(map(in_collection, used)):
             formats = ("zarr_shuffled", "zarr")
@@ -51,7 +52,8 @@ class Files(Dataset):
             columns |= {self.label}
         return Outline(
             description=_described(used),
-            fingerprint=digest(stamp(used), source.parts[0].key, source.genes, source.shape),
+            fingerprint=digest(version, source.parts[0].key, source.genes, source.shape),
+            content=_content(used, version, source.parts[0].key, digest(source.genes), source.shape),
             shape=source.shape,
             n_files=len(used),
             sparse=source.sparse,
@@ -73,6 +75,7 @@ class Files(Dataset):
         return Outline(
             description=_described(source.paths),
             fingerprint=digest(stamp([*source.paths, source.gene_table]), source.shape),
+            content=_content(source.paths, stamp(source.paths), source.shape),
             shape=source.shape,
             n_files=len(source.paths),
             sparse=True,
@@ -123,6 +126,11 @@ class Files(Dataset):
 def _label_types_differ(source: AnnDataSource) -> bool:
     types = source.value_types(str(source.label)) if len(source.parts) > 1 else set()
     return len({"whole" if dtype.kind in "iu" else dtype for dtype in types}) > 1
+
+
+@functools.lru_cache(maxsize=4)
+def _content(paths: tuple[Path, ...], version: str, *facts: object) -> str | None:
+    return content_digest(paths, *facts)
 
 
 def _described(paths: tuple[Path, ...]) -> str:

@@ -12,7 +12,7 @@ from PIL import Image
 from bench.cells.anndata_source import AnnDataSource
 from bench.cells.errors import InputError, one_line
 from bench.cells.file_search import in_order
-from bench.cells.listing import digest, files_under, stamp
+from bench.cells.listing import content_digest, digest, files_under, stamp
 from bench.cells.matrix import Block
 from bench.cells.part import inspect
 from bench.cells.source import LEAST_ROW_BYTES, Source
@@ -50,6 +50,7 @@ class Images(Dataset):
         return Outline(
             description=f"{n_obs:,} {kind} at {self.size} px",
             fingerprint=digest(_VERSION, n_obs, self.size, stamp(files) if files else self.seed),
+            content=content_digest(files, self.size) if files else None,
             shape=(n_obs, width),
             n_files=len(files) or 1,
             sparse=False,

@@ -24,6 +24,7 @@ class Whole:
 class Outline:
     """What planning needs to know of a dataset.
 
+    `fingerprint` changes when its files are touched or moved. `content`, if there is one, is the same for a copy.
     `formats` are those in which it can be read where it lies. `columns` are those of `obs` that its stores carry:
     the label, and all cheap categoricals, so that a change of label seldom means another conversion.
     If its files' genes differ, a loader that can `join` them reads it where it lies in `joined_formats`.
@@ -51,3 +52,4 @@ class Outline:
     cut: str | None = None
     raw: bool = False
     label_types_differ: bool = False
+    content: str | None = None

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bench.cells.errors import InputError, one_line
-from bench.cells.listing import digest, size_on_disk, stamp
+from bench.cells.listing import content_digest, digest, size_on_disk, stamp
 from bench.cells.matrix import Block, Rows, stack
 from bench.cells.remote import is_remote, locate
 from bench.cells.source import Source
@@ -38,6 +38,7 @@ class TileDBArrays(Dataset):
         return Outline(
             description=f"{source.paths[0].name} and {source.paths[1].name}",
             fingerprint=digest(stamp(source.paths), self.x_key_dim, self.y_key_dim),
+            content=content_digest(source.paths, self.x_key_dim, self.y_key_dim),
             shape=source.shape,
             n_files=2,
             sparse=source.sparse,

@@ -1,7 +1,8 @@
-"""Read a list of genes, as pandas, R or a spreadsheet saves one."""
+"""Read a list of genes, as pandas, R or a spreadsheet saves one, and write one."""
 
 import csv
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby, zip_longest
 from pathlib import Path
@@ -44,6 +45,11 @@ def read_genes(path: Path) -> tuple[str, ...]:
             raise title
         names.insert(0, top)
     return tuple(name for name in names if name)
+
+
+def write_genes(path: Path, genes: Sequence[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows([name] for name in ("gene", *genes))
 
 
 def _rows(path: Path) -> list[list[str]]:

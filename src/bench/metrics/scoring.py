@@ -27,7 +27,7 @@ from bench.stores.prepare import Prepared
 type Metrics = dict[str, float]
 
 
-def add_conditions(result: Result, case: Case, selection: Selection, gpus: Sequence[str]) -> None:
+def add_conditions(result: Result, case: Case, selection: Selection) -> None:
     """Note what is known before the first trial."""
     conditions = result.conditions
     conditions.in_place = case.data.in_place
@@ -40,10 +40,6 @@ def add_conditions(result: Result, case: Case, selection: Selection, gpus: Seque
     conditions.job_methods = case.job_methods
     if case.job.where:
         result.dataset.n_selected = selection.n_rows
-    if (warning := continuous_label_warning(selection.source)) and warning not in result.warnings:
-        result.warnings.append(warning)
-    if gpus:
-        result.host["gpu"] = gpus[0]
     resolved = {key: getattr(case.loader, key) for key in result.config["loader"] if hasattr(case.loader, key)}
     conditions.loader_settings = {
         key: value for key, value in resolved.items() if isinstance(value, int | float | str | None)
@@ -85,6 +81,15 @@ def add_trial(
     if case.on_gpu:
         metrics["bus_bytes_per_sample"] = _row_bytes_on_bus(records, source)
 
+    found = warnings.of_timing(timing)
+    if label_warning := continuous_label_warning(source):
+        found.append(label_warning)
+    if case.loader is not None:
+        found += warnings.of_batches(records, source)
+        # Groups may be smaller than a batch, and so is what is left of one after a cut.
+        if selection.groups is None and case.job_methods.get("where") != AFTER_READING:
+            found += warnings.of_batch_size(records, settings.batch_size, selection.n_rows)
+
     result.trials.append(
         Trial(
             samples=timing.samples,
@@ -93,6 +98,8 @@ def add_trial(
             basis=timing.basis,
             cycles=timing.cycles,
             metrics=metrics,
+            node=str(result.host["name"]),
+            warnings=found,
         )
     )
     _add_reported(conditions, reported)
@@ -100,13 +107,6 @@ def add_trial(
     conditions.densifier = records[0].densifier or None
     if case.on_gpu:
         conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
-    found = warnings.of_timing(timing)
-    if case.loader is not None:
-        found += warnings.of_batches(records, source)
-        # Groups may be smaller than a batch, and so is what is left of one after a cut.
-        if selection.groups is None and case.job_methods.get("where") != AFTER_READING:
-            found += warnings.of_batch_size(records, settings.batch_size, selection.n_rows)
-    result.warnings += [warning for warning in found if warning not in result.warnings]
 
 
 def _reported(file: Path) -> dict[str, Any]:
@@ -122,8 +122,9 @@ def _add_reported(conditions: Conditions, reported: dict[str, Any]) -> None:
 
 
 def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits, cache_attempted: str) -> None:
-    result.metrics["store_size_mb"] = prepared.size_bytes / 1e6
-    result.metrics |= summarise(result.trials)
+    """Work out the case's figures and warnings anew, from its trials so far."""
+    result.metrics = {"store_size_mb": prepared.size_bytes / 1e6, **summarise(result.trials)}
+    result.warnings = list(dict.fromkeys(warning for trial in result.trials for warning in trial.warnings))
     if prepared.conversion_seconds is not None:
         result.metrics["conversion_seconds"] = prepared.conversion_seconds
     if case.streams:

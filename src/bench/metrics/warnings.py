@@ -73,6 +73,8 @@ def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]
         found.append(
             f"Something else kept {others:.1f} of the CPUs busy. Stop it, or set hardware.exclusive=true on SLURM."
         )
+    if len(nodes := dict.fromkeys(trial.node for trial in result.trials if trial.node)) > 1:
+        found.append(f"Its trials ran on {' and '.join(map(str, nodes))}. If those are unlike, measure the case again.")
     if warning := _of_page_cache(result.conditions.page_cache, cache_asked, cache_attempted):
         found.append(warning)
     return found

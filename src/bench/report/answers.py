@@ -83,7 +83,11 @@ def _lead(group: Group) -> Iterator[Point]:
     """Whether the best case's lead is more than noise."""
     best, *ties = group.tiers[0]
     if ties:
-        yield Point("Lead", f"It is within the noise of {some_of([result.name for result in ties])}.")
+        yield Point(
+            "Lead",
+            f"It is within the noise of {some_of([result.name for result in ties])}. "
+            f"A lead takes a gap of {percent(group.margin(best, ties[0]))}, or less with more repeats.",
+        )
     elif len(group.ranked) > 1:
         second = group.ranked[1]
         ratio = times(best.metrics["samples_per_sec"] / second.metrics["samples_per_sec"])

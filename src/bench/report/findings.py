@@ -7,7 +7,7 @@ from bench.report.groups import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
 from bench.results.comparable import conditions_of, differing, listed, worth_saying
 from bench.results.folder import CaseFolder
-from bench.results.pooling import fold_finals, pool_campaigns
+from bench.results.pooling import fold_finals, pool_campaigns, with_contents
 from bench.results.schema import Result
 from bench.results.settings import renamed, told_apart
 
@@ -33,7 +33,7 @@ class Findings:
         min_mixing: float = MIN_MIXING,
         allows: Callable[[Result], bool] = lambda _: True,
     ) -> None:
-        cases = fold_finals(cases)
+        cases = fold_finals(with_contents(cases))
         self.unpooled = _named(cases)
         pooled = pool_campaigns(cases)
         self.cases = self.unpooled if len(pooled) == len(cases) else _named(pooled)

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-import numpy as np
-
 from bench.results.claims import at_the_limit
 from bench.results.needs import needs_of
-from bench.results.schema import Result
-from bench.results.stats import log_moments, ties_with_all
+from bench.results.schema import Result, took_turns
+from bench.results.tiers import Levels, levels_of
 
 WINDOW_TOO_SHORT = "window too short"
 NOT_A_FINALIST = "not a finalist"
@@ -48,7 +46,7 @@ class Group:
     @cached_property
     def ranked(self) -> list[Result]:
         """The cases that have a rank. The first is the group's answer."""
-        return self.busy_first(self._eligible)
+        return [result for tier in self.tiers for result in tier]
 
     def busy_first(self, cases: Sequence[Result]) -> list[Result]:
         busy = {result.id for result in self.busy}
@@ -61,20 +59,21 @@ class Group:
 
     @cached_property
     def tiers(self) -> list[list[Result]]:
-        """The cases that share each rank. A case joins a tier only if it ties with every case in it.
+        """The cases that share each rank. Those that keep the model busy tie if a job would need the same for them."""
+        by_rate = [[self._by_rate[place] for place in sorted(tier)] for tier in self._levels.tiers()]
+        return [*(list(alike) for _, alike in groupby(self.busy, needs_of)), *by_rate]
 
-        A tie with the fastest alone would not do: a noisy one ties with cases that clearly differ from each other.
-        Cases that keep the model busy tie if a job would need the same for them.
-        """
-        tiers: list[list[Result]] = []
-        by_rate = self.ranked[len(self.busy) :]
-        moments = np.array([log_moments(result.rates) for result in by_rate])
-        for place, result in enumerate(by_rate):
-            if tiers and ties_with_all(moments[place], moments[place - len(tiers[-1]) : place]):
-                tiers[-1].append(result)
-            else:
-                tiers.append([result])
-        return [*(list(alike) for _, alike in groupby(self.busy, needs_of)), *tiers]
+    def margin(self, first: Result, second: Result) -> float:
+        """The share by which one of two cases that are ranked by their rates must be faster, for them not to tie."""
+        return self._levels.margin(self._by_rate.index(first), self._by_rate.index(second))
+
+    @cached_property
+    def _by_rate(self) -> list[Result]:
+        return self.busy_first(self._eligible)[len(self.busy) :]
+
+    @cached_property
+    def _levels(self) -> Levels:
+        return levels_of([result.rates for result in self._by_rate], paired=took_turns(self._by_rate))
 
     @cached_property
     def ranks(self) -> dict[str, str]:

@@ -30,7 +30,7 @@ def _step(result: Result) -> str:
     return " + ".join(filter(None, [model, f"{step_ms:g} ms" if step_ms else None])) or "none"
 
 
-# Two rates are comparable only if all of these are the same, and the data's fingerprint too.
+# Two rates are comparable only if all of these are the same, and the data's identity too.
 CONDITIONS: dict[str, Describe] = {
     "workload": _workload,
     "data": _data,
@@ -48,15 +48,15 @@ _USUAL = {"workload": "epoch", "job": "plain", "output": "default", "step": "non
 
 def conditions_of(result: Result) -> tuple[str, ...]:
     """What is equal for two cases exactly if they are comparable."""
-    return result.dataset.fingerprint, *(describe(result) for describe in CONDITIONS.values())
+    return result.dataset.identity, *(describe(result) for describe in CONDITIONS.values())
 
 
 def differing(results: Sequence[Result]) -> dict[str, Describe]:
     """The conditions that are not the same for all these cases, with how each is written."""
     found = {name: describe for name, describe in CONDITIONS.items() if len(set(map(describe, results))) > 1}
-    datasets = {(_data(result), result.dataset.fingerprint) for result in results}
+    datasets = {(_data(result), result.dataset.identity) for result in results}
     if len({described for described, _ in datasets}) < len(datasets):  # Two would look alike.
-        found["data"] = lambda result: f"{_data(result)} #{result.dataset.fingerprint[:4]}"
+        found["data"] = lambda result: f"{_data(result)} #{result.dataset.identity[:4]}"
     elif len({result.dataset.name for result in results}) == len(datasets) > 1:  # Their names are enough.
         found["data"] = lambda result: result.dataset.name
     return found

@@ -1,20 +1,25 @@
 """Match the cases of two sets of results, and judge each change of rate."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from bench.cells.errors import InputError
 from bench.results.schema import Result
-from bench.results.settings import measured, renamed
+from bench.results.settings import VERSION, Settings, measured, renamed
 from bench.results.stats import pooled
+from bench.versions import changed
 
 type Verdict = Literal["faster", "slower", "no clear difference"]
+type ByName = dict[str, list[Result]]
 
+BUILD = "hydra.job.env_set.PYTHONPATH"
 _FALSE_ALARM_RATE = 0.05
 _LARGEST_LOG = 700  # The exponential of much more overflows a float.
 
@@ -41,6 +46,14 @@ class Change:
         return self.verdict == "slower" and self.ratio < 1 - threshold
 
 
+def builds_of(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """The cases under each value of PYTHONPATH, in the order in which those were given."""
+    builds: dict[str, list[Result]] = {}
+    for result in results:
+        builds.setdefault(str(measured(result).get(BUILD, "")), []).append(result)
+    return builds
+
+
 def match(old: Sequence[Result], new: Sequence[Result]) -> list[tuple[Result | None, Result | None]]:
     """Pair each old case with the new one of the same name. A case on one side only is paired with None.
 
@@ -49,49 +62,80 @@ def match(old: Sequence[Result], new: Sequence[Result]) -> list[tuple[Result | N
     """
     keys_by_loader: dict[str, set[str]] = {}
     for result in (*renamed(old), *renamed(new)):
-        keys_by_loader.setdefault(result.loader, set()).update(result.varied)
-    before, after = _pooled_by_name(old, keys_by_loader), _pooled_by_name(new, keys_by_loader)
+        keys = {key for key in result.varied if not key.startswith(VERSION)}
+        keys_by_loader.setdefault(result.loader, set()).update(keys)
+    sides = [_by_name(side, keys_by_loader, measured) for side in (old, new)]
+    portable = [_by_name(side, keys_by_loader, _without_paths) for side in (old, new)]
+    if list(map(len, portable)) == list(map(len, sides)) and _n_shared(portable) > _n_shared(sides):
+        sides = portable
+    before, after = ({name: _pooled(repeats) for name, repeats in side.items()} for side in sides)
     return [(before.get(name), after.get(name)) for name in before | after]
 
 
-def _pooled_by_name(results: Sequence[Result], keys_by_loader: dict[str, set[str]]) -> dict[str, Result]:
-    by_name: dict[str, list[Result]] = {}
+def _without_paths(result: Result) -> Settings:
+    """Its settings, with what the files hold in place of where they lie."""
+    settings = measured(result) | {"dataset.path": result.dataset.identity}
+    return settings | {"genes": result.conditions.job} if isinstance(settings["genes"], str) else settings
+
+
+def _n_shared(sides: Sequence[ByName]) -> int:
+    return len(sides[0].keys() & sides[1].keys())
+
+
+def _by_name(
+    results: Sequence[Result], keys_by_loader: dict[str, set[str]], settings_of: Callable[[Result], Settings]
+) -> ByName:
+    """A name is made of what was asked, and not of what that came to."""
+    by_name: ByName = {}
     for result in results:
-        settings = measured(result)
-        varied = {key: settings.get(key) for key in sorted(keys_by_loader[result.loader])}
-        named = result.model_copy(update={"varied": varied})
-        by_name.setdefault(repr([result.loader, varied]), []).append(named)  # What was asked, and not what it came to.
-    return {name: pooled(repeats) for name, repeats in by_name.items()}
+        keys, typed, settings = sorted(keys_by_loader[result.loader]), measured(result), settings_of(result)
+        named = result.model_copy(update={"varied": {key: typed.get(key) for key in keys}})
+        by_name.setdefault(repr([result.loader, [settings.get(key) for key in keys]]), []).append(named)
+    return by_name
 
 
-def changes(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Change]:
+def _pooled(repeats: Sequence[Result]) -> Result:
+    for one, other in combinations(repeats, 2):
+        if names := changed(one.versions, other.versions):
+            raise InputError(
+                f"One side has {one.name} with two builds of {names[0]}: {one.versions[names[0]]} and "
+                f"{other.versions[names[0]]}. Give each side a folder with one build."
+            )
+    return pooled(repeats)
+
+
+def changes(pairs: Sequence[tuple[Sequence[float], Sequence[float]]], *, paired: bool = False) -> list[Change]:
     """The change in each case, given the rates of its old trials and of its new ones.
 
     The test is Student's t on log rates, with Bonferroni's correction, so the intervals hold for all cases together.
-    Pooling the two sides' variance gives four degrees of freedom at three repeats, where Welch's test may have two and
-    little power. With few trials, a case can look steady by chance. So the test uses at least the median variance of
-    all cases.
+    If the sides took turns, it is `paired` by rounds. Otherwise it pools their variance, which gives four degrees of
+    freedom at three repeats, where Welch's test may have two and little power. With few trials, a case can look steady
+    by chance. So the test uses at least the median variance of all cases.
     """
     logs = [(np.log(old), np.log(new)) for old, new in pairs]
-    variances = [_pooled_variance(old, new) for old, new in logs]
-    known_variances = [variance for variance in variances if variance is not None]
+    noises = [_paired_noise(old, new) if paired else _pooled_noise(old, new) for old, new in logs]
+    known_variances = [variance for variance, freedom in noises if freedom]
     least_variance = statistics.median(known_variances) if known_variances else 0
     judged = []
-    for (old, new), variance in zip(logs, variances, strict=True):
+    for (old, new), (variance, freedom) in zip(logs, noises, strict=True):
         shift = new.mean() - old.mean()
         interval = None
-        if variance is not None:
+        if freedom:
             standard_error = np.sqrt(max(variance, least_variance) * (1 / len(old) + 1 / len(new)))
             quantile = 1 - _FALSE_ALARM_RATE / 2 / len(known_variances)
-            margin = standard_error * stdtrit(len(old) + len(new) - 2, quantile)  # The quantile of Student's t.
+            margin = standard_error * stdtrit(freedom, quantile)  # The quantile of Student's t.
             interval = float(np.exp(shift - margin)), float(np.exp(min(shift + margin, _LARGEST_LOG)))
         judged.append(Change(float(np.exp(shift)), interval))
     return judged
 
 
-def _pooled_variance(old: NDArray[np.float64], new: NDArray[np.float64]) -> float | None:
-    """The variance within the two sides, or None if each has a single trial."""
-    degrees_of_freedom = len(old) + len(new) - 2
-    if not degrees_of_freedom:
-        return None
-    return float((len(old) * old.var() + len(new) * new.var()) / degrees_of_freedom)
+def _pooled_noise(old: NDArray[np.float64], new: NDArray[np.float64]) -> tuple[float, int]:
+    """The variance of a trial, from within the two sides, and its degrees of freedom."""
+    freedom = len(old) + len(new) - 2
+    return float((len(old) * old.var() + len(new) * new.var()) / max(1, freedom)), freedom
+
+
+def _paired_noise(old: NDArray[np.float64], new: NDArray[np.float64]) -> tuple[float, int]:
+    """The same from the differences within rounds, each of which has the noise of two trials."""
+    freedom = len(old) - 1
+    return float(len(old) * (new - old).var() / 2 / max(1, freedom)), freedom

@@ -21,6 +21,7 @@ from bench.results.schema import SCHEMA_VERSION, Result, Status
 RESULT = "result.json"
 PENDING = "pending.json"
 ARTIFACTS = "artifacts"
+GENES = "saved-genes.csv"  # The names in the file that `genes` gave, if it gave one.
 SCRATCH = ".scratch"
 # These two lie in the campaign's folder.
 CAMPAIGN_MARKER = ".campaign"
@@ -97,12 +98,22 @@ class CaseFolder:
         raise InputError(f"{self.path} holds no {RESULT}.")
 
     def begin(self, result: Result) -> None:
-        """Clear away an earlier attempt, all but its log."""
+        """Clear away an earlier attempt, all but its log and the trials that `result` goes on from."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.save_progress(result)
-        shutil.rmtree(self.path / ARTIFACTS, ignore_errors=True)
-        for stale in (self.path / RESULT, self.path / "job_id", *self.path.glob("trial-*.npz")):
+        for stale in (self.path / RESULT, self.path / "job_id"):
             stale.unlink(missing_ok=True)
+        self.remove_trials(first=len(result.trials))
+
+    def remove_trials(self, first: int) -> None:
+        """Remove the files of the trials from this one on."""
+        for path in (*self.path.glob("trial-*.npz"), *self.path.glob(f"{ARTIFACTS}/trial-*-rank-*")):
+            if int(path.stem.split("-")[1]) < first:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
     def reopen(self) -> None:
         """Take back a result that is not ok, for a job that has been requeued. Its trials stay."""
@@ -119,13 +130,25 @@ class CaseFolder:
 
     def end_without_result(self, status: Status, reason: str) -> None:
         """Close a case that could not do so itself. The trials that it finished are kept."""
+        if (result := self.read()).status != "ok":
+            self._close(result.ended_as(status, reason))
+
+    def interrupt(self) -> None:
+        """Close a case whose campaign was stopped. If it has any trials, it is ok with the figures of those."""
         result = self.read()
-        if result.status != "ok":
-            result.job_id = self.job_id
-            result.collected |= result.job_id is None  # It was never submitted.
-            if result.started and not result.ended:
-                result.ended = time.time()
-            self.save(result.ended_as(status, reason))
+        if not result.metrics:
+            self.end_without_result("failed", INTERRUPTED)
+        elif result.status != "ok":
+            if len(result.trials) < result.config["repeats"] and INTERRUPTED not in result.warnings:
+                result.warnings.append(INTERRUPTED)
+            self._close(result.ended_as("ok", None))
+
+    def _close(self, result: Result) -> None:
+        result.job_id = self.job_id
+        result.collected |= result.job_id is None  # It was never submitted.
+        if result.started and not result.ended:
+            result.ended = time.time()
+        self.save(result)
 
     def _with_state(self, result: Result, *, is_pending: bool) -> Result:
         """Release 0.1.0 saved neither `state` nor `collected`, and called a case that had not ended "failed"."""

@@ -24,7 +24,10 @@ type Status = Literal["ok", "skipped", "invalid", "failed", "timeout"]
 
 
 class Trial(BaseModel):
-    """`samples` and `seconds` are the whole window. The rate covers `cycles` whole units of `basis` within it."""
+    """`samples` and `seconds` are the whole window. The rate covers `cycles` whole units of `basis` within it.
+
+    `round` is the same for the trials of cases that took turns. `node` is the name of the host.
+    """
 
     samples: int
     seconds: FiniteFloat
@@ -32,6 +35,9 @@ class Trial(BaseModel):
     basis: str
     cycles: int
     metrics: dict[str, FiniteFloat]
+    round: str | None = None
+    node: str | None = None
+    warnings: list[str] = Field(default_factory=list)
 
 
 def distinct_share(trial: Trial) -> float:
@@ -40,14 +46,21 @@ def distinct_share(trial: Trial) -> float:
 
 
 class DatasetFacts(BaseModel):
+    """`fingerprint` belongs to the files where they lie. `content` is the same for a copy of them."""
+
     name: str
     description: str
     fingerprint: str
+    content: str | None = None
     n_obs: int
     n_vars: int
     n_files: int
     whole_n_obs: int | None = None  # If these rows are a sample, about how many the whole dataset has.
     n_selected: int | None = None  # The rows that `where` keeps.
+
+    @property
+    def identity(self) -> str:
+        return self.content or self.fingerprint
 
     @property
     def epoch_rows(self) -> int:
@@ -122,7 +135,16 @@ class Result(BaseModel):
     ended: float | None = None
 
     def ended_as(self, status: Status, reason: str | None) -> Self:
-        return self.model_copy(update={"state": "ended", "status": status, "reason": reason})
+        metrics = self.metrics if status == "ok" else {}  # A case that is under way has those of its trials so far.
+        return self.model_copy(update={"state": "ended", "status": status, "reason": reason, "metrics": metrics})
+
+    def forget_trials(self) -> None:
+        self.trials, self.audit, self.metrics, self.warnings = [], {}, {}, []
+
+    @property
+    def is_complete(self) -> bool:
+        """A case that was interrupted between two trials is ok, and yet has trials to come."""
+        return self.status == "ok" and len(self.trials) >= self.config["repeats"]
 
     @property
     def outcome(self) -> str:
@@ -175,6 +197,12 @@ class Result(BaseModel):
     @property
     def rates(self) -> list[float]:
         return [trial.metrics["samples_per_sec"] for trial in self.trials]
+
+
+def took_turns(results: Iterable[Result]) -> bool:
+    """Whether these cases' trials are from the same rounds."""
+    rounds = {tuple(trial.round for trial in result.trials) for result in results}
+    return len(rounds) == 1 and None not in rounds.pop()
 
 
 def exit_status(results: Iterable[Result]) -> int:

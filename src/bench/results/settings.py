@@ -1,11 +1,15 @@
 """Which settings set cases apart."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 from bench.results.schema import NO_JOB, Result, flatten
+from bench.versions import ALWAYS_RECORDED, changed
 
 type Settings = dict[str, Any]
+
+VERSION = "version."  # In a case's name, before a package of which the cases ran several builds.
 
 # These say how a campaign is run, not what is measured. A resumed campaign may change them.
 OF_THE_CAMPAIGN = (
@@ -18,7 +22,17 @@ OF_THE_CAMPAIGN = (
     "lamin.project",
     "lamin.key",
 )
-_OF_THE_JOB = ("timeout_min", "mem_gb", "max_jobs", "setup", "account", "qos", "prepare_partition", "prepare_qos")
+_OF_THE_JOB = (
+    "timeout_min",
+    "mem_gb",
+    "max_jobs",
+    "by_turns",
+    "setup",
+    "account",
+    "qos",
+    "prepare_partition",
+    "prepare_qos",
+)
 INCIDENTAL = frozenset([*OF_THE_CAMPAIGN, "data_dir", "timeout_seconds", *(f"hardware.{key}" for key in _OF_THE_JOB)])
 
 
@@ -58,12 +72,26 @@ def renamed(results: Sequence[Result]) -> list[Result]:
     stores: dict[str, set[str]] = {}
     for result in results:
         stores.setdefault(result.loader, set()).add(result.conditions.store)
-    copies = []
+    copies, other_code = [], _differing_code(results)
     for result, varied in zip(results, varying([measured(result) for result in results]), strict=True):
         if len(stores[result.loader]) == 1:  # The store has its own column, and does not tell these cases apart.
             varied.pop("store", None)
-        copies.append(result.model_copy(update={"varied": varied}))
+        builds = {f"{VERSION}{name}": result.versions[name] for name in other_code if name in result.versions}
+        copies.append(result.model_copy(update={"varied": varied | builds}))
     return copies
+
+
+def _differing_code(results: Sequence[Result]) -> list[str]:
+    """The fewest packages, or nearly, whose versions tell apart the builds that these cases ran.
+
+    A loader's own library and the user's modules come first, since they are the likeliest to be meant.
+    """
+    builds = list({repr(result.versions): result.versions for result in results}.values())
+    names: list[str] = []
+    for one, other in combinations(builds, 2):
+        if (differing := changed(one, other)) and not set(differing) & set(names):
+            names.append(next((name for name in differing if name not in ("python", *ALWAYS_RECORDED)), differing[0]))
+    return names
 
 
 def told_apart(results: Sequence[Result]) -> list[Result]:

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit  # Student's t and its inverse, without the slow import of scipy.stats.
+from scipy.special import stdtrit  # The quantiles of Student's t, without the slow import of scipy.stats.
 
 from bench.results.schema import Result, Trial
+from bench.results.tiers import tied  # noqa: F401
 
 _SIGNIFICANCE = 0.05
 
@@ -43,25 +43,3 @@ def pooled(results: Sequence[Result]) -> Result:
     if "epoch_hours" in metrics:
         metrics["epoch_hours"] *= results[0].metrics["samples_per_sec"] / metrics["samples_per_sec"]
     return results[0].model_copy(update={"trials": trials, "metrics": metrics, "warnings": warnings})
-
-
-def tied(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether Welch's test finds no difference at 5%. A single trial shows no noise, and so no tie."""
-    return ties_with_all(log_moments(first), np.array([log_moments(second)]))
-
-
-def log_moments(rates: Sequence[float]) -> NDArray[np.float64]:
-    """The mean of the rates' logarithms, the variance of that mean, and its degrees of freedom."""
-    logs = np.log(rates)
-    variance = logs.var(ddof=1) / len(logs) if len(logs) > 1 else np.nan
-    return np.array([logs.mean(), variance, len(logs) - 1])
-
-
-def ties_with_all(own: NDArray[np.float64], others: NDArray[np.float64]) -> bool:
-    """As `tied`, for one case's `log_moments` and a row of them for each of many others."""
-    (mean, variance, freedom), (means, variances, freedoms) = own, others.T
-    gaps, joint = np.abs(means - mean), variances + variance
-    with np.errstate(invalid="ignore", divide="ignore"):  # Where a variance is unknown, or both are 0.
-        joint_freedoms = joint**2 / (variance**2 / freedom + variances**2 / freedoms)
-        p_values = 2 * stdtr(joint_freedoms, -gaps / np.sqrt(joint))
-    return bool(np.where(joint == 0, gaps == 0, p_values > _SIGNIFICANCE).all())

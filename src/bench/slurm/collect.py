@@ -102,7 +102,7 @@ def _started_cases(root: Path) -> list[Result]:
 
 
 def _overlap(result: Result, other: Result) -> bool:
-    """Whether another case of the campaign was measuring at some moment when this one was."""
-    if other.campaign != result.campaign or other.key == result.key or not (result.started and other.started):
+    """Whether another job of the campaign was measuring at some moment when this one was."""
+    if other.campaign != result.campaign or other.job_id == result.job_id or not (result.started and other.started):
         return False
     return other.started < (result.ended or math.inf) and result.started < (other.ended or math.inf)

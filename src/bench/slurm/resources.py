@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from bench.allocation import Limits
 from bench.cells.errors import InputError, suggest
@@ -64,6 +65,16 @@ def for_case(planned: PlannedCase) -> Resources:
         mem_gb=partition.memory_mb and (hardware.mem_gb or min(math.ceil(memory / 2**30), most_gb)),
         minutes=hardware.timeout_min or _within(partition, seconds),
     )
+
+
+def for_all(cases: Sequence[PlannedCase]) -> Resources:
+    """What a job array asks for: the most that any of its cases needs. A job of turns needs all their time."""
+    needs = [planned.resources for planned in cases if planned.resources]
+    minutes = max(need.minutes for need in needs)
+    if (first := cases[0]).case.hardware.by_turns:
+        partition = _partition(sbatch.partition(first), sbatch.cluster(first), dry_run=first.case.settings.dry_run)
+        minutes = _within(partition, 60 * sum(need.minutes for need in needs))
+    return Resources(max(need.cpus for need in needs), max(need.mem_gb or 0 for need in needs) or None, minutes)
 
 
 def for_preparing(cases: list[PlannedCase]) -> Resources:

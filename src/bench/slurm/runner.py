@@ -57,8 +57,12 @@ class SlurmRunner(Runner):
     """Each submission waits for the one before it, so that `hardware.max_jobs` holds for the whole campaign."""
 
     def __init__(
-        self, measuring_job: Callable[[Plan, PlannedCase], Job], preparing_job: Callable[[StoresAndWaiters], Job]
+        self,
+        measuring_job: Callable[[Plan, PlannedCase], Job],
+        job_of_turns: Callable[[Plan, Sequence[PlannedCase]], Job],
+        preparing_job: Callable[[StoresAndWaiters], Job],
     ) -> None:
+        self._job_of_turns = job_of_turns
         self._measuring_job = measuring_job
         self._preparing_job = preparing_job
         self._submitted: list[str] = []
@@ -87,8 +91,9 @@ class SlurmRunner(Runner):
             script = sbatch.script(_preparing_options(plan), _logs(plan))
             blocks.append(f"Preparing the data, without a GPU (hardware.prepare_partition says where):\n{script}")
         for cases, asked in _arrays(plan) if measuring else ():
-            script = sbatch.script(sbatch.for_measuring(cases[0], asked), _logs(plan), len(cases))
-            blocks.append(f"Measuring {len(cases)} of the cases:\n{script}")
+            by_turns = cases[0].case.hardware.by_turns
+            script = sbatch.script(sbatch.for_measuring(cases[0], asked), _logs(plan), 1 if by_turns else len(cases))
+            blocks.append(f"Measuring {len(cases)} of the cases{', by turns' if by_turns else ''}:\n{script}")
         return blocks
 
     def prepare(self, plan: Plan) -> str | None:
@@ -148,14 +153,17 @@ class SlurmRunner(Runner):
         """Submit arrays, and halve one that is too large. Returns SLURM's refusal if not even one more case fits."""
         while self._unsubmitted:
             cases, asked = self._unsubmitted[0]
+            options, by_turns = sbatch.for_measuring(cases[0], asked), cases[0].case.hardware.by_turns
             try:
                 with ctrl_c_held_back():
-                    calls = [self._measuring_job(plan, planned) for planned in cases]
-                    jobs = self._submit(plan, sbatch.for_measuring(cases[0], asked), calls)
+                    if by_turns:
+                        jobs = self._submit(plan, options, [self._job_of_turns(plan, cases)]) * len(cases)
+                    else:
+                        jobs = self._submit(plan, options, [self._measuring_job(plan, planned) for planned in cases])
                     for planned, job in zip(cases, jobs, strict=True):
                         plan.folder(planned).record_job(job.job_id)
             except _TooManyJobs as refusal:
-                if not (half := len(cases) // 2):
+                if by_turns or not (half := len(cases) // 2):
                     return refusal
                 self._unsubmitted[:1] = (cases[:half], asked), (cases[half:], asked)
                 continue
@@ -214,21 +222,16 @@ def _uncollected(plan: Plan) -> list[CaseFolder]:
 
 
 def _arrays(plan: Plan) -> Iterator[tuple[list[PlannedCase], Resources]]:
-    """Cases with the same hardware and CPUs share an array, which gets the most memory and time that any needs."""
-    groups: dict[str, dict[PlannedCase, Resources]] = {}
+    """Cases with the same hardware and CPUs share an array. To take turns in one job, the hardware is enough."""
+    groups: dict[str, list[PlannedCase]] = {}
     for planned in plan.to_run("slurm"):
         assert planned.resources is not None
-        group = digest(planned.config["hardware"], planned.launcher_settings, planned.resources.cpus)
-        groups.setdefault(group, {})[planned] = planned.resources
-    for needs in groups.values():
-        most = Resources(
-            cpus=max(need.cpus for need in needs.values()),
-            mem_gb=max(need.mem_gb or 0 for need in needs.values()) or None,
-            minutes=max(need.minutes for need in needs.values()),
-        )
-        cases = list(needs)
-        for start in range(0, len(cases), _MOST_IN_AN_ARRAY):
-            yield cases[start : start + _MOST_IN_AN_ARRAY], most
+        cpus = None if planned.case.hardware.by_turns else planned.resources.cpus
+        groups.setdefault(digest(planned.config["hardware"], planned.launcher_settings, cpus), []).append(planned)
+    for cases in groups.values():
+        most = len(cases) if cases[0].case.hardware.by_turns else _MOST_IN_AN_ARRAY
+        for start in range(0, len(cases), most):
+            yield cases[start : start + most], resources.for_all(cases)
 
 
 def _preparing_options(plan: Plan) -> sbatch.Options:

@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -36,6 +36,7 @@ from bench.trial.monitors.idle import wait_until_idle
 from bench.trial.spec import Event, TrialSpec, record_path
 from bench.trial.steps import make_step
 from bench.trial.unmapping import serve_evictor
+from bench.versions import IMPORTED, users_modules
 from bench.workloads.window import Hooks, seconds_for_limit
 
 _MOST_IDLE_WAIT_SECONDS = 15
@@ -46,8 +47,9 @@ def main(spec: TrialSpec, environment: dict[str, str], parent: Connection, progr
         _detach(spec, environment)
         serve_evictor()
         _import(spec.preload)
-        sys.path.insert(0, str(spec.command_dir))  # As Python does for a script.
-        _measure(spec, parent, progress)
+        sys.path.insert(len(spec.build_folders), str(spec.command_dir))  # As Python does for a script.
+        search_path = list(sys.path)  # Libraries add folders for the code that they generate.
+        _measure(spec, parent, progress, functools.partial(_send_versions, spec, search_path, parent))
     except Unsupported as error:
         parent.send((Event.FAILED, ("skipped", str(error))))
     except Invalid as error:
@@ -93,7 +95,11 @@ def _import(modules: Iterable[str]) -> None:
             traceback.print_exc()
 
 
-def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> None:
+def _send_versions(spec: TrialSpec, search_path: list[str], parent: Connection) -> None:
+    parent.send((Event.VERSIONS, IMPORTED.of([*spec.code, *users_modules(search_path)])))
+
+
+def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send_versions: Callable[[], None]) -> None:
     request = spec.request
     if any(str(path).startswith(("s3://", "s3a://")) for path in spec.stored.paths):
         fsspec.config.conf.setdefault("s3", {}).update(s3_options())  # For the libraries that open URLs themselves.
@@ -119,6 +125,7 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
     if request.world_size > 1:
         _join_ranks(spec)
         hooks = replace(hooks, meet_ranks=dist.barrier)
+    send_versions()  # Already now, in case a file is edited during the trial.
     send_and_wait(Event.READY, gpu)
 
     if hooks.before_epoch:
@@ -146,6 +153,7 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> N
     record.save(record_path(spec.scratch, request.rank))
     with suppress(OSError):
         os.removedirs(request.artifacts)  # If it is empty.
+    send_versions()
     parent.send((Event.DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
 
 

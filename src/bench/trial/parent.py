@@ -29,43 +29,44 @@ from bench.trial.host_limits import add_host_limits
 from bench.trial.lock import measuring_alone
 from bench.trial.monitors.monitor import Monitor
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
-from bench.trial.spec import TrialFailed, TrialSpec, record_path
+from bench.trial.spec import Event, TrialFailed, TrialSpec, record_path
 from bench.trial.supervise import RankProcess, supervise
 from bench.trial.tasks import Tasks
+from bench.versions import changed
 from bench.workloads.base import model_of
 
 
-def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
-    """Whatever goes wrong becomes the result's status and reason. The trials run in `working_dir`."""
+def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path, *, by_turns: bool) -> None:
+    """Run the trials that the case lacks, in `working_dir`, or `by_turns` only the next one.
+
+    Whatever goes wrong becomes the result's status and reason.
+    """
     result = folder.read()
-    result.state, result.job_id = "running", folder.job_id  # A requeued job keeps the trials that it had finished.
+    result.state, result.job_id = "running", folder.job_id
     result.status = result.reason = result.ended = None
     tasks.scratch.mkdir(exist_ok=True)
     try:
         if tasks.is_leader:
             folder.save_progress(result)
-        _measure(build(), result, folder, tasks, working_dir)
-        result = result.ended_as("ok", None)
+        _measure(build(), result, folder, tasks, working_dir, by_turns=by_turns)
+        if len(result.trials) >= result.config["repeats"]:
+            result = result.ended_as("ok", None)
     except Exception as error:
         failure = tasks.share_failure(_as_failure(error, folder))
         result = result.ended_as(failure.status, failure.reason)
     finally:
         if tasks.n_tasks == 1:  # Otherwise other tasks may still read it, and it is removed when the job is collected.
             shutil.rmtree(tasks.scratch, ignore_errors=True)
-    if tasks.is_leader:
+    if tasks.is_leader and result.state == "ended":
         result.ended = result.ended or time.time()
         folder.save(result)
 
 
-def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, working_dir: Path) -> None:
+def _measure(
+    case: Case, result: Result, folder: CaseFolder, tasks: Tasks, working_dir: Path, *, by_turns: bool
+) -> None:
     node = machine.node_limits(case, tasks)
     earlier_host, result.host = result.host, host.describe(node)
-    if result.trials and earlier_host["name"] != result.host["name"]:
-        result.warnings.append(
-            f"Its job was requeued, and its first {len(result.trials)} trials ran on {earlier_host['name']}. "
-            "If that node is unlike this one, measure the case again."
-        )
-    result.versions = host.versions(case.requires)
     result.commit = host.commit()
     if case.data.outline.fingerprint != result.dataset.fingerprint:
         raise InputError("The dataset's files changed after this case was planned. Run the command again.")
@@ -76,12 +77,18 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
     ranks = tasks.ranks(case.hardware.ranks)
     ranks_per_node = case.hardware.ranks_per_node
     gpus = machine.usable_gpus(case, needed=len(ranks))
+    if gpus:
+        result.host["gpu"] = gpus[0]
+    if any(earlier_host.get(key) != result.host.get(key) for key in ("cpu", "cpus", "gpu")):
+        result.forget_trials()  # It was resumed or requeued on another kind of machine.
+    del result.trials[case.settings.repeats - 1 :]  # If it was stopped just after its last trial, that runs again.
+    first_trial = tasks.gather("first", len(result.trials), time_limit=False)[0]  # Only the leader's node counts.
     case = case.on(node, gpu=bool(gpus))
     prepared = machine.place_store(case)
     cache_state = machine.page_cache_to_attempt(case, prepared, node)
     selection = Selection(prepared.source, case.request.job)
     selection.check()
-    scoring.add_conditions(result, case, selection, gpus)
+    scoring.add_conditions(result, case, selection)
     with suppress(ValueError, OSError):  # Each open file and each tensor from a worker takes a descriptor.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -99,6 +106,8 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
         return TrialSpec(
             open_epochs=case.open_epochs,
             preload=case.preload,
+            code=case.code,
+            build_folders=tuple(SERVER.build_folders),
             stored=prepared.stored,
             request=request,
             window=case.window,
@@ -118,38 +127,37 @@ def _measure(case: Case, result: Result, folder: CaseFolder, tasks: Tasks, worki
         )
 
     with measuring_alone() if tasks.is_leader else nullcontext():
-        result.started = time.time()
+        result.started = (by_turns and result.started) or time.time()
         if cache_state == "warm":
             page_cache.warm(prepared.stored.paths)
         if tasks.is_leader:
             folder.save_progress(result)
-        for trial in range(len(result.trials), case.settings.repeats):
+        for trial in range(first_trial, case.settings.repeats)[: 1 if by_turns else None]:
             tasks.gather(f"start{trial}", time_limit=False)  # Staging and auditing take as long as they take.
             scratch = tasks.scratch / f"trial{trial}"
             scratch.mkdir(exist_ok=True)
             evictor = None
             if cache_state == "out_of_core":  # Each task sees only its own reads, and a node's tasks share its cache.
                 evictor = Evictor(prepared.stored.paths, prepared.epoch_bytes * len(ranks) // ranks_per_node)
-            monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks, evictor)
+            monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks, evictor, result)
             usages = tasks.gather(f"usage{trial}", monitor.metrics())
             if tasks.is_leader:
                 records = [Record.load(record_path(scratch, rank)) for rank in range(case.hardware.ranks)]
                 shutil.rmtree(scratch, ignore_errors=True)
                 scoring.add_trial(result, case, selection, records, usages, folder.artifacts(trial, 0))
+                result.trials[-1].round = f"{result.campaign}/{trial}" if by_turns else None
                 scoring.save_arrays(folder.trial_arrays(trial), records, monitor.columns())
+                _summarise(result, case, prepared, node, cache_state)
+                add_host_limits(result, case, prepared, ranks)
                 folder.save_progress(result)
                 say(".", end="")
         result.ended = time.time()
-        if tasks.is_leader:
-            add_host_limits(result, case, prepared, ranks)
-    if tasks.is_leader:
-        _conclude(result, case, prepared, node, cache_state)
 
 
-def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks, evictor: Evictor | None) -> Monitor:
-    """Run this task's ranks to their end. Each leaves its record in the scratch folder."""
+def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks, evictor: Evictor | None, result: Result) -> Monitor:
+    """Run this task's ranks to their end. Each leaves a record in the scratch folder. `result` gets the versions."""
     with ExitStack() as cleanup:
-        environment = dict(os.environ)
+        environment = dict(os.environ) | SERVER.variables
         if evictor:
             environment |= cleanup.enter_context(evictor).environment
         processes = []
@@ -160,7 +168,14 @@ def _run_trial(specs: Sequence[TrialSpec], tasks: Tasks, evictor: Evictor | None
                 process = SERVER.fork(_enter_child, spec, environment, theirs, progress)
             processes.append(RankProcess(spec, process, ours, progress))
             cleanup.callback(processes[-1].end)
-        return supervise(processes, tasks)
+        try:
+            monitor = supervise(processes, tasks)
+        finally:  # A case that fails records its code too.
+            versions = processes[0].events.get(Event.VERSIONS, {})
+            result.versions = versions | result.versions if result.trials else versions
+    if names := changed(result.versions, versions):
+        raise InputError(f"The code of {', '.join(names)} changed between its trials. To start over, add resume=true.")
+    return monitor
 
 
 def _enter_child(*arguments: Any) -> None:
@@ -169,7 +184,7 @@ def _enter_child(*arguments: Any) -> None:
     child.main(*arguments)
 
 
-def _conclude(result: Result, case: Case, prepared: Prepared, node: allocation.Limits, cache_state: str) -> None:
+def _summarise(result: Result, case: Case, prepared: Prepared, node: allocation.Limits, cache_state: str) -> None:
     read_share = scoring.disk_read_share(result, prepared)
     reached = "remote" if case.streams else page_cache.reached(cache_state, read_share, prepared.stored.paths[0])
     if cache_state == "out_of_core" and result.conditions.holds_dataset:  # Only its first epoch had to read.

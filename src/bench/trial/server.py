@@ -1,17 +1,22 @@
 """The fork server: it has imported the libraries and done nothing else, so it starts a fresh process in 40 ms."""
 
+import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import IO, Any
 
+from bench.trial.python_path import build_folders
+
 CONTEXT = multiprocessing.get_context("forkserver")
 _ALWAYS_PRELOADED = ("bench.trial.child", "bench.cells.columns")
+_OWN_PYTHONPATH = build_folders(os.environ)  # This package itself may be found there.
 
 
 class ServerDied(Exception):
@@ -23,15 +28,19 @@ class ForkServer:
 
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}
+        self.build_folders: list[str] = []
         self._modules: list[str] = []
         self._output: IO[bytes] | None = None
         self._bytes_read = 0
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         """Add these to the server's environment. Libraries read many only on import, so a change restarts it."""
+        variables, folders = dict(variables), build_folders(variables)
+        if folders:
+            variables["PYTHONPATH"] = os.pathsep.join([*folders, *_OWN_PYTHONPATH])
         if variables != self.variables:
             self._stop()
-            self.variables = dict(variables)
+            self.variables, self.build_folders = variables, folders
 
     def start(self, modules: Iterable[str] = ()) -> None:
         """Start it in the background with these modules, unless it is running."""
@@ -40,7 +49,8 @@ class ForkServer:
         CONTEXT.set_forkserver_preload(["bench.trial.preload"])
         preload = ",".join([*_ALWAYS_PRELOADED, *self._modules])
         # The server keeps the environment, stdout and stderr that it starts with, and libraries chat on both.
-        with _environment(self.variables | {"BENCH_PRELOAD": preload}), _output_to(self._output):
+        ours = {"BENCH_PRELOAD": preload, "BENCH_BUILD_FOLDERS": json.dumps(self.build_folders)}
+        with _environment(self.variables | ours), _output_to(self._output):
             multiprocessing.forkserver.ensure_running()
 
     def fork(self, target: Callable[..., None], *arguments: object) -> BaseProcess:
@@ -67,7 +77,8 @@ class ForkServer:
             multiprocessing.set_start_method(None, force=True)
         process = CONTEXT.Process(target=target, args=arguments)
         try:
-            process.start()
+            with _first_on_path(self.build_folders):  # The child takes this process's path.
+                process.start()
         except (EOFError, ConnectionError):
             self._stop()
             raise ServerDied(self.take_output()) from None
@@ -105,6 +116,15 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _first_on_path(folders: list[str]) -> Iterator[None]:
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        del sys.path[: len(folders)]
 
 
 @contextmanager

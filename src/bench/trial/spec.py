@@ -14,6 +14,7 @@ from bench.workloads.window import Window
 class Event(Enum):
     """The child sends each of these with a value. After READY and STOPPED it waits for the parent's answer."""
 
+    VERSIONS = auto()  # The value is those of the code that it runs. It comes again at the end, with later imports.
     READY = auto()  # It has set itself up, and is about to open the loader. The value is its GPU's UUID, if any.
     STARTED = auto()  # The clock has started.
     STOPPED = auto()  # The clock has stopped.
@@ -29,6 +30,10 @@ class TrialSpec:
     ----------
     preload
         Modules to import before anything is timed, unless the fork server has done so.
+    code
+        The distributions and modules whose versions it reports, besides the user's own.
+    build_folders
+        The first folders on its path, from PYTHONPATH in `hydra.job.env_set`.
     cold
         Whether to evict the store from the page cache before each epoch.
     cpus
@@ -41,6 +46,8 @@ class TrialSpec:
 
     open_epochs: OpenEpochs
     preload: tuple[str, ...]
+    code: tuple[str, ...]
+    build_folders: tuple[str, ...]
     stored: Stored
     request: Request
     window: Window

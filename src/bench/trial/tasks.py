@@ -25,12 +25,13 @@ class Tasks:
     on_slurm: bool = False
 
     @classmethod
-    def of_this_job(cls, folder: CaseFolder, timeout_seconds: float, *, on_slurm: bool) -> "Tasks":
+    def of_this_job(cls, folder: CaseFolder, timeout_seconds: float, *, on_slurm: bool, part: str = "") -> "Tasks":
+        """`part` keeps apart the messages of the several things that one job does for a case, such as its turns."""
         if not on_slurm:
             return cls(folder.path / SCRATCH, timeout_seconds)
         attempt = f"{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         return cls(
-            folder.path / f"{SCRATCH}-{attempt}",
+            folder.path / f"{SCRATCH}-{attempt}{part}",
             timeout_seconds,
             task=int(os.environ["SLURM_PROCID"]),
             n_tasks=int(os.environ["SLURM_NTASKS"]),

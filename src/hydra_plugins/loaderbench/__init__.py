@@ -15,17 +15,25 @@ from omegaconf import DictConfig
 _COMMANDS = {
     "measure": "bench.campaign.run:measure",
     "prepare": "bench.campaign.run:prepare",
+    "rerun": "bench.campaign.run:rerun",
     "tune": "bench.campaign.tune.command:tune",
 }
 
 
 @dataclass
 class CampaignSweeperConf:
-    """The command line sets `command` from its verb, and `single_run` if it has no -m. `params` is as in Hydra."""
+    """The command line sets `command` from its verb, and `single_run` if it has no -m. `params` is as in Hydra.
+
+    `variables` are the overrides that sweep `hydra.job.env_set`. `original` is the folder that `bench rerun` was given.
+    `turn` is set in a job that is to run a single trial.
+    """
 
     _target_: str = "hydra_plugins.loaderbench.CampaignSweeper"
     command: str = "measure"
     single_run: bool = False
+    variables: list[str] = field(default_factory=list)
+    original: str | None = None
+    turn: int | None = None
     params: dict[str, str] | None = field(default_factory=dict)
     max_batch_size: int | None = None  # Only so that a config that was written for Hydra's sweeper still composes.
 

@@ -14,12 +14,14 @@ from bench.campaign.preview import GUESSED_SAMPLES_PER_SEC
 from bench.campaign.run import run_plan
 from bench.campaign.tune.goal import Goal
 from bench.campaign.tune.search import Search
+from bench.cells.listing import digest
 from bench.console import say
 from bench.plan import Plan, PlannedCase
 from bench.report.formatting import plural
 from bench.results.claims import at_the_limit, has_model_limit, keeps_model_busy
 from bench.results.needs import needs_of
 from bench.results.schema import Result
+from bench.results.turns import in_order
 from bench.tracking.tracker import Tracker
 from bench.waiting import BUSY_WAIT_SHARE
 
@@ -75,13 +77,17 @@ class Study:
     def measure_finalists(self, also: Picks) -> None:
         """In turns, so that drift in the machine hits all alike. The trial that chose a finalist does not count.
 
-        A point of the leading loader that `also` picks joins them, if there is time. With a training step, each goes
-        in with the fewest CPUs with which it does as well.
+        A point of the leading loader that `also` picks joins them, if there is time. It also stands for any others that
+        came to the same settings. With a training step, each goes in with the fewest CPUs with which it does as well.
         """
         allowed = [index for index, result in self._results.items() if self._goal.allows(result)]
         if not allowed:
             return
         allowed.sort(key=lambda index: -self._goal.score(self._results[index]))
+        alike: dict[str, list[int]] = {}
+        for index in allowed:
+            alike.setdefault(_what_ran(self._results[index]), []).append(index)
+        allowed = [max(own, key=lambda index: also(self._points[index].result)) for own in alike.values()]
         affordable = int(self._seconds_left / self._seconds_per_step / min(2, self._rounds))
         points = [self._points[index] for index in allowed]
         leader, others = points[0].result.loader, points[self._goal.finalists :]
@@ -98,7 +104,7 @@ class Study:
             if self._seconds_left < self._seconds_per_step * steps_per_round:
                 break
             say(f"Measuring the finalists again, round {turn} of {self._rounds}")
-            self._run([_with_seed(finalist, self._seed + turn) for finalist in finalists])
+            self._run([_with_seed(finalist, self._seed + turn) for finalist in in_order(finalists, turn - 1)])
 
     def note_untried_loaders(self) -> None:
         """Give each loader that never had a turn a skipped case, so that the table and the report name it."""
@@ -158,6 +164,11 @@ class Study:
         if self._seconds_of_steps:
             return statistics.fmean(self._seconds_of_steps)
         return self._points[0].case.expected_seconds(GUESSED_SAMPLES_PER_SEC)
+
+
+def _what_ran(result: Result) -> str:
+    """The same for two points if an automatic setting of one came to the value that the other was given."""
+    return digest(result.parameters)
 
 
 def _does_as_well(result: Result, as_this: Result) -> bool:

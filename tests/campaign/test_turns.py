@@ -1,0 +1,81 @@
+"""The cases of a campaign take turns, and one that is cut short loses no trial."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from bench.report.findings import Findings
+from bench.results.folder import CaseFolder, load_cases
+from bench.results.turns import in_order
+from support import CONF, QUICK, RECORDED, results_in, runs_of, until
+
+pytestmark = pytest.mark.slow
+
+CLOCKED = [*QUICK, "loader=clocked", "hardware=cpu", "repeats=3", "hydra.sweep.dir=out", "-m"]
+
+
+def turns():
+    return "".join(Path("turns").read_text().split()) if Path("turns").exists() else ""
+
+
+@pytest.mark.parametrize("n_cases", [2, 3, 4, 7, 20])
+def test_each_round_has_every_case_once_and_in_another_order_than_the_last(n_cases):
+    orders = [in_order(range(n_cases), number) for number in range(6)]
+    assert orders[0] == list(range(n_cases))
+    assert all(sorted(order) == orders[0] for order in orders)
+    assert all(orders[number] != orders[number + 1] for number in range(5))
+
+
+def test_equal_cases_tie_on_a_machine_that_slows_by_6_percent_in_each_trial(mine):
+    results = mine(*CLOCKED, "loader.name=a,b,c,d", "loader.drift=0.06", RECORDED).all_ok(4)
+    assert turns() == "abcd" + "bcda" + "cdab"
+    rates = [result["metrics"]["samples_per_sec"] for result in results]
+    assert max(rates) / min(rates) == pytest.approx(1.06**3, rel=0.001)
+    [group] = Findings(load_cases([Path("out")])).groups
+    assert list(group.ranks.values()) == ["1="] * 4
+    events = map(json.loads, Path("events").read_text().splitlines())
+    assert sorted(event[1:] for event in events if event[0] == "job_end") == list(map(list, enumerate(rates)))
+
+
+def test_a_case_leaves_the_rounds_when_it_fails_or_has_its_repeats(mine):
+    outcome = mine(*CLOCKED, "loader=faulty", "loader.fault=raise,null", "repeats=1,2")
+    assert outcome.statuses == ["failed", "failed", "ok", "ok"]
+    assert [line.split()[0] for line in Path("opened").read_text().splitlines()] == ["raise"] * 2 + ["None"] * 3
+    assert [len(result["trials"]) for result in outcome.results] == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_campaign_that_is_stopped_in_a_round_shows_its_trials_and_goes_on_from_them(launch, mine, bench, stop):
+    command = [*CLOCKED, "loader.name=a,b,c", "loader.waits_in_turn=4"]
+    launcher = launch(*command, "--config-dir", CONF)
+    until(lambda: turns() == "abc" + "bc")
+    launcher.send_signal(stop)
+    printed = launcher.finish().out + bench("sync", "out").out
+    before = results_in("out")
+    assert [(result["status"], len(result["trials"])) for result in before] == [("ok", 1), ("ok", 2), ("ok", 1)]
+    assert all(text in printed for text in ("10,000", "interrupted. Complete it with resume=true"))
+
+    after = mine(*command, "resume=true").all_ok(3)
+    assert turns() == "abc" + "bc" + "ca" + "cab"
+    for old, new, folder in zip(before, after, sorted(Path("out").glob("[012]")), strict=True):
+        assert (new["trials"][: len(old["trials"])], len(new["trials"])) == (old["trials"], 3)
+        assert len(list(folder.glob("trial-*.npz"))) == 3
+        assert "interrupted" not in str(new["warnings"])
+    assert len(runs_of(after[0]["campaign"])) == 3
+
+
+def test_trials_from_another_kind_of_machine_are_not_gone_on_from(mine):
+    command = [*CLOCKED, "loader.name=a,b", "repeats=2"]
+    mine(*command).all_ok(2)
+    for number, processor in enumerate(["Another processor", None]):
+        folder = CaseFolder(Path("out", str(number)))
+        result = folder.read()
+        result.trials.pop()
+        result.trials[0].node = "elsewhere"
+        result.host["cpu"] = processor or result.host["cpu"]
+        folder.save(result)
+    other_kind, same_kind = mine(*command, "resume=true").all_ok(2)
+    assert "elsewhere" not in str(other_kind)
+    assert "Its trials ran on elsewhere and " in str(same_kind["warnings"])
