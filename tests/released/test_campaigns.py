@@ -50,7 +50,9 @@ def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(bench):
         new = today[old.data.tags["case_key"]]
         assert new.info.status == old.info.status
         for kind in ("tags", "params", "metrics"):
-            assert getattr(new.data, kind).items() >= getattr(old.data, kind).items()
+            assert getattr(new.data, kind).items() >= {
+                one for one in getattr(old.data, kind).items() if one[1] != "auto"
+            }
 
 
 def test_the_ui_finds_its_pages_in_the_database():

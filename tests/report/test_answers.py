@@ -178,7 +178,7 @@ def test_names_leave_out_what_a_group_shares_and_say_what_an_automatic_setting_c
         case.conditions.loader_settings = {"preload_nchunks": 64}
     found = findings_of(*cases)
     labels = [found.label(case, with_group=False) for case in found.groups[0].cases]
-    assert labels == ["annbatch preload_nchunks=auto(64)", "annbatch preload_nchunks=8"]
+    assert labels == ["annbatch preload_nchunks=64 (auto)", "annbatch preload_nchunks=8"]
 
 
 @pytest.mark.parametrize("path", ["'atlas/*.h5ad'", "'it\\'s $HOME `id`!'", '"a b"', "['a b','c']"])

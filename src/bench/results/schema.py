@@ -135,20 +135,21 @@ class Result(BaseModel):
         return " ".join(f"{key.removeprefix('loader.')}={self.spelled(key)}" for key in keys)
 
     def spelled(self, key: str) -> str:
-        """The value of a varied setting, as text. One that was left automatic reads "auto(27)", or "auto"."""
-        if (value := self.varied.get(key)) is not None:
-            return as_typed(value)
-        if (value := self.came_to(key)) is not None:
-            return f"auto({as_typed(value)})"
+        """The value of a varied setting, as text. One that was left automatic reads "27 (auto)", or "auto"."""
+        asked, value = self.varied.get(key), self.came_to(key)
+        if value is not None:
+            return as_typed(value) if value == asked else f"{as_typed(value)} (auto)"
         return "auto" if key.startswith(("loader.", "store.", "output", "hardware.cpus")) else "none"
 
     def came_to(self, key: str) -> Any:
         """The value of a varied setting. If it was left automatic, the value that was chosen, where that is known."""
-        if (value := self.varied.get(key)) is not None:
-            return value
-        if key == "hardware.cpus" and self.host:
-            return int(self.host["cpus"]) // self.config["hardware"]["ranks"]
-        return {**flatten(self.conditions.loader_settings, "loader."), "output": self.conditions.layout}.get(key)
+        asked = self.varied.get(key)
+        if asked not in (None, "auto"):
+            return asked
+        if key == "output":
+            return self.conditions.layout
+        chosen = self.parameters.get(key)
+        return asked if chosen is None else chosen
 
     @property
     def name(self) -> str:
@@ -170,7 +171,12 @@ class Result(BaseModel):
         optional |= {"job": found.job, **flatten(found.job_methods, "job_methods.")}
         reached |= {name: value for name, value in optional.items() if value}
         asked = {key: value for key, value in asked.items() if (key, value) not in NO_JOB.items()}
-        return names | flatten(asked) | flatten(found.loader_settings, "loader.") | reached
+        settings: dict[str, Any] = names | flatten(asked) | flatten(found.loader_settings, "loader.")
+        chosen: dict[str, Any] = {"page_cache": found.page_cache, "hardware.device": found.device}
+        if "cpus" in self.host:
+            chosen["hardware.cpus"] = int(self.host["cpus"]) // settings.get("hardware.ranks", 1)
+        settings |= {key: value for key, value in chosen.items() if value and settings.get(key) in (None, "auto")}
+        return settings | reached
 
     @property
     def rates(self) -> list[float]:
