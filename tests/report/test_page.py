@@ -43,7 +43,7 @@ def test_each_set_of_conditions_has_its_own_ranking_and_its_answer_is_first_in_i
     assert report.locator("#cases h3").all_inner_texts() == ["Cache warm", "Cache cold", "Without a rate"]
     assert column(warm, "#") == ["-", "-", "1", "2=", "2="]
     assert column(warm, "note") == ["window too short", "mixes poorly", "", "", ""]
-    assert column(warm, "varied")[2:4] == ["chunk_size=256", "chunk_size=auto(64)"]
+    assert column(warm, "varied")[2:4] == ["chunk_size=256", "chunk_size=64 (auto)"]
     assert column(cold, "loader") == ["direct", "scdataset"]
     first, second = report.locator(".answer").all_inner_texts()
     assert first.startswith("annbatch chunk_size=256 is the fastest")
@@ -75,10 +75,10 @@ def test_tables_sort_by_value_and_filter(report):
 
 
 def test_a_sweeps_figure_shows_the_trials_and_marks_the_best_that_shuffles_well(report):
-    figure = report.locator("#by-loader-chunk_size")
+    figure = report.locator("#by-loader-chunk_size-cache-warm")
     trials, _, best = figure.evaluate("figure => figure.data")
     assert (len(trials["y"]), best["x"], best["y"]) == (11, ["256"], [21_000])
-    assert figure.locator(".xtick").all_text_contents() == ["8", "auto(64)", "256", "1024"]
+    assert figure.locator(".xtick").all_text_contents() == ["8", "64 (auto)", "256", "1024"]
     assert (figure.locator(".errorbar").count(), figure.get_by_text("best", exact=True).count()) == (0, 1)
 
 
@@ -102,7 +102,9 @@ def test_the_page_and_its_figures_follow_a_dark_theme(report):
 
     assert brightness("body", "backgroundColor") > 200 > 60 > brightness(".xtick text", "fill")
     report.emulate_media(color_scheme="dark")
-    report.wait_for_function("ranking.layout.paper_bgcolor !== '#ffffff'")
-    until(lambda: brightness(".xtick text", "fill") > 200 < brightness("#ranking-1 .point", "fill"), seconds=30)
+    report.wait_for_function("document.querySelector('.figure').layout.paper_bgcolor !== '#ffffff'")
+    until(
+        lambda: brightness(".xtick text", "fill") > 200 < brightness("#ranking-cache-cold .point", "fill"), seconds=30
+    )
     assert brightness("body", "backgroundColor") < 60 < 200 < brightness(".xtick text", "fill")
-    assert brightness(".main-svg", "backgroundColor") < 60 < 200 < brightness("#ranking-1 .point", "fill")
+    assert brightness(".main-svg", "backgroundColor") < 60 < 200 < brightness("#ranking-cache-cold .point", "fill")

@@ -127,8 +127,9 @@ def test_figures_export_as_files(launch):
     need_isolation()
     saved("out", [made_up([1, 2]), made_up([3, 4], loader="other")])
     assert launch("report", "out", "--format", "svg,png").finish().status == 0
-    assert "other" in Path("out/figures/ranking.svg").read_text()
-    assert Path("out/figures/speed-mixing.png").read_bytes().startswith(b"\x89PNG")
+    assert "other" in Path("out/figures/01-ranking.svg").read_text()
+    assert "batch 1024, cache warm" in Path("out/figures/01-ranking.svg").read_text()
+    assert Path("out/figures/02-speed-mixing.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_wrong_input_is_refused(bench):

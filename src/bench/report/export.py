@@ -22,7 +22,6 @@ from bench.results.table import as_frame
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
 _IMAGES = ("svg", "png")
-_FIGURE_WIDTH = 900
 _PNG_SCALE = 3
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 # An underscore inside a word, as in chunk_size, means nothing in Markdown.
@@ -92,8 +91,9 @@ def _markdown(findings: Findings) -> str:
     for table in tables(findings):
         blocks += [f"### {_escape_markdown(table.heading)}" if table.heading else "", _markdown_table(table)]
     blocks += remarks(findings)
-    notes = [f"{kind} ({names}): {text}" for kind, names, text in problems(findings)]
-    blocks.append("\n".join(f"- {_escape_markdown(note)}" for note in notes))
+    for kind, text, names in problems(findings):
+        cases = [f"  - {_escape_markdown(name)}" for name in names]
+        blocks.append("\n".join([f"- {kind}: {_escape_markdown(text)}", *cases]))
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
@@ -120,19 +120,17 @@ def _images(findings: Findings, folder: Path, suffix: str) -> list[Path]:
     import kaleido
 
     folder.mkdir(exist_ok=True)
-    jobs: list[dict[str, Any]] = [
-        {
-            "fig": {"data": figure.data, "layout": figure.layout},
-            "path": folder / f"{figure.name}.{suffix}",
-            "opts": {
-                "format": suffix,
-                "width": _FIGURE_WIDTH,
-                "height": figure.layout["height"],
-                "scale": 1 if suffix == "svg" else _PNG_SCALE,
-            },
-        }
-        for figure in page.draw(findings)
-    ]
+    jobs: list[dict[str, Any]] = []
+    for figure in page.draw(findings):
+        layout = page.saved_layout(findings, figure)
+        size = {key: layout[key] for key in ("width", "height")}
+        jobs.append(
+            {
+                "fig": {"data": figure.data, "layout": layout},
+                "path": folder / f"{figure.file_name}.{suffix}",
+                "opts": {"format": suffix, "scale": 1 if suffix == "svg" else _PNG_SCALE, **size},
+            }
+        )
     try:
         # With MathJax on, Kaleido would fetch it from the network.
         kaleido.write_fig_from_object_sync(jobs, kopts={"mathjax": False}, cancel_on_error=True)

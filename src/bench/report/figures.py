@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from bench.report.findings import Findings
-from bench.report.formatting import capitalised, rate
+from bench.report.formatting import rate
 from bench.report.groups import WINDOW_TOO_SHORT, Group
 from bench.report.plotting import (
     LABEL_WIDTH,
+    LEGEND_WIDTH,
     MUTED,
     Figure,
     Json,
@@ -22,7 +23,6 @@ from bench.results.limits import applying
 from bench.results.metrics import METRICS
 from bench.results.schema import Result
 
-_MOST_GROUPS = 4
 _MOST_RANKED = 24
 _CROWDED_POINTS = 60  # A scatter plot with this many points gets smaller markers.
 _LIMIT_SYMBOLS = {"copy": "line-ns-open", "disk": "x-thin-open", "bus": "y-right-open", "model": "diamond-tall-open"}
@@ -50,16 +50,12 @@ def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
         explanation = "Each mark is the median of a case's trials, and its bar is the 95% interval."
         if limit_traces:
             explanation += " A limit is the most that this machine could do with that case's bytes, or the model."
-        yield Figure("ranking", "Throughput", _noted(group, explanation + note), traces + limit_traces, figure)
+        yield Figure("ranking", "Throughput", explanation + note, traces + limit_traces, figure, group.title)
 
 
 def _groups_to_draw(findings: Findings) -> list[Group]:
     """A case that is alone under its conditions has a figure only if it is alone in the report."""
-    return [group for group in findings.groups if len(group.cases) > 1 or not group.title][:_MOST_GROUPS]
-
-
-def _noted(group: Group, note: str) -> str:
-    return f"{capitalised(group.title)}. {note}" if group.title else note
+    return [group for group in findings.groups if len(group.cases) > 1 or not group.title]
 
 
 def _limit_marks(shown: Sequence[Result]) -> Iterator[Json]:
@@ -111,7 +107,7 @@ def trade_offs(findings: Findings, palette: Palette) -> Iterator[Figure]:
             figure = layout(axis(metric, **x_scale), y_axis)
             if metric == "mixing":
                 note = f"Mixing is 0 for file order and 1 for a true shuffle. {note}"
-            yield Figure(f"speed-{name}", f"Speed against {name}", _noted(group, note), traces, figure)
+            yield Figure(f"speed-{name}", f"Speed against {name}", note, traces, figure, group.title)
 
 
 def _line_through(front: Sequence[Result], metric: str) -> Json:
@@ -165,7 +161,7 @@ def _points(
     labels = [text(findings.label(result, with_group=False), LABEL_WIDTH) for result in results]
     rates = map(rate, _values(results, "samples_per_sec"))
     return {
-        "name": text(results[0].loader),
+        "name": text(results[0].loader, LEGEND_WIDTH),
         "x": x,
         "y": y,
         "mode": "markers",

@@ -1,4 +1,4 @@
-// The page's controls. FIGURES and DARK come from page.py.
+// The page's controls. FIGURES, DARK and CONDITIONS come from page.py.
 
 // Tables sort by any column: numbers by their values, the largest first. Cells with nothing to sort by stay last.
 const collator = new Intl.Collator("en", { numeric: true });
@@ -26,13 +26,20 @@ for (const table of document.querySelectorAll("table.sortable")) {
   });
 }
 
-// The filter keeps the rows that hold all its words.
+// The filter keeps the rows that hold all its words. A row also holds the conditions that stand above its table.
 document.querySelector("#cases input").oninput = (event) => {
   const words = event.target.value.toLowerCase().split(/\s+/);
-  for (const row of document.querySelectorAll("#cases tbody tr, #costs tbody tr")) {
-    const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join(" ");
-    row.hidden = !words.every((word) => text.includes(word));
+  const withTitle = (cell) => `${CONDITIONS.includes(cell.dataset.title) ? cell.dataset.title : ""} ${cell.textContent}`;
+  for (const table of document.querySelectorAll(".table")) {
+    const above = [document.getElementById("shared"), table.querySelector("h3")].map((line) => line?.textContent);
+    const rows = [...table.querySelectorAll("tbody tr")];
+    for (const row of rows) {
+      const text = [...above, ...[...row.cells].map(withTitle)];
+      row.hidden = !words.every((word) => text.join(" ").toLowerCase().includes(word));
+    }
+    table.hidden = rows.every((row) => row.hidden);
   }
+  document.getElementById("no-match").hidden = Boolean(document.querySelector("#cases .table:not([hidden])"));
 };
 
 // MLflow shows the page in a sandboxed frame, which may neither follow a link nor save a file.
@@ -46,7 +53,7 @@ for (const link of document.querySelectorAll('a[href^="#"]')) {
 
 const darkScreen = matchMedia("screen and (prefers-color-scheme: dark)");
 function drawFigures() {
-  const themed = (key, value) => (darkScreen.matches && /color$/.test(key) && DARK[value]) || value;
+  const themed = (key, value) => (darkScreen.matches && typeof value === "string" && value[0] === "#" && DARK[value]) || value;
   for (const figure of JSON.parse(JSON.stringify(FIGURES), themed)) {
     const options = { displayModeBar: false, responsive: true };
     Plotly.newPlot(figure.name, figure.data, { ...figure.layout, dragmode: false }, options);
@@ -55,19 +62,20 @@ function drawFigures() {
 darkScreen.onchange = drawFigures;
 drawFigures();
 
-// A saved figure is always light, and as wide as a page of a paper.
+// A saved figure is always light.
 for (const button of document.querySelectorAll("button[data-figure]")) {
   button.onclick = async () => {
     const { figure: name, format } = button.dataset;
-    const figure = structuredClone(FIGURES.find((figure) => figure.name === name));
-    const options = { format, filename: name, width: 900, height: figure.layout.height, scale: format === "png" ? 3 : 1 };
+    const { data, saved_layout: layout, file_name: filename } = FIGURES.find((figure) => figure.name === name);
+    const figure = structuredClone({ data, layout });
+    const options = { format, filename, width: layout.width, height: layout.height, scale: format === "png" ? 3 : 1 };
     if (!isSandboxed) {
       return Plotly.downloadImage(figure, options);
     }
     const note = Object.assign(document.createElement("p"), { className: "note to-save" });
-    const image = Object.assign(new Image(), { src: await Plotly.toImage(figure, options), alt: name });
+    const image = Object.assign(new Image(), { src: await Plotly.toImage(figure, options), alt: filename });
     note.append(`This frame cannot save files. Right-click this ${format.toUpperCase()} to save it:`, image);
     document.querySelector(".to-save")?.remove();
-    document.getElementById(name).before(note);
+    document.getElementById(name).parentElement.before(note);
   };
 }

@@ -12,7 +12,7 @@ from bench.report import costs, figures, sweep_figures, time_figures
 from bench.report.answers import answers
 from bench.report.findings import Findings
 from bench.report.formatting import capitalised, duration
-from bench.report.plotting import DARK, Figure, Palette, leading
+from bench.report.plotting import DARK, Figure, Json, Palette, leading, text, with_room_for_legend
 from bench.report.ranking import Cell, Table, problems, remarks, tables
 from bench.results.schema import Result, flatten
 
@@ -28,22 +28,41 @@ FIGURES = [
 ]
 
 _MOST_COSTED = 20
-_LONGEST_NAME = 80
+_LONGEST_NAME = 160
+# A saved figure is as wide as a page of a paper. These are its pixels, and the characters in a line of its title.
+_SAVED_WIDTH, _TITLE_LINE_HEIGHT, _TITLE_WIDTH = 900, 19, 110
 
 
 def draw(findings: Findings) -> list[Figure]:
-    """Every figure for which there is data, each under a unique name that is safe for a file."""
+    """Every figure for which there is data, each under a unique name. Their files sort in the order of the page."""
     if not findings.measured:
         return []
     palette = Palette(result.loader for result in findings.measured)
     drawn: list[Figure] = []
     for make_figures in FIGURES:
         for figure in make_figures(findings, palette):
-            name = re.sub(r"[^A-Za-z0-9_]+", "-", figure.name)[:_LONGEST_NAME].strip("-")
+            name = re.sub(r"[^A-Za-z0-9_]+", "-", f"{figure.name} {figure.group}")[:_LONGEST_NAME].strip("-")
             if any(earlier.name == name for earlier in drawn):
                 name = f"{name}-{len(drawn)}"
-            drawn.append(replace(figure, name=name))
-    return drawn
+            drawn.append(replace(with_room_for_legend(figure), name=name))
+    digits = max(2, len(str(len(drawn))))
+    return [replace(figure, file_name=f"{place:0{digits}}-{figure.name}") for place, figure in enumerate(drawn, 1)]
+
+
+def saved_layout(findings: Findings, figure: Figure) -> Json:
+    """The figure's layout as a file of its own, which must say what it shows, and under which conditions."""
+    conditions = capitalised(", ".join(filter(None, [figure.group, findings.shared])))
+    words = f"<b>{text(figure.title, _TITLE_WIDTH)}</b><br>{text(conditions, _TITLE_WIDTH)}"
+    room = _TITLE_LINE_HEIGHT * (2 + words.count("<br>"))
+    title = {"text": words, "font": {"size": 14}, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 24}}
+    legend = {"orientation": "v", "x": 1, "xref": "container", "xanchor": "right", "y": 1, "yanchor": "top"}
+    return figure.layout | {
+        "title": title,
+        "legend": figure.layout["legend"] | legend,
+        "margin": figure.layout["margin"] | {"t": room},
+        "width": _SAVED_WIDTH,
+        "height": figure.layout["height"] + room,
+    }
 
 
 def render(findings: Findings) -> str:
@@ -74,11 +93,12 @@ def render(findings: Findings) -> str:
         shared=capitalised(findings.shared),
         tables=tables(findings),
         remarks=list(remarks(findings)),
-        figures=[asdict(figure) for figure in drawn],
+        figures=[asdict(figure) | {"saved_layout": saved_layout(findings, figure)} for figure in drawn],
         dark=DARK,
+        conditions=list(findings.unshared),
         costs=_costs(findings, costed),
         costs_note=costs_note,
-        problems=problems(findings, most_named=len(results)),
+        problems=problems(findings),
         facts=_facts(findings),
         plotly=script,
     )

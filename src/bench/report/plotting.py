@@ -1,10 +1,11 @@
 """What all figures share. A figure is Plotly's JSON, written directly: its Python objects are slow."""
 
 import html
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.report.groups import Group
@@ -13,13 +14,15 @@ from bench.results.schema import Result
 
 type Json = dict[str, Any]
 
-LABEL_WIDTH = 54  # Characters in one line of a case's label. So many fit a phone.
+LABEL_WIDTH = 38  # Characters in one line of a case's label. So many fit a phone.
+LEGEND_WIDTH = 30  # And of a legend's entry, or of an axis' title.
 
 # By the ratio of an axis' largest value to its smallest: above the first it is logarithmic, and from the second on it
 # has ticks only at powers of ten.
-_LOG_RATIO, _DECADES_RATIO = 30, 3000
+_LOG_RATIO, _DECADES_RATIO = 30, 1000
 # The pixels of a figure with a row for each case: around the rows, between two rows, and for one line of a label.
 _FRAME_HEIGHT, _ROW_GAP, _LINE_HEIGHT = 100, 28, 15
+_LEGEND_LINE_HEIGHT = 20
 
 # Okabe and Ito's colours, then Paul Tol's, both made for colour blindness. Shapes tell loaders apart too.
 _COLOURS = (
@@ -43,18 +46,22 @@ _COLOURS = (
     "#EE3377",
 )
 INK, GRID, PAPER, MUTED = "#222222", "#e6e6e6", "#ffffff", "#555555"
+SLOWEST, FASTEST = "#eef3f8", "#6fb1e0"  # The ends of a heat map's scale. Ink can be read on both.
 # What the page puts in the place of these colours when it is dark.
 DARK = {
     INK: "#e4e6e9",
     GRID: "#33373d",
     PAPER: "#16181c",
     MUTED: "#a9afb7",
+    SLOWEST: "#252c36",
+    FASTEST: "#17639e",
     "#0072B2": "#3d9be0",
     "#332288": "#9d8cff",
     "#882255": "#d9629e",
     "#000000": "#f5f5f5",
     "#117733": "#5fbf6b",
 }
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star")
 # The built-in loaders take the first colours and shapes, so that each looks the same in every report.
 _BUILT_IN_LOADERS = (
@@ -65,13 +72,20 @@ _BUILT_IN_LOADERS = (
 
 @dataclass(frozen=True)
 class Figure:
-    """`name` is its id on the page and its file's name. `data`, a list of traces, and `layout` go to Plotly."""
+    """`name` is its id on the page. `data`, a list of traces, and `layout` go to Plotly.
+
+    `group` is the title of the group that it shows, if it shows just one. On a screen that is narrower than
+    `least_width` pixels, it scrolls. `page.draw` fills in `file_name`.
+    """
 
     name: str
     title: str
     note: str
     data: list[Json]
     layout: Json
+    group: str = ""
+    least_width: int = 0
+    file_name: str = ""
 
 
 class Palette:
@@ -84,13 +98,15 @@ class Palette:
     def colour(self, loader: str) -> str:
         return _COLOURS[self._index[loader] % len(_COLOURS)]
 
-    def marker(self, loader: str, size: int = 10) -> Json:
-        return {"color": self.colour(loader), "symbol": _SYMBOLS[self._index[loader] % len(_SYMBOLS)], "size": size}
+    def marker(self, loader: str, size: int = 10, variant: int = 0) -> Json:
+        """Each `variant` has another shape."""
+        symbol = _SYMBOLS[(self._index[loader] + variant) % len(_SYMBOLS)]
+        return {"color": self.colour(loader), "symbol": symbol, "size": size}
 
 
 def text(words: object, width: int = 1000) -> str:
-    """A label, wrapped to at most three lines. It is escaped, because Plotly reads tags and links in labels."""
-    lines = textwrap.wrap(str(words), width, max_lines=3)
+    """A label, wrapped to lines of `width` characters. It is escaped, because Plotly reads tags and links in labels."""
+    lines = textwrap.wrap(str(words), width)
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
@@ -99,7 +115,7 @@ def axis(title: str, **options: Any) -> Json:
     if metric := METRICS.get(title):
         title = f"{metric.label} ({metric.unit})" if metric.unit else metric.label
     return {
-        "title": {"text": text(title), "standoff": 10},
+        "title": {"text": text(title, LEGEND_WIDTH), "standoff": 10},
         "automargin": True,
         "gridcolor": GRID,
         "zeroline": False,
@@ -110,27 +126,31 @@ def scale(values: Iterable[float]) -> Json:
     """Options for `axis`: linear from zero, or logarithmic if that would flatten the small values."""
     positive = [value for value in values if value > 0]
     if positive and max(positive) > _LOG_RATIO * min(positive):
-        return {
-            "type": "log",
-            "dtick": "D2" if max(positive) < _DECADES_RATIO * min(positive) else 1,
-            "tickformat": "~s" if min(positive) >= 1 else "~g",
-        }
+        low, high = min(positive), max(positive)
+        steps = (1, 3) if high < _DECADES_RATIO * low else (1,)  # More ticks would run together on a phone.
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        ticks = [step * 10.0**power for power in powers for step in steps]
+        return {"type": "log", "tickvals": ticks, "tickformat": "~s" if low >= 1 else "~g"}
     return {"rangemode": "tozero"}
+
+
+def row_height(labels: Sequence[str]) -> int:
+    """The pixels for each row of `layout_with_rows`."""
+    return _ROW_GAP + _LINE_HEIGHT * max(1 + text(label, LABEL_WIDTH).count("<br>") for label in labels)
 
 
 def layout_with_rows(x: Json, labels: Sequence[str], **options: Any) -> Json:
     """A layout with one case on each row, from the top. A label stands above its row, which leaves room on a phone."""
     lines = [text(label, LABEL_WIDTH) for label in labels]
-    most_lines = 1 + max(line.count("<br>") for line in lines)
-    height = _FRAME_HEIGHT + len(lines) * (_ROW_GAP + most_lines * _LINE_HEIGHT)
+    height = _FRAME_HEIGHT + len(lines) * row_height(labels)
     rows = axis("", tickvals=list(range(len(lines))), showticklabels=False, range=[len(lines) - 0.6, -0.8])
-    place = {"x": 0, "xref": "paper", "xanchor": "left", "yanchor": "bottom", "yshift": 8, "align": "left"}
+    place = {"x": 0, "xref": "paper", "xanchor": "left", "yanchor": "bottom", "yshift": 10, "align": "left"}
     style = {"showarrow": False, "bgcolor": PAPER, "borderpad": 0}
     annotations = [place | style | {"y": row, "text": line} for row, line in enumerate(lines)]
     return layout(x, rows, height, annotations=annotations, **options)
 
 
-def layout(x: Json, y: Json, height: int = 400, **options: Any) -> Json:
+def layout(x: Json, y: Json, height: int = 360, **options: Any) -> Json:
     """A figure's layout with these axes. Plotly's `options` replace the defaults."""
     return {
         "xaxis": x,
@@ -144,6 +164,16 @@ def layout(x: Json, y: Json, height: int = 400, **options: Any) -> Json:
         "showlegend": True,
         "hovermode": "closest",
     } | options
+
+
+def with_room_for_legend(figure: Figure) -> Figure:
+    """On a phone each entry takes a line, and Plotly would put a tall legend behind a scroll bar."""
+    names = [trace["name"] for trace in figure.data if "name" in trace and trace.get("showlegend", True)]
+    if not figure.layout["showlegend"] or not names:
+        return figure
+    height = figure.layout["height"] + _LEGEND_LINE_HEIGHT * sum(1 + name.count("<br>") for name in names)
+    legend = figure.layout["legend"] | {"maxheight": height}
+    return replace(figure, layout=figure.layout | {"height": height, "legend": legend})
 
 
 def leading(groups: Sequence[Group], most: int) -> tuple[list[Result], str]:

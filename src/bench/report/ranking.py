@@ -1,5 +1,6 @@
 """The ranked tables and their notes, as plain text, for the terminal, the page and Markdown alike."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from bench.report.formatting import (
     host_limits,
     how_cut,
     share_of_limit,
-    some_of,
 )
 from bench.results.claims import has_model_limit
 from bench.results.folder import CaseFolder
@@ -25,7 +25,6 @@ from bench.waiting import BUSY_WAIT_SHARE
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
 
 NO_RANK = "-"
-_MOST_NAMED = 3
 
 
 class Cell(NamedTuple):
@@ -33,6 +32,14 @@ class Cell(NamedTuple):
 
     text: str
     value: float | None = None
+
+
+class Problem(NamedTuple):
+    """A warning, or a reason why there is no rate, with the name of every case that has it."""
+
+    kind: str
+    text: str
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -123,8 +130,9 @@ def remarks(findings: Findings) -> Iterator[str]:
         yield f"{NO_RANK} marks a case with no rank, and its note says why."
     if any(group.shuffle_faults for group in groups):
         yield f"To shuffle well, a case needs a mixing of {findings.min_mixing:g} or more, and new batches each epoch."
-    if any("first_epoch_samples_per_sec" in result.metrics for result in measured):
-        yield "A case with a `first epoch` keeps its rows in memory, and its samples/s are those of later epochs."
+    if keeping := [result for result in measured if "first_epoch_samples_per_sec" in result.metrics]:
+        remark = "A case with a `first epoch` keeps its rows in memory, and its samples/s are those of later epochs."
+        yield remark + (" The first epoch is timed without the model." if any(map(has_model_limit, keeping)) else "")
     if any(map(bytes_read, measured)):
         yield "`read` is the bytes read from disk for each byte delivered."
     for n_obs in sorted({result.dataset.whole_n_obs or 0 for result in measured if "epoch_hours" in result.metrics}):
@@ -141,14 +149,29 @@ def remarks(findings: Findings) -> Iterator[str]:
         yield "No GPU was found, so these are CPU figures. `bench doctor` says why."
 
 
-def problems(findings: Findings, most_named: int = _MOST_NAMED) -> list[tuple[str, str, str]]:
-    """Each reason and warning once: its kind, the cases that it concerns, and its text. Warnings come last."""
+def problems(findings: Findings) -> list[Problem]:
+    """Each reason and warning once. Warnings come last."""
+    n_named = Counter(map(findings.name, findings.cases.values()))
     names_by_problem: dict[tuple[str, str], list[str]] = {}
     for folder, result in findings.cases.items():
-        for problem in _problems_of(folder, result):
-            names_by_problem.setdefault(problem, []).append(findings.name(result))
-    rows = [(kind, some_of(names, most_named), text) for (kind, text), names in names_by_problem.items()]
-    return sorted(rows, key=lambda row: row[0] == "Warning")
+        name, parts = findings.name(result), _pooled_from(findings, folder)
+        for kind, text in _problems_of(folder, result):
+            campaigns = [part.campaign for part in parts if text in part.warnings]
+            if not campaigns and n_named[name] > 1:
+                campaigns = [result.campaign]
+            names = [f"{name}, in campaign {campaign}" for campaign in campaigns] or [name]
+            names_by_problem.setdefault((kind, text), []).extend(names)
+    found = [Problem(kind, text, names) for (kind, text), names in names_by_problem.items()]
+    return sorted(found, key=lambda problem: problem.kind == "Warning")
+
+
+def _pooled_from(findings: Findings, folder: CaseFolder) -> list[Result]:
+    """Each campaign's own result of a case that several measured, or else nothing."""
+    trials = findings.cases[folder].trials
+    if len(trials) == len(findings.unpooled[folder].trials):
+        return []
+    own = set(map(id, trials))
+    return [part for part in findings.unpooled.values() if own.intersection(map(id, part.trials))]
 
 
 def _problems_of(folder: CaseFolder, result: Result) -> list[tuple[str, str]]:

@@ -2,53 +2,110 @@
 
 import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from bench.report.findings import Findings
 from bench.report.formatting import rate, short
-from bench.report.plotting import INK, LABEL_WIDTH, Figure, Json, Palette, axis, layout, scale, text
-from bench.results.schema import Result
-
-type Lines = dict[str, list[Result]]  # Each line's name and its cases, which have the same loader.
+from bench.report.plotting import (
+    DASHES,
+    FASTEST,
+    INK,
+    LEGEND_WIDTH,
+    SLOWEST,
+    Figure,
+    Json,
+    Palette,
+    axis,
+    layout,
+    scale,
+    text,
+)
+from bench.results.comparable import listed
+from bench.results.schema import NO_JOB, Result
 
 _MOST_MAPS_FOR_A_LOADER = 4
-_MOST_MAPS = 24
 _MOST_LINES = 12
+_MOST_PRAISED_LINES = 2  # With more, the words beside the rings would run together.
 _MOST_TICKS = 12  # Up to this many values of a numeric setting get a tick each.
 _LOG_RATIO = 8  # A setting's axis is logarithmic if its largest value is this many times its smallest.
-_MOST_LABELLED_COLUMNS = 16  # A wider heat map has no room for the rates in its cells.
-_VALUE_WIDTH = 30  # Characters in one line of a setting's value.
+_VALUE_WIDTH = 14  # Characters in one line of a setting's value.
+# The pixels that a heat map needs: for a cell, around the cells, and for a line of a label.
+_CELL_WIDTH, _CELL_HEIGHT, _FRAME_WIDTH, _FRAME_HEIGHT, _LINE_HEIGHT = 40, 44, 110, 150, 20
+# The condition that each of these settings changes, and so do the settings below it, such as dataset.n_obs.
+_CONDITION_OF = {
+    "batch_size": "batch",
+    "hardware.ranks": "ranks",
+    "step_ms": "step",
+    "workload.model": "step",
+    "dataset": "data",
+    **dict.fromkeys(NO_JOB, "job"),
+}
+
+
+@dataclass(frozen=True)
+class _Series:
+    """Cases of one loader, fastest first, that one line or map may join. `keys` are the settings that vary."""
+
+    conditions: str
+    cases: list[Result]
+    keys: list[str]
+
+    @property
+    def name(self) -> str:
+        loader = self.cases[0].loader
+        return f"{loader} ({self.conditions})" if self.conditions else loader
 
 
 def swept(findings: Findings, palette: Palette) -> Iterator[Figure]:
-    """A line for each loader of which one setting varies, and heat maps for each of which several do."""
-    lines_by_key: dict[str, Lines] = {}
+    """A line for each series in which one setting varies, and heat maps for each in which several do."""
+    lines_by_key: dict[str, list[_Series]] = {}
     maps: list[Figure] = []
-    for name, results in _series(findings):
-        keys = _swept_keys(results)
-        if len(keys) == 1:
-            lines_by_key.setdefault(keys[0], {})[name] = results
-        elif keys:
-            maps += _maps(findings, name, results, keys)
+    for loader in dict.fromkeys(result.loader for result in findings.measured):
+        cases = [result for result in findings.measured if result.loader == loader]
+        all_series = _series(findings, cases)
+        # A case that is alone under its conditions is a point beside the lines of the others.
+        keys_for_a_point = max((series.keys for series in all_series), key=len) or _swept_keys(cases)[:1]
+        for series in all_series:
+            keys = series.keys or keys_for_a_point
+            if len(keys) == 1:
+                lines_by_key.setdefault(keys[0], []).append(series)
+            elif series.keys:
+                maps += _maps(findings, series)
     for key, lines in lines_by_key.items():
-        yield _line_figure(findings, key, dict(itertools.islice(lines.items(), _MOST_LINES)), palette)
-    yield from maps[:_MOST_MAPS]
+        yield _line_figure(findings, key, lines, palette)
+    yield from maps
 
 
-def _series(findings: Findings) -> Iterator[tuple[str, list[Result]]]:
-    """A name and cases, fastest first, for each loader under each set of conditions.
+def _series(findings: Findings, cases: Sequence[Result]) -> list[_Series]:
+    """One loader's cases, split by their conditions.
 
-    If a loader has only one case under each, it is the conditions that were swept, and its cases stay together.
+    If it has only one case under each, it is the conditions that were swept. Then a series spans those that a numeric
+    setting on an axis changes, such as the batch size, and no others.
     """
-    by_loader: dict[str, Lines] = {}
-    for result in findings.measured:
-        by_loader.setdefault(result.loader, {}).setdefault(findings.group_of(result).title, []).append(result)
-    for loader, by_group in by_loader.items():
-        if all(len(results) == 1 for results in by_group.values()):
-            yield loader, [result for [result] in by_group.values()]
-        else:
-            yield from ((f"{loader} ({title})" if title else loader, results) for title, results in by_group.items())
+    axes: list[str] = []
+    if len({findings.group_of(result).title for result in cases}) == len(cases):
+        axes = [key for key in _swept_keys(cases) if _condition_of(key) and _is_numeric(cases, key)][:2]
+    spanned = set(map(_condition_of, axes))
+    alike: dict[str, list[Result]] = {}
+    for result in cases:
+        conditions = {name: describe(result) for name, describe in findings.unshared.items() if name not in spanned}
+        others = [key for key in result.varied if _condition_of(key) in spanned and key not in axes]
+        alike.setdefault(listed(conditions | {key: result.spelled(key) for key in others}), []).append(result)
+    return [
+        _Series(conditions, own, [key for key in axes if len(_values(own, key)) > 1] if axes else _swept_keys(own))
+        for conditions, own in alike.items()
+    ]
+
+
+def _condition_of(key: str) -> str | None:
+    return next((name for setting, name in _CONDITION_OF.items() if f"{key}.".startswith(f"{setting}.")), None)
+
+
+def _is_numeric(results: Sequence[Result], key: str) -> bool:
+    return all(type(result.varied.get(key)) in (int, float) for result in results)  # Not booleans.
 
 
 def _settings(result: Result, keys: Sequence[str]) -> tuple[str, ...]:
@@ -75,30 +132,37 @@ def _swept_keys(results: Sequence[Result]) -> list[str]:
     return chosen
 
 
-def _best(findings: Findings, fastest_first: Sequence[Result]) -> Result | None:
-    """The one of these cases with the highest rank. Cases under unlike conditions have no best."""
-    group = findings.group_of(fastest_first[0])
-    if len(fastest_first) < 2 or any(findings.group_of(result) is not group for result in fastest_first):
-        return None
-    return next((result for result in fastest_first if result.id in group.ranks), None)
+def _best(findings: Findings, cases: Sequence[Result]) -> list[Result]:
+    """Those of these cases that share the highest rank. Cases under unlike conditions have no best."""
+    group, ids = findings.group_of(cases[0]), {result.id for result in cases}
+    if len(cases) < 2 or any(findings.group_of(result) is not group for result in cases):
+        return []
+    best = next(filter(None, (ids.intersection(result.id for result in tier) for tier in group.tiers)), set())
+    return [result for result in cases if result.id in best]
 
 
-def _line_figure(findings: Findings, key: str, lines: Lines, palette: Palette) -> Figure:
+def _praise(best: Sequence[Result]) -> str:
+    return "best" if len(best) == 1 else "tied"
+
+
+def _line_figure(findings: Findings, key: str, all_lines: Sequence[_Series], palette: Palette) -> Figure:
     """The rate against the setting `key`. It shows each trial, since an interval from a few would hide the trend."""
-    results = [result for cases in lines.values() for result in cases]
+    lines = sorted(all_lines, key=lambda line: len(line.cases) == 1)[:_MOST_LINES]
+    results = [result for line in lines for result in line.cases]
     order = _values(results, key)
-    is_numeric = all(type(result.varied.get(key)) in (int, float) for result in results)  # Not booleans.
+    is_numeric = _is_numeric(results, key)
     places: dict[str, Any] = {
         result.id: result.varied[key] if is_numeric else text(result.spelled(key), _VALUE_WIDTH) for result in results
     }
     traces: list[Json] = []
-    best_cases: list[Result] = []
-    dashes = {result.loader: itertools.cycle(["solid", "dash", "dot", "dashdot"]) for result in results}
-    for name, cases in lines.items():
+    praised: list[tuple[Result, str]] = []
+    n_drawn: Counter[str] = Counter()  # A loader's lines share a colour, so their dashes and shapes must differ.
+    for line in lines:
+        name, cases = line.name, line.cases
         loader, in_order = cases[0].loader, sorted(cases, key=lambda result: order.index(result.spelled(key)))
         notes = [findings.group_of(result).note(result) for result in in_order]
-        marker = palette.marker(loader, size=9)
-        shared: Json = {"name": text(name, LABEL_WIDTH), "legendgroup": name, "hoverinfo": "text"}
+        marker = palette.marker(loader, size=9, variant=n_drawn[loader])
+        shared: Json = {"name": text(name, LEGEND_WIDTH), "legendgroup": name, "hoverinfo": "text"}
         trials = {
             "x": [places[result.id] for result in cases for _ in result.rates],
             "y": [value for result in cases for value in result.rates],
@@ -114,17 +178,25 @@ def _line_figure(findings: Findings, key: str, lines: Lines, palette: Palette) -
                 f"{rate(result.metrics['samples_per_sec'])} samples/s<br>{note}"
                 for result, note in zip(in_order, notes, strict=True)
             ],
-            "mode": "lines+markers",
+            "mode": "lines+markers" if len(cases) > 1 else "markers",
             "marker": marker | {"symbol": [marker["symbol"] + ("-open" if note else "") for note in notes]},
-            "line": {"color": marker["color"], "dash": next(dashes[loader])},
+            "line": {"color": marker["color"], "dash": DASHES[n_drawn[loader] % len(DASHES)]},
         }
         traces += [shared | trials, shared | medians]
-        best_cases += filter(None, [_best(findings, cases)])
+        n_drawn[loader] += 1
+        best = _best(findings, cases)
+        praised += [(result, _praise(best)) for result in best]
 
     note = "A line joins the medians, and each small dot is a trial."
-    if best_cases:
-        rates = [result.metrics["samples_per_sec"] for result in best_cases]
-        traces.append(_best_marks([places[result.id] for result in best_cases], rates))
+    if len({line.conditions for line in lines}) > 1:
+        note += " Cases under other conditions are not joined."
+    if praised:
+        rates = [result.metrics["samples_per_sec"] for result, _ in praised]
+        words = [word if len(lines) <= _MOST_PRAISED_LINES else "" for _, word in praised]
+        traces.append(_best_marks([places[result.id] for result, _ in praised], rates, words))
+        note += " A ring marks a line's best case, or those that tie for it."
+    if len(lines) < len(all_lines):
+        note += f" It shows {len(lines)} of {len(all_lines)} lines."
     if any(findings.group_of(result).note(result) for result in results):
         note += " A hollow mark has a note against it in the table."
     if is_numeric:
@@ -132,17 +204,18 @@ def _line_figure(findings: Findings, key: str, lines: Lines, palette: Palette) -
     else:
         x_axis = axis(key, type="category", categoryarray=[text(value, _VALUE_WIDTH) for value in order])
     y_axis = axis("samples_per_sec", **scale(value for result in results for value in result.rates))
-    return Figure(f"by-{key}", f"Throughput by {key}", note, traces, layout(x_axis, y_axis))
+    group = lines[0].conditions if len({line.conditions for line in lines}) == 1 else ""
+    return Figure(f"by-{key}", f"Throughput by {key}", note, traces, layout(x_axis, y_axis), group)
 
 
-def _best_marks(x: Sequence[object], y: Sequence[float]) -> Json:
+def _best_marks(x: Sequence[object], y: Sequence[float], words: Sequence[str]) -> Json:
     return {
         "name": "best",
         "x": x,
         "y": y,
         "mode": "markers+text",
         "marker": {"color": INK, "symbol": "circle-open", "size": 20},
-        "text": "best",
+        "text": words,
         "textposition": "top center",
         "cliponaxis": False,
         "hoverinfo": "skip",
@@ -160,14 +233,17 @@ def _numeric_axis(key: str, ascending: list[float]) -> Json:
     return axis(key, **options)
 
 
-def _maps(findings: Findings, series: str, results: Sequence[Result], keys: Sequence[str]) -> Iterator[Figure]:
-    """One loader's rate against the first two keys, with a map for each combination of the others."""
-    x_key, y_key, *other_keys = keys
-    facets: Lines = {}
+def _maps(findings: Findings, series: _Series) -> Iterator[Figure]:
+    """The rate against the first two keys, with a map for each combination of the others.
+
+    The key with the most values gets the rows, since a phone has room for few columns.
+    """
+    results, (y_key, x_key, *other_keys) = series.cases, series.keys
+    facets: dict[str, list[Result]] = {}
     for result in results:
-        name = " ".join([series, *(f"{key}={result.spelled(key)}" for key in other_keys)])
+        name = " ".join([result.loader, *(f"{key}={result.spelled(key)}" for key in other_keys)])
         facets.setdefault(name, []).append(result)
-    note = "Samples a second. Darker is faster, and an empty cell was not measured."
+    note = "Samples a second. The bluer, the faster. An empty cell was not measured under these conditions."
     if len(facets) > _MOST_MAPS_FOR_A_LOADER:
         note += f" It shows the fastest {_MOST_MAPS_FOR_A_LOADER} of this loader's {len(facets)} maps."
     for name, facet in itertools.islice(facets.items(), _MOST_MAPS_FOR_A_LOADER):
@@ -176,17 +252,19 @@ def _maps(findings: Findings, series: str, results: Sequence[Result], keys: Sequ
         xs, ys = _values(facet, x_key), _values(facet, y_key)
         rates = _median_rates(facet, [x_key, y_key])
         labels = {point: short(value) for point, value in rates.items()}
-        if best := _best(findings, facet):
-            labels[_settings(best, [x_key, y_key])] += "<br><b>best</b>"
+        best = _best(findings, facet)
+        for point in {_settings(result, [x_key, y_key]) for result in best}:
+            labels[point] += f"<br><b>{_praise(best)}</b>"
         heat_map = {
             "type": "heatmap",
             "x": [text(x, _VALUE_WIDTH) for x in xs],
             "y": [text(y, _VALUE_WIDTH) for y in ys],
             "z": [[rates.get((x, y)) for x in xs] for y in ys],
             "text": [[labels.get((x, y), "") for x in xs] for y in ys],
-            "texttemplate": "%{text}" if len(xs) <= _MOST_LABELLED_COLUMNS else "",
-            "colorscale": [[0, "#f4f4f8"], [1, "#3c3c78"]],
-            "showscale": len(xs) > _MOST_LABELLED_COLUMNS,
+            "texttemplate": "%{text}",
+            "textfont": {"size": 12, "color": INK},
+            "colorscale": [[0, SLOWEST], [1, FASTEST]],
+            "showscale": False,
             "zmin": 0,
             "zmax": results[0].metrics["samples_per_sec"],  # The loader's fastest, so that its maps share a scale.
             "xgap": 2,
@@ -196,8 +274,11 @@ def _maps(findings: Findings, series: str, results: Sequence[Result], keys: Sequ
         }
         x_axis = axis(x_key, type="category", showgrid=False)
         y_axis = axis(y_key, type="category", showgrid=False)
-        figure = layout(x_axis, y_axis, height=min(600, 130 + 42 * len(ys)), showlegend=False)
-        yield Figure(f"map-{name}", f"Throughput of {name}", note, [heat_map], figure)
+        label_height = _LINE_HEIGHT * max(1 + text(y, _VALUE_WIDTH).count("<br>") for y in ys)
+        height = _FRAME_HEIGHT + max(_CELL_HEIGHT, label_height) * max(3, len(ys))
+        figure = layout(x_axis, y_axis, height, showlegend=False)
+        width = _FRAME_WIDTH + _CELL_WIDTH * len(xs)
+        yield Figure(f"map-{name}", f"Throughput of {name}", note, [heat_map], figure, series.conditions, width)
 
 
 def _median_rates(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, ...], float]:

@@ -12,7 +12,7 @@ from bench.report.answers import answers
 from bench.report.findings import Findings
 from bench.report.formatting import capitalised, rate
 from bench.report.points import Answer, Point
-from bench.report.ranking import problems, remarks, tables
+from bench.report.ranking import Problem, problems, remarks, tables
 from bench.results.schema import Result
 
 _LEAST_WRAPPED_WIDTH = 24
@@ -40,9 +40,16 @@ def print_results(findings: Findings) -> None:
         show(f"\n{table.heading}:\n" if table.heading else "")
         wrap = table.columns.index("varied") if "varied" in table.columns else None
         print_table(table.columns, table.texts, table.numbers, wrap)
-    notes = [*remarks(findings), *(f"{kind} [{names}]: {text}" for kind, names, text in problems(findings))]
+    notes = [*remarks(findings), *map(_problem, problems(findings))]
     if notes:
         show("\n" + "\n".join(notes))
+
+
+def _problem(problem: Problem) -> str:
+    kind, text, names = problem
+    if len(names) == 1:
+        return f"{kind} [{names[0]}]: {text}"
+    return "\n  - ".join([f"{kind} [these {len(names)} cases]: {text}", *names])
 
 
 def print_answer(answer: Answer) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from bench.report.findings import Findings
 from bench.report.formatting import rate
 from bench.report.plotting import (
-    LABEL_WIDTH,
+    DASHES,
+    LEGEND_WIDTH,
     Figure,
     Json,
     Palette,
@@ -18,6 +19,7 @@ from bench.report.plotting import (
     layout,
     layout_with_rows,
     leading,
+    row_height,
     scale,
     text,
 )
@@ -28,8 +30,7 @@ _MOST_DETAILED = 12
 _MOST_TRACED = 8
 
 _MOST_POINTS_IN_A_LINE = 500
-_LEGEND_LINE_HEIGHT = 22
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_BAR_HEIGHT = 19  # In pixels. A higher bar would reach its label, and a lower one has no room for its text.
 _PHASE_COLOURS = {"fetch_ms": "#5b5b8c", "transfer_ms": "#9a9ac0", "densify_ms": "#cfcfe2", "compute_ms": "#ddcc77"}
 # The monitor's readings that are drawn over time, each with its figure's title and its axis' label.
 _SERIES = {
@@ -44,6 +45,9 @@ def batch_time(findings: Findings, palette: Palette) -> Iterator[Figure]:
     """The share of a batch's time that each phase takes, as stacked bars."""
     shown, note = leading(findings.groups, _MOST_DETAILED)
     totals = [sum(result.metrics.get(phase, 0) for phase in _PHASE_COLOURS) or 1 for result in shown]
+    x_axis = axis("share of a batch's time (%)", range=[0, 100])
+    labels = [findings.label(result) for result in shown]
+    figure = layout_with_rows(x_axis, labels, barmode="stack", uniformtext={"minsize": 10, "mode": "hide"})
     traces = []
     for phase, colour in _PHASE_COLOURS.items():
         if not any(phase in result.metrics for result in shown):
@@ -57,14 +61,11 @@ def batch_time(findings: Findings, palette: Palette) -> Iterator[Figure]:
             "text": [f"{rate(time)} ms" for time in times],
             "textposition": "inside",
             "textangle": 0,
-            "width": 0.36,
+            "width": _BAR_HEIGHT / row_height(labels),
             "hoverinfo": "name+text",
             "marker": {"color": colour},
         }
         traces.append(bars)
-    x_axis = axis("share of a batch's time (%)", range=[0, 100])
-    labels = [findings.label(result) for result in shown]
-    figure = layout_with_rows(x_axis, labels, barmode="stack", uniformtext={"minsize": 10, "mode": "hide"})
     explanation = "Fetch is the loader's own work. Transfer and densify make its batch a tensor on the device."
     if any(result.conditions.transfer == "pinned" for result in shown):
         explanation += " On a GPU these overlap, so a batch takes less than their sum."
@@ -110,10 +111,10 @@ def over_time(findings: Findings, palette: Palette) -> Iterator[Figure]:
     lines: dict[str, list[Json]] = {name: [] for name in _SERIES}
     cases_drawn: Counter[str] = Counter()  # A loader's cases share a colour, so their dashes must differ.
     for result in shown:
-        dash = _DASHES[cases_drawn[result.loader] % len(_DASHES)]
+        dash = DASHES[cases_drawn[result.loader] % len(DASHES)]
         cases_drawn[result.loader] += 1
         style = {
-            "name": text(findings.label(result), LABEL_WIDTH),
+            "name": text(findings.label(result), LEGEND_WIDTH),
             "mode": "lines",
             "line": {"color": palette.colour(result.loader), "dash": dash},
         }
@@ -121,10 +122,9 @@ def over_time(findings: Findings, palette: Palette) -> Iterator[Figure]:
             lines[name].append(points | style)
     for name, (title, y_label) in _SERIES.items():
         if any(value >= 1 for line in lines[name] for value in line["y"]):  # A line along zero tells nothing.
-            legend_lines = sum(1 + line["name"].count("<br>") for line in lines[name])
             x_axis, y_axis = axis("seconds since the clock started"), axis(y_label, rangemode="tozero")
             legend = {"yanchor": "bottom", "y": 1.01, "x": 0}
-            figure = layout(x_axis, y_axis, 280 + _LEGEND_LINE_HEIGHT * legend_lines, legend=legend)
+            figure = layout(x_axis, y_axis, 280, legend=legend)
             figure_name = name.removesuffix("_mb").replace("_", "-")
             yield Figure(
                 figure_name, f"{title} over time", "During each case's first trial." + note, lines[name], figure

@@ -1,0 +1,217 @@
+"""Reports with several groups, heat maps and warnings, in one Chromium."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+from bench.cli import main
+from bench.report.export import write_report
+from bench.report.ranking import remarks
+from bench.report.terminal import print_results
+from support.browser import chromium_page, open_report
+from support.results import findings_of, made_up, saved
+
+pytestmark = pytest.mark.slow
+
+BUSY = "Something else kept 1.0 of the CPUs busy."
+CACHES = ["warm", "cold", "out_of_core", "asis", "remote"]
+# Each text that is under 10 px, or reaches beyond its figure or the screen.
+UNREADABLE = """() => [...document.querySelectorAll("body *:not(script, style)")].flatMap(one => {
+    const words = [...one.childNodes].filter(node => node.nodeType === 3).map(node => node.data).join("").trim();
+    const box = one.getBoundingClientRect(), svg = one.closest("svg");
+    if (!words || !box.width || one.closest("#js-plotly-tester")) return [];
+    const scale = svg ? Math.hypot(one.getScreenCTM().a, one.getScreenCTM().b) : 1;
+    const frame = (svg ?? document.documentElement).getBoundingClientRect();
+    const isCut = box.left < frame.left - 1 || box.right > frame.right + 1 || words.includes("[...]")
+        || (svg && (box.top < frame.top - 1 || box.bottom > frame.bottom + 1));
+    const size = scale * parseFloat(getComputedStyle(one).fontSize);
+    return size < 9.9 || isCut ? [`${one.closest(".figure")?.id}: ${words} (${size} px)`] : [];
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser_page():
+    with chromium_page(offline=True) as page:
+        yield page
+
+
+@pytest.fixture
+def show(browser_page, tmp_path):
+    """Opens the report of some cases."""
+    trouble = []
+
+    def opened(cases, width=1400, theme="light"):
+        folder = tmp_path / str(len(trouble))
+        saved(folder, cases)
+        assert main(["report", str(folder)]) == 0
+        browser_page.set_viewport_size({"width": width, "height": 900})
+        browser_page.emulate_media(color_scheme=theme)
+        trouble.append(open_report(browser_page, folder / "report.html"))
+        return browser_page
+
+    yield opened
+    assert not any(trouble)
+
+
+def case(rate, loader="annbatch", cache="warm", **varied):
+    """A double underscore stands for the dot in a setting's name."""
+    varied = {key.replace("__", "."): value for key, value in varied.items()}
+    return made_up([rate, rate * 1.01, rate * 0.99], loader, varied, cache=cache)
+
+
+def five_groups():
+    return [
+        case(rate * (9 - place), loader, cache, page_cache=cache)
+        for place, cache in enumerate(CACHES)
+        for loader, rate in (("annbatch", 1000), ("scdataset", 300))
+    ]
+
+
+def crowded():
+    """A heat map, lines, long names, several groups and warnings."""
+    grid = itertools.product([4, 16, 64, 256, 1024, 4096, 16384, 65536], [2, 8, 32, None])
+    cases = [
+        case(12_345 + 37 * size**0.5 * (n or 27), loader__chunk_size=size, loader__preload_nchunks=n)
+        for size, n in grid
+    ]
+    for result in cases:
+        result.conditions.loader_settings = {"preload_nchunks": result.varied["loader.preload_nchunks"] or 27}
+    paths = [f"/scratch/a/long/way/down/to/the/folder/number/{number}" for number in range(3)]
+    cases += [case(900, "other", loader__path=path, loader__mode=mode) for path in paths for mode in paths[:2]]
+    for result in cases[:5]:
+        result.warnings = [BUSY]
+    for place, cache in enumerate(CACHES[:3]):
+        for loader, rate in (("a_loader_of_our_own_with_a_long_name", 9000), ("scdataset", 400)):
+            cases += [case(rate * size / (1 + place), loader, cache, loader__num_workers=size) for size in (1, 2, 8)]
+    return [*cases, made_up([], "broken", status="failed", reason="It broke.")]
+
+
+def joined(page):
+    """The rates that each line and each heat map of a sweep joins."""
+    traces = page.locator('.figure[id^="by-"], .figure[id^="map-"]').evaluate_all("all => all.flatMap(one => one.data)")
+    lines = [trace["y"] for trace in traces if "lines" in trace.get("mode", "")]
+    maps = [[rate for row in trace["z"] for rate in row if rate] for trace in traces if "z" in trace]
+    return sorted(map(sorted, lines + maps))
+
+
+def column(page, title, within="#cases"):
+    return page.locator(f'{within} tr:visible td[data-title="{title}"]').all_inner_texts()
+
+
+SWEEPS = {
+    "each reached another cache": (
+        [case(100, loader__chunk_size=8), case(200, cache="out_of_core", loader__chunk_size=64)],
+        [],
+    ),
+    "one batch size reached another cache": (
+        [case(100, batch_size=8), case(200, batch_size=64), case(300, cache="out_of_core", batch_size=512)],
+        [[100, 200]],
+    ),
+    "the cache and the batch size": (
+        [
+            case(rate + size, cache=cache, page_cache=cache, batch_size=size)
+            for cache, rate in (("warm", 100), ("cold", 200))
+            for size in (8, 64)
+        ],
+        [[108, 164], [208, 264]],
+    ),
+    "the ranks and the batch size": (
+        [case(100 * ranks + size, hardware__ranks=ranks, batch_size=size) for ranks in (1, 2) for size in (8, 64)],
+        [[108, 164, 208, 264]],
+    ),
+}
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_a_line_or_a_map_joins_only_cases_whose_conditions_are_alike_or_on_its_axes(show, sweep):
+    cases, expected = SWEEPS[sweep]
+    assert joined(show(cases)) == expected
+
+
+def test_neither_the_costs_nor_a_figure_names_a_winner_of_a_tie(show):
+    rates = {1: [950, 1020, 1100], 2: [900, 990, 1090], 4: [100, 101, 102]}
+    cases = [made_up(own, varied={"loader.chunk_size": size}) for size, own in rates.items()]
+    unranked, plain = made_up([890, 980, 1080], "blocky", metrics={"mixing": 0.1}), made_up([920, 1000, 1080], "plain")
+    plain.conditions.in_place = True
+    del plain.metrics["conversion_seconds"]
+    page = show([*cases, unranked, plain])
+    assert column(page, "#") == ["1=", "1=", "1=", "-", "4"]
+    tie = "no clear gain: it ties with plain"
+    assert column(page, "converting pays after", "#costs") == [tie, "no conversion", tie, tie, "never: plain is faster"]
+    assert page.locator("#by-loader-chunk_size .textpoint").all_text_contents() == ["tied", "tied"]
+
+
+def test_all_text_can_be_read_on_a_small_phone(show):
+    page = show(crowded(), width=360)
+    assert page.evaluate(UNREADABLE) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#batch-time .bartext:visible").count() >= 12
+    assert page.evaluate("[...document.querySelectorAll('.legend .scrollbar')].every(bar => !bar.getBBox().height)")
+
+
+def test_a_heat_map_and_its_note_hold_in_a_dark_theme(show):
+    grid = [case(size * n, loader__chunk_size=size, loader__preload_nchunks=n) for size in (8, 64) for n in (2, 4)]
+    page = show(grid, theme="dark")
+    assert "Darker" not in page.locator("body").inner_text()
+    [heat_map] = page.locator("#map-annbatch").evaluate("figure => figure.data")
+    slowest, fastest = (sum(bytes.fromhex(colour[1:])) / 3 for _, colour in heat_map["colorscale"])
+    assert slowest < fastest < 110 < 200 < sum(bytes.fromhex(heat_map["textfont"]["color"][1:])) / 3
+
+
+def test_the_filter_finds_conditions_that_stand_above_a_table(show):
+    page = show([*five_groups()[:4], case(5, "alone", "remote")])
+    found = {}
+    for words in ("cold", "cache cold scdataset", "cache remote", "device CPU", "GPU"):
+        page.get_by_role("searchbox").fill(words)
+        found[words] = column(page, "samples/s"), len(column(page, "case", "#costs"))
+    assert found == {
+        "cold": (["8,000", "2,400"], 2),
+        "cache cold scdataset": (["2,400"], 1),
+        "cache remote": (["5"], 1),
+        "device CPU": (["9,000", "2,700", "8,000", "2,400", "5"], 5),
+        "GPU": ([], 0),
+    }
+    assert (page.locator("#cases h3:visible").count(), page.get_by_text("No case has all").is_visible()) == (0, True)
+
+
+def test_every_group_has_figures_and_a_saved_one_names_its_group_and_its_place(show):
+    page = show(five_groups())
+    names = []
+    for cache, button in zip(CACHES, page.get_by_role("button", name="SVG").all(), strict=False):
+        with page.expect_download() as pending:
+            button.click()
+        names.append(pending.value.suggested_filename)
+        assert f"Cache {cache}, data tiny" in Path(pending.value.path()).read_text()
+    assert names == [f"0{place}-ranking-cache-{cache}.svg" for place, cache in enumerate(CACHES, 1)]
+
+
+def test_a_warning_names_every_case_that_has_it_and_the_campaign_of_a_pooled_one(show, capfd):
+    cases = [made_up([10, 11], f"loader{number}", warnings=[BUSY], campaign="one") for number in range(5)]
+    cases += [made_up([20, 21], "twice", campaign="one"), made_up([20, 21], "twice", campaign="two", warnings=[BUSY])]
+    names = [*(f"loader{number}" for number in range(5)), "twice, in campaign two"]
+    assert show(cases).locator("#problems dd", has_text=BUSY).locator("li").all_inner_texts() == names
+    capfd.readouterr()
+    print_results(findings_of(*cases))
+    [markdown] = write_report(findings_of(*cases), Path("out"), ["markdown"])
+    for text in capfd.readouterr().out, markdown.read_text():
+        assert re.findall(r"^  - (.+)", text.rpartition(BUSY)[2], re.MULTILINE) == names
+
+
+def test_an_automatic_setting_shows_the_value_that_was_chosen(show):
+    cases = [
+        case(300, page_cache="auto", hardware__device="auto", loader__chunk_size=None),
+        case(100, page_cache="warm", hardware__device="cpu", loader__chunk_size=8),
+    ]
+    cases[0].conditions.loader_settings = {"chunk_size": 27}
+    page = show(cases)
+    assert column(page, "varied")[0] == "chunk_size=27 (auto) hardware.device=cpu (auto) page_cache=warm (auto)"
+    assert not re.search(r"(?<!\()auto", page.locator("body").inner_text().replace("automatic", ""))
+
+
+def test_under_a_model_the_first_epoch_is_said_to_be_timed_without_it():
+    kept = {"first_epoch_samples_per_sec": 50}
+    model = {"model_limit_samples_per_sec": 200, "busy_cpus": 1, "job_memory_mb": 100}
+    for metrics, is_said in (kept, False), (kept | model, True):
+        assert ("without the model" in " ".join(remarks(findings_of(made_up([100], metrics=metrics))))) == is_said
