@@ -12,7 +12,7 @@ from support.browser import chromium_page
 
 
 def check_links(printed, results, swept, **browser_options):
-    """`results` are those of the latest campaign, in which the setting `swept` varies."""
+    """`results` are those of the latest campaign, in which the setting `swept` varies, for some or all loaders."""
     expect = need_module("playwright.sync_api").expect
     expect.set_options(timeout=90_000)
     links = dict(re.findall(r"^(.+?): +(http\S+)$", printed, re.MULTILINE))
@@ -23,17 +23,24 @@ def check_links(printed, results, swept, **browser_options):
         for index, result in enumerate(fastest_first):
             row = page.locator(f'.ag-center-cols-container [row-index="{index}"]')
             expect(row).to_contain_text(str(int(result["metrics"]["samples_per_sec"])))
-            expect(row.get_by_text(str(result["varied"][swept]), exact=True)).to_be_visible()
+            if swept in result["varied"]:
+                expect(row.get_by_text(str(result["varied"][swept]), exact=True)).to_be_visible()
         expect(page.get_by_text(f"{len(results)} matching runs")).to_be_visible()
 
         page.goto(links["Comparison"])
-        axes = page.locator(".parcoords")
+        axes = page.locator(".parcoords").first
         expect(axes).to_contain_text(swept[:12])
         assert not re.search("_target_|null|unknown", axes.text_content())
 
+        page.goto("about:blank")  # MLflow reads a link's view only as it loads.
+        page.goto(links["All runs"])
+        for result in results:
+            rate = str(int(result["metrics"]["samples_per_sec"]))
+            expect(page.locator(".ag-center-cols-container")).to_contain_text(rate)
+
         page.goto(links["Report"])
         report = page.frame_locator("iframe")
-        expect(report.locator(".answer h2")).to_contain_text("fastest")
+        expect(report.locator(".answer h2").first).to_contain_text("fastest")
         report.get_by_role("button", name="samples/s").click()
         expect(report.locator("#cases [aria-sort]")).to_have_text("samples/s")
         report.get_by_role("button", name="PNG").first.click()

@@ -17,14 +17,15 @@ mlflow = need_module("mlflow")
 
 def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(bench, launch, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    results = bench("loader=annbatch", "loader.chunk_size=64,256", "-m", *QUICK).all_ok(2)
+    results = bench("loader=annbatch,direct", "loader.chunk_size=64,256", "-m", *QUICK).all_ok(3)
     uri = f"sqlite:///{Path.cwd()}/mlflow.db"
     runs = sorted(runs_of(results[0]["campaign"], uri), key=lambda run: run.info.start_time)
-    assert [run.info.run_name for run in runs] == ["annbatch chunk_size=64", "annbatch chunk_size=256"]
+    assert [run.info.run_name for run in runs] == ["annbatch chunk_size=64", "annbatch chunk_size=256", "direct"]
+    assert [run.data.params.get("loader.chunk_size") for run in runs] == ["64", "256", None]
     for run, result in zip(runs, results, strict=True):
         assert run.data.metrics["samples_per_sec"] == result["metrics"]["samples_per_sec"]
-        assert run.data.params["loader.chunk_size"] == str(result["config"]["loader"]["chunk_size"])
-        assert run.data.tags.keys() >= {"host.cpu", "version.annbatch"}
+        assert "auto" not in run.data.params.values()
+        assert run.data.tags.keys() >= {"host.cpu", "version.torch"}
         assert run.inputs.dataset_inputs[0].dataset.digest == result["dataset"]["fingerprint"]
         assert {file.path for file in mlflow.MlflowClient(uri).list_artifacts(run.info.run_id)} >= {
             "config.yaml",

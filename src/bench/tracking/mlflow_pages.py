@@ -10,8 +10,10 @@ from bench.results.settings import INCIDENTAL, varying
 
 REPORT = "campaign/report.html"  # Among a run's artifacts.
 KEEPS_MODEL_BUSY = "keeps_model_busy"  # A tag of each run that had a training step.
+ALL_RUNS = "all-runs"  # The name of the view of every run. A campaign's view has the campaign's name.
 _ON_MODEL = ("wait_share", "epoch_hours", "busy_cpus", "job_memory_mb")
 _FOR_TRAINING = "workflowType=machine_learning"  # Otherwise an empty GenAI page opens.
+_OF_ANY_RUN = ("loader", "dataset", "store", "batch_size", "device", "page_cache_reached")
 _MOST_SETTINGS = 8
 _LONGEST_KEY = 250
 _RATE = "samples_per_sec"
@@ -22,17 +24,14 @@ def as_key(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.\- ]", "_", text)[:_LONGEST_KEY]
 
 
-def all_runs(experiment_id: str) -> str:
-    return f"#/experiments/{experiment_id}/runs?{_FOR_TRAINING}"
-
-
-def campaign_runs(experiment_id: str, campaign: str) -> str:
-    """It needs the view that `save_view` saves."""
-    return f"{all_runs(experiment_id)}&viewStateShareKey={quote(as_key(campaign))}"
+def runs_table(experiment_id: str, view: str = "") -> str:
+    """The table of runs, in a view that was saved under this name, or else in MLflow's own, which has no metric."""
+    page = f"#/experiments/{experiment_id}/runs?{_FOR_TRAINING}"
+    return f"{page}&viewStateShareKey={quote(as_key(view))}" if view else page
 
 
 def campaign_charts(experiment_id: str, campaign: str) -> str:
-    return f"{campaign_runs(experiment_id, campaign)}&compareRunsMode=CHART"
+    return f"{runs_table(experiment_id, campaign)}&compareRunsMode=CHART"
 
 
 def report_pages(run: Any) -> dict[str, str]:
@@ -47,22 +46,33 @@ def runs_of_campaign(client: Any, experiment_id: str, campaign: str) -> list[Any
     return list(client.search_runs([experiment_id], _filter(campaign)))
 
 
-def save_view(client: Any, experiment_id: str, campaign: str, runs: Sequence[Any]) -> None:
-    """Save a view of a campaign's runs: fastest first, with the settings that vary, and charts of the rate.
+def views(campaign: str, runs: Sequence[Any]) -> dict[str, str]:
+    """By their names, the views of a campaign's runs and of all runs. Each is to be saved in the tag `view_tag`.
 
     This is what the UI's Share button saves, as of MLflow 3.18. The format is not documented.
     """
+    columns = ["metrics.`mixing`", f"metrics.`{_RATE}`", *(f"params.`{key}`" for key in _OF_ANY_RUN), "tags.`campaign`"]
+    of_all = {
+        "searchFilter": "",
+        "orderByKey": "attributes.start_time",
+        "orderByAsc": False,
+        "selectedColumns": columns,
+    }
+    return {campaign: json.dumps(_campaign_view(campaign, runs)), ALL_RUNS: json.dumps(of_all)}
+
+
+def _campaign_view(campaign: str, runs: Sequence[Any]) -> dict[str, Any]:
+    """Fastest first, with the settings that vary, and charts of the rate."""
     measured = [run for run in runs if _RATE in run.data.metrics]
-    settings = _swept([run.data.params for run in measured])
+    settings = _swept(measured)
     charts: list[dict[str, Any]] = [{"type": "BAR", "metricKey": _RATE}]
     columns = ["metrics.`mixing`", f"metrics.`{_RATE}`", *(f"params.`{key}`" for key in settings)]
     if any(KEEPS_MODEL_BUSY in run.data.tags for run in measured):
         charts.insert(0, {"type": "BAR", "metricKey": "wait_share"})
         columns += [f"tags.`{KEEPS_MODEL_BUSY}`", *(f"metrics.`{name}`" for name in _ON_MODEL)]
-    # This chart leaves out a run that lacks one of its axes.
-    if axes := [key for key in settings if all(key in run.data.params for run in measured)]:
+    for axes in _axes(measured, settings):
         charts.append({"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [_RATE]})
-    view = {
+    return {
         "searchFilter": _filter(campaign),
         "orderByKey": f"metrics.`{_RATE}`",
         "orderByAsc": False,
@@ -77,20 +87,43 @@ def save_view(client: Any, experiment_id: str, campaign: str, runs: Sequence[Any
             for number, chart in enumerate(charts)
         ],
     }
-    client.set_experiment_tag(experiment_id, view_tag(campaign), json.dumps(view))
 
 
-def view_tag(campaign: str) -> str:
-    return f"mlflow.sharedViewState.{as_key(campaign)}"
+def view_tag(view: str) -> str:
+    return f"mlflow.sharedViewState.{as_key(view)}"
 
 
 def _filter(campaign: str) -> str:
     return f"tags.campaign = '{as_key(campaign)}' and tags.status != 'replaced'"
 
 
-def _swept(parameters: Sequence[dict[str, str]]) -> list[str]:
-    """The parameters that set these runs apart."""
-    keys = {key for varied in varying(parameters) for key in varied}
+def _swept(runs: Sequence[Any]) -> list[str]:
+    """The parameters that set these runs apart. Those in a run's name were swept, and the others only followed."""
+    parameters = [run.data.params for run in runs]
+    keys = {key for varied in varying(parameters) for key in varied if key.partition(".")[2] != "_target_"}
     if len({own.get("loader") for own in parameters}) > 1:
         keys.add("loader")
-    return sorted(key for key in keys - INCIDENTAL if key.partition(".")[2] != "_target_")[:_MOST_SETTINGS]
+    if all(own.get("page_cache") == own.get("page_cache_reached") for own in parameters):
+        keys.discard("page_cache_reached")
+    names = " ".join(run.info.run_name for run in runs)
+
+    def order(key: str) -> tuple[bool, bool, str]:
+        return key != "loader", f" {key.removeprefix('loader.')}=" not in names, key
+
+    return sorted(keys - INCIDENTAL, key=order)[:_MOST_SETTINGS]
+
+
+def _axes(runs: Sequence[Any], settings: Sequence[str]) -> list[list[str]]:
+    """The axes of each chart of parallel coordinates. Such a chart leaves out a run that lacks one of its axes.
+
+    So a setting that only some runs have, such as one loader's, gets a chart of those runs. The last has all runs.
+    """
+    charts: list[list[str]] = []
+    for key in settings:
+        having = [run.data.params for run in runs if key in run.data.params]
+        axes = [axis for axis in settings if all(axis in own for own in having)]
+        varied = [axis for axis in axes if len({own[axis] for own in having}) > 1]
+        axes = [axis for axis in axes if axis in varied or axis == "loader"]
+        if key in varied and axes not in charts:
+            charts.append(axes)
+    return sorted(charts, key=lambda axes: all(axis in run.data.params for run in runs for axis in axes))

@@ -118,6 +118,8 @@ def _tags(result: Result) -> dict[str, str]:
 
 def _params(result: Result) -> list[Param]:
     texts = {key: as_typed(value) for key, value in result.parameters.items() if value is not None}
+    # MLflow's charts leave out a run that lacks a parameter, so a swept one is logged even if it is null.
+    texts |= {key: result.spelled(key) for key in result.varied if key not in texts}
     return [Param(as_key(key), text[:_LONGEST_PARAM]) for key, text in texts.items()]
 
 

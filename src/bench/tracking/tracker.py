@@ -100,7 +100,7 @@ class Tracker:
             attach(self._client, self._experiment_id, result, files, description)
 
         self._attempt("the report", act)
-        self._attempt("a view of the runs", lambda: self._save_view(result.campaign))
+        self._attempt("a view of the runs", lambda: self._save_views(result.campaign))
 
     def log_all(self, folders: Sequence[CaseFolder]) -> bool:
         """Log these cases, with one more try at a server that was down. Returns whether all are now logged."""
@@ -117,9 +117,7 @@ class Tracker:
     def how_to_view(self) -> str:
         """The URL of the runs on a server, or the command that shows a database's."""
         if self.is_server:
-            page = mlflow_pages.all_runs(self._experiment_id)
-            if self._campaign_with_view:
-                page = mlflow_pages.campaign_runs(self._experiment_id, self._campaign_with_view)
+            page = mlflow_pages.runs_table(self._experiment_id, self._campaign_with_view)
             return f"{self.shown_uri.rstrip('/')}/{page}"
         command = ["bench", "ui"]
         if self.uri != tracking_uri(None):
@@ -141,33 +139,37 @@ class Tracker:
             # A skipped case never started, so its run has the time at which it was logged.
             ours = "tags.status != 'skipped' and tags.campaign LIKE '%' and tags.case_key LIKE '%'"
             newest = self._client.search_runs([experiment_id], ours, max_results=1)
-            pages = self._pages_of(experiment, newest[0].data.tags["campaign"]) if newest else {}
+            if not newest:
+                return {"All runs": mlflow_pages.runs_table(experiment_id)}
+            return self._pages_of(experiment, newest[0].data.tags["campaign"])
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"Cannot read {self.shown_uri} ({cause(error)}). {cure(error)}".strip()) from None
-        return pages | {"All runs": mlflow_pages.all_runs(experiment_id)}
 
     def _pages_of(self, experiment: Any, campaign: str) -> dict[str, str]:
-        """A campaign that is still running, or that an earlier release logged, gets its view here."""
+        """A campaign that is still running, or that an earlier release logged, gets its views here."""
         experiment_id, pages = experiment.experiment_id, {}
         runs = mlflow_pages.runs_of_campaign(self._client, experiment_id, campaign)
         self._experiment_id = experiment_id
-        has_view = mlflow_pages.view_tag(campaign) in experiment.tags
-        if not has_view or not any("report" in run.data.tags for run in runs):
-            with self._left_out("a view of the runs", is_missed=False):
-                mlflow_pages.save_view(self._client, experiment_id, campaign, runs)
-                has_view = True
-        if has_view:
-            pages["Runs"] = mlflow_pages.campaign_runs(experiment_id, campaign)
+        tags = dict(experiment.tags)
+        with self._left_out("a view of the runs", is_missed=False):
+            for name, view in mlflow_pages.views(campaign, runs).items():
+                if tags.get(tag := mlflow_pages.view_tag(name)) != view:
+                    self._client.set_experiment_tag(experiment_id, tag, view)
+                    tags[tag] = view
+        if mlflow_pages.view_tag(campaign) in tags:
+            pages["Runs"] = mlflow_pages.runs_table(experiment_id, campaign)
             pages["Comparison"] = mlflow_pages.campaign_charts(experiment_id, campaign)
         if with_report := [run for run in runs if "report" in run.data.tags]:
             pages |= mlflow_pages.report_pages(with_report[0])
-        return pages
+        of_all = mlflow_pages.ALL_RUNS if mlflow_pages.view_tag(mlflow_pages.ALL_RUNS) in tags else ""
+        return pages | {"All runs": mlflow_pages.runs_table(experiment_id, of_all)}
 
-    def _save_view(self, campaign: str) -> None:
+    def _save_views(self, campaign: str) -> None:
         runs = mlflow_pages.runs_of_campaign(self._client, self._experiment_id, campaign)
-        mlflow_pages.save_view(self._client, self._experiment_id, campaign, runs)
+        for name, view in mlflow_pages.views(campaign, runs).items():
+            self._client.set_experiment_tag(self._experiment_id, mlflow_pages.view_tag(name), view)
         self._campaign_with_view = campaign
 
     def health(self) -> str:
