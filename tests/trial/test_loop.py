@@ -4,17 +4,22 @@ import gc
 import hashlib
 import itertools
 import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
 
-from bench import Batch, Unsupported
+from bench import Batch, Request, Unsupported
+from bench.cells.batch import checked_epoch
+from bench.cells.errors import InputError
 from bench.delivery.blocking import Delivery
 from bench.delivery.device import Device
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import parts_of
+from bench.loaders.job import WithJob
 from bench.metrics.timing import time_trial
 from bench.trial.loop import Loop
 from bench.trial.monitors.idle import wait_until_idle
@@ -171,3 +176,38 @@ def test_a_window_grows_until_it_holds_enough_refills_or_reaches_its_bound(
     assert least <= record.ends[-1] <= most
     assert time_trial([record]).too_short == too_short
     assert len(record.samples["x"].rows) == len(set(record.samples["x"].rows))
+
+
+@pytest.mark.parametrize("with_job", [False, True])
+@pytest.mark.parametrize(
+    ("batch_of", "fault"),
+    [
+        (Batch, "Batch has no rows"),
+        (lambda x: Batch(x, None), "Batch has no rows"),
+        (lambda x: Batch(x, labels=np.arange(4)), "Batch has no rows"),
+        (lambda x: x, "batch is of type Tensor"),
+        (lambda x: x.numpy(), "batch is of type ndarray"),
+        (lambda x: (x, np.arange(4)), "batch is of type tuple"),
+        (lambda x: {"x": x, "rows": np.arange(4)}, "batch is of type dict"),
+    ],
+)
+def test_a_batch_without_row_numbers_is_refused_with_what_to_add_and_why(batch_of, fault, with_job):
+    def open_loader(stored, request):
+        return nullcontext(lambda epoch: [batch_of(torch.ones(4, 3))])
+
+    request = Request(batch_size=4, selection=SimpleNamespace(mask=np.ones(4, bool)))
+    opened = (WithJob(open_loader, ("where",)) if with_job else open_loader)(None, request)
+    with opened as epochs, pytest.raises(InputError, match=rf"{fault}\. Yield bench.Batch\(x, rows\).*audit needs"):
+        run(epochs, Lagging(), Window(samples=4))
+
+
+def test_checking_the_first_batch_does_not_restart_a_loader_that_is_its_own_iterator():
+    class Restarting:
+        def __iter__(self):
+            self.batches = epochs_of([1, 2, 3])(0)
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    assert [len(batch.rows) for batch in checked_epoch(lambda epoch: Restarting(), 0)] == [1, 2, 3]

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.cells.batch import Batch
+from bench.cells.batch import Batch, checked_epoch
 from bench.cells.job import TOTAL
 from bench.cells.matrix import Rows, row_sums
 from bench.contracts import AFTER_READING, Epochs, Request, Stored, Unsupported
@@ -69,7 +69,7 @@ class WithJob:
                 yield Batch(cut(x, columns=columns), rows, labels, extras)
 
         with self.open_loader(stored, request) as epochs:
-            yield lambda epoch: finished(epochs(epoch))
+            yield lambda epoch: finished(checked_epoch(epochs, epoch))
 
 
 def cut(x: Any, *, rows: Rows | None = None, columns: NDArray[np.intp] | None = None) -> Any:

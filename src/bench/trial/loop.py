@@ -1,17 +1,17 @@
-"""The timed loop. It keeps times, row numbers, labels and a sample of values, and checks nothing."""
+"""The timed loop. It keeps times, row numbers, labels and a sample of values, and audits nothing."""
 
 import gc
 import math
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bench.cells.batch import Batch
+from bench.cells.batch import Batch, checked_epoch
 from bench.contracts import Epochs, Step, Unsupported
 from bench.delivery.blocking import Delivered, Delivery
 from bench.metrics.record import Record
@@ -235,11 +235,7 @@ class Loop:
             self._paused_seconds += self._clock() - stopped
         self._epoch += 1
         self._first_batch_of_epoch = self._n_batches
-        return self._delivery.deliver(self._fetch(self._epoch))
-
-    def _fetch(self, epoch: int) -> Iterator[Batch]:
-        """The loader's batches. It is a generator, so that starting the epoch counts towards fetching the first."""
-        yield from self._epochs(epoch)
+        return self._delivery.deliver(checked_epoch(self._epochs, self._epoch))
 
     def _end_epoch(self) -> None:
         """Note that the loader has given its epoch's last batch."""
