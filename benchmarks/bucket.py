@@ -1,4 +1,7 @@
-"""`direct` against annbatch from a local S3 server that answers each request 30 ms late. Needs SeaweedFS's `weed`."""
+"""`direct` against annbatch from a local S3 server that answers each request 30 ms late. Needs SeaweedFS's `weed`.
+
+Both may make 64 requests at once, unless ZARR_ASYNC__CONCURRENCY gives annbatch another number.
+"""
 
 import os
 import statistics

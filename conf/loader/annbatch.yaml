@@ -8,3 +8,4 @@ use_torch_loader: false  # Wrap it in a DataLoader. Several workers need drop_la
 num_workers: null  # With use_torch_loader. null suits the CPUs and memory.
 direct_io: null  # true has zarrs read past the page cache. null leaves it to zarr's config, where it is off.
 zarr_threads: null  # zarr's threading.max_workers, which zarrs decodes with. null is one for each CPU.
+zarr_concurrency: null  # zarr's async.concurrency. For a bucket, null is ZARR_ASYNC__CONCURRENCY, or else 64.

@@ -9,10 +9,14 @@ _LEAST_DROPPED_BYTES = 2000  # Shorter answers are headers and listings.
 
 
 class Proxy:
-    """Holds back each request that reads for `delay_seconds`, and cuts off the next `drops` long answers midway."""
+    """Holds back each request that reads for `delay_seconds`, and cuts off the next `drops` long answers midway.
+
+    It holds back only the requests that contain `delayed`. `most_held` is the most that it has held at once.
+    """
 
     def __init__(self, server_port, delay_seconds=0):
         self.delay_seconds, self.drops, self.n_requests = delay_seconds, 0, 0
+        self.delayed, self.most_held, self._held = b"", 0, set()
         self._server_port = server_port
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.endpoint = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
@@ -32,10 +36,17 @@ class Proxy:
             while data := client.recv(2**20):
                 if data.startswith((b"GET ", b"HEAD ")):
                     self.n_requests += 1
-                    time.sleep(self.delay_seconds)
+                    if self.delayed in data:
+                        self._hold(client)
                 server.sendall(data)
         with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
+
+    def _hold(self, client):
+        self._held.add(client)
+        self.most_held = max(len(self._held), self.most_held)
+        time.sleep(self.delay_seconds)
+        self._held.remove(client)
 
     def _pass_answers(self, server, client):
         memory = memoryview(bytearray(2**20))

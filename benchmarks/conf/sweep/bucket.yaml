@@ -1,4 +1,4 @@
-# `direct` at its defaults, and annbatch at several settings, with zarr's default of 10 requests at once and with 64.
+# `direct` at its defaults, and annbatch with long chunks. Both make up to 64 requests at once.
 common:
   dataset: tahoe_like
   store_url: s3://atlas/stores
@@ -10,7 +10,3 @@ grids:
   - loader: annbatch
     store: zarr_shuffled,zarr_compact
     loader.chunk_size: 2048
-  - loader: annbatch
-    store: zarr_shuffled,zarr_compact
-    loader.chunk_size: 2048
-    +hydra.job.env_set.ZARR_ASYNC__CONCURRENCY: 64

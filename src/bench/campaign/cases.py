@@ -35,7 +35,9 @@ from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
 from bench.tracking.tracker import tracking_uri
 
 # The values of the settings that release 0.1.0 lacked, at which a case is what it was there.
-_AS_RELEASED = NO_JOB | {"loader.direct_io": None, "loader.in_memory": None, "loader.zarr_threads": None}
+_AS_RELEASED = NO_JOB | {
+    f"loader.{key}": None for key in ("direct_io", "in_memory", "zarr_threads", "zarr_concurrency")
+}
 _GROUPS = ("loader", "dataset", "store", "hardware", "workload")
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from bench.cells.errors import InputError
 
-CONNECTIONS = 64  # To one bucket, for any loader. botocore's default of 10 would set the rate.
+CONNECTIONS = 64  # Requests at once, for any loader. botocore's and zarr's defaults of 10 would set the rate.
 # Its other defaults would wait for minutes on a dead endpoint.
 _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
 _S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
@@ -34,6 +34,10 @@ def is_remote(path: object) -> bool:
     return "://" in str(path)
 
 
+def is_s3(path: object) -> bool:
+    return str(path).startswith(("s3://", "s3a://"))
+
+
 def is_web(path: object) -> bool:
     return str(path).startswith(("http://", "https://"))
 
@@ -47,7 +51,7 @@ def locate(text: str) -> Path:
     from upath import UPath
 
     with reaching(text):
-        return cast("Path", UPath(text, **s3_options() if text.startswith(("s3://", "s3a://")) else {}))
+        return cast("Path", UPath(text, **s3_options() if is_s3(text) else {}))
 
 
 def file_system(url: Path) -> Any:

@@ -16,10 +16,12 @@ import zarr
 from bench.cells.batch import Batch
 from bench.cells.groups import open_group
 from bench.cells.job import spelled
+from bench.cells.remote import is_s3, s3_options
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
 from bench.loaders.base import Loader
+from bench.loaders.bucket import allow_requests, default_concurrency, pool_size
 from bench.loaders.rows import in_store_order, rank_range, read_obs
 from bench.loaders.workers import QUEUED_BATCHES, default_workers
 from bench.validation import Count, Positive
@@ -94,6 +96,7 @@ class Annbatch(Loader):
     num_workers: Count | None = None
     direct_io: bool | None = None
     zarr_threads: Positive | None = None
+    zarr_concurrency: Positive | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("zarr_shuffled", "zarr", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("annbatch", "zarr", "zarrs")
@@ -111,7 +114,10 @@ class Annbatch(Loader):
         if workers and (self.direct_io or self.zarr_threads):
             raise Unsupported("loader.direct_io and loader.zarr_threads do not reach workers. Use num_workers=0.")
         to_gpu = can_preload if self.preload_to_gpu is None else self.preload_to_gpu
-        return replace(self, preload_nchunks=n_chunks, preload_to_gpu=to_gpu, num_workers=workers)
+        concurrency = self.zarr_concurrency or default_concurrency(stored)
+        return replace(
+            self, preload_nchunks=n_chunks, preload_to_gpu=to_gpu, num_workers=workers, zarr_concurrency=concurrency
+        )
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers = self.num_workers or 0
@@ -140,6 +146,7 @@ class Annbatch(Loader):
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        allow_requests(stored, self.zarr_concurrency)
         groups = [open_group(path) for path in stored.paths]
         obs = [read_obs(group, stored) for group in groups] if stored.label or stored.row_column else None
         sampler = None if request.job.balance is None else self._class_sampler(stored, request)
@@ -161,14 +168,15 @@ class Annbatch(Loader):
             obs = f'[anndata.io.read_elem(group["obs"])[[{stored.label!r}]] for group in groups]'
         arguments = self._arguments(stored, request) | {"to": "torch"}
         settings = {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline", **self._zarr_settings()}
+        s3_setup = self._s3_setup(stored)
         return f"""\
 from typing import Any
 
 import anndata
-import zarr
+{"import fsspec\n" if s3_setup else ""}import zarr
 
 zarr.config.set({settings!r})
-{snippets.assign_paths(stored)}
+{s3_setup}{snippets.assign_paths(stored)}
 
 
 {inspect.getsource(build_loader)}
@@ -180,9 +188,25 @@ if __name__ == "__main__":
     for batch in loader:
         x, labels = batch["X"].to({request.device!r}){".to_dense()" if request.dense else ""}, batch["obs"]"""
 
+    def _s3_setup(self, stored: Stored) -> str:
+        """The lines of the script that let s3fs reach the bucket as it did in a trial."""
+        if not any(map(is_s3, stored.paths)):
+            return ""
+        lines = [
+            's3 = fsspec.config.conf.setdefault("s3", {})',
+            f's3.setdefault("config_kwargs", {{}})["max_pool_connections"] = {pool_size(self.zarr_concurrency or 1)}',
+        ]
+        if s3_options().get("anon"):
+            lines.append('s3["anon"] = True')
+        return "".join(f"{line}\n" for line in lines)
+
     def _zarr_settings(self) -> dict[str, Any]:
-        """zarrs takes these from zarr's config whenever an array is opened."""
-        settings = {"codec_pipeline.direct_io": self.direct_io, "threading.max_workers": self.zarr_threads}
+        """zarrs takes the first two from zarr's config whenever an array is opened."""
+        settings = {
+            "codec_pipeline.direct_io": self.direct_io,
+            "threading.max_workers": self.zarr_threads,
+            "async.concurrency": self.zarr_concurrency,
+        }
         return {key: value for key, value in settings.items() if value is not None}
 
     def _arguments(self, stored: Stored, request: Request) -> dict[str, Any]:

@@ -16,12 +16,18 @@ from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
+from bench.loaders.bucket import allow_requests, default_concurrency
 from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering, stored_matrices
 from bench.loaders.sampling import read_with_repeats
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.validation import Count, Positive
 
-_FETCH_FACTOR = 16
+# The advice of scDataset 0.3.0, since larger fetches spread the cost of reading. Its quick start goes up to 256 batches
+# of 64 rows, and its examples ask for 16 batches or more from files. Its `suggest_parameters` also stops at 256, and
+# keeps two fetches for each worker within a fifth of the memory.
+_FETCH_ROWS = 16_384
+_LEAST_FETCH_FACTOR, _MOST_FETCH_FACTOR = 16, 256
+_FETCHES_IN_MEMORY = 10
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class ScDataset(Loader):
     num_workers: Count | None = None
     prefetch_factor: Positive | None = None
     fetch: Literal["runs", "anncollection"] = "runs"
+    zarr_concurrency: Positive | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("scdataset", "anndata", "h5py")
@@ -40,8 +47,7 @@ class ScDataset(Loader):
     def resolve(self, stored: Stored, request: Request) -> Self:
         if self.fetch == "anncollection" and ("h5ad" not in stored.format or stored.remote):
             raise Unsupported("loader.fetch=anncollection reads local .h5ad files. Use store=h5ad.")
-        batches_per_rank = stored.shape[0] // request.world_size // request.batch_size
-        default_factor = max(1, min(_FETCH_FACTOR, batches_per_rank))
+        default_factor = self._default_fetch_factor(stored, request)
         fetch_factor = self.fetch_factor or default_factor
         if fetch_factor * request.batch_size * (request.world_size - 1) >= stored.shape[0]:
             raise Unsupported(
@@ -50,6 +56,8 @@ class ScDataset(Loader):
             )
         # One more than a fetch lets a worker start on its next fetch while the last is consumed.
         loader = replace(self, fetch_factor=fetch_factor, prefetch_factor=self.prefetch_factor or fetch_factor + 1)
+        if "zarr" in stored.format:
+            loader = replace(loader, zarr_concurrency=self.zarr_concurrency or default_concurrency(stored))
         if self.num_workers is not None:
             return loader
         worker_bytes = replace(loader, num_workers=1).footprint(stored, request).memory_bytes
@@ -73,6 +81,7 @@ class ScDataset(Loader):
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from scdataset import scDataset
 
+        allow_requests(stored, self.zarr_concurrency)
         reader = _RunReader if self.fetch == "runs" else _AnnCollectionReader
         dataset = scDataset(
             reader(stored, chosen_genes(request), stored_matrices(request)),
@@ -94,6 +103,18 @@ class ScDataset(Loader):
                 yield Batch(x, rows, labels, extras and extras | request.selection.obs_at(rows))
 
         yield batches
+
+    def _default_fetch_factor(self, stored: Stored, request: Request) -> int:
+        """Each rank must get a fetch. It exceeds the least that is advised only as far as each worker gets one too."""
+        workers = default_workers(request, bytes_each=1) if self.num_workers is None else self.num_workers
+        batches_per_rank = stored.shape[0] // request.world_size // request.batch_size
+        advised = min(_FETCH_ROWS // request.batch_size, _MOST_FETCH_FACTOR, batches_per_rank // max(1, workers))
+        if request.job.where and request.world_size > 1:
+            advised = _LEAST_FETCH_FACTOR  # How many rows the ranks will share is not known yet.
+        # Workers whose number is left open are fitted to the memory afterwards.
+        fetch_bytes = request.memory_bytes // _FETCHES_IN_MEMORY // (self.num_workers or 1)
+        fitting = fetch_bytes // max(1, request.batch_size * stored.row_bytes)
+        return max(1, min(max(advised, _LEAST_FETCH_FACTOR), fitting, batches_per_rank))
 
     def _strategy(self, stored: Stored, request: Request) -> Any:
         from scdataset import BlockShuffling, ClassBalancedSampling, Streaming

@@ -19,16 +19,15 @@ from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
-import fsspec.config
 import torch
 import torch.distributed as dist
 
-from bench.cells.remote import s3_options
 from bench.console import explained
 from bench.contracts import Invalid, Unsupported
 from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
 from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
+from bench.loaders.bucket import allow_requests, default_concurrency
 from bench.trial import page_cache
 from bench.trial.loop import Loop
 from bench.trial.model_limit import measure_limit
@@ -95,8 +94,7 @@ def _import(modules: Iterable[str]) -> None:
 
 def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64) -> None:
     request = spec.request
-    if any(str(path).startswith(("s3://", "s3a://")) for path in spec.stored.paths):
-        fsspec.config.conf.setdefault("s3", {}).update(s3_options())  # For the libraries that open URLs themselves.
+    allow_requests(spec.stored, default_concurrency(spec.stored))
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
     delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
     n_vars = count_genes(request.job, spec.stored.shape[1])
