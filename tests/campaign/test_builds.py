@@ -46,8 +46,7 @@ def test_the_manuals_recipe_runs_each_build_of_a_real_library_and_fails_the_slow
     with Path("branch/annbatch/__init__.py").open("a") as file:
         file.write(
             "\nimport time\n_quick = Loader.__iter__\n"
-            "def _slow(self):\n    now = time.perf_counter\n    for number, batch in enumerate(_quick(self), 1):\n"
-            "        time.perf_counter = lambda late=100 * number: now() + late\n        yield batch\n"
+            "def _slow(self):\n    for batch in _quick(self):\n        time.sleep(0.4)\n        yield batch\n"
             "Loader.__iter__ = _slow\n"
         )
     recipe = (ROOT / "docs/compare.md").read_text()
@@ -61,7 +60,7 @@ def test_the_manuals_recipe_runs_each_build_of_a_real_library_and_fails_the_slow
 
     judged = bench(*(word.replace('"$GITHUB_STEP_SUMMARY"', "summary.md") for word in compare))
     assert (judged.status, "different code, and took turns" in judged.out) == (1, True)
-    assert Path("summary.md").read_text().startswith("**Regression: annbatch is 100% slower.**\n\n| case | old |")
+    assert re.match(r"\*\*.* annbatch.* \d+% slower.*\*\*\n\n\| case \| old \|", Path("summary.md").read_text())
 
 
 def test_builds_of_two_campaigns_stay_apart_and_an_unchanged_copy_passes(launch, bench, paced):

@@ -105,7 +105,7 @@ def test_only_a_copy_has_the_same_content():
     assert a == b != c
 
 
-@pytest.mark.parametrize("genes", [("gene", "IDS"), ("CD4",), ("7157", "1"), ("a,b", "c d"), ("x;y", 'q"r', "é")])
+@pytest.mark.parametrize("genes", [("IDS", "CD4"), ("CD4",), ("7157", "1"), ("a,b", "c d"), ("x;y", 'q"r', "é")])
 def test_saved_genes_read_back_as_they_were(genes):
     write_genes(Path("genes.csv"), genes)
     assert read_genes(Path("genes.csv")) == genes

@@ -41,9 +41,9 @@ def test_equal_cases_tie_on_a_machine_that_slows_by_6_percent_in_each_trial(mine
 
 def test_a_case_leaves_the_rounds_when_it_fails_or_has_its_repeats(mine):
     outcome = mine(*CLOCKED, "loader=faulty", "loader.fault=raise,null", "repeats=1,2")
-    assert outcome.statuses == ["failed", "failed", "ok", "ok"]
-    assert [line.split()[0] for line in Path("opened").read_text().splitlines()] == ["raise"] * 2 + ["None"] * 3
-    assert [len(result["trials"]) for result in outcome.results] == [0, 0, 1, 2]
+    assert outcome.statuses == ["failed", "ok", "failed", "ok"]
+    assert [line.split()[0] for line in Path("opened").read_text().splitlines()] == ["raise", "None"] * 2 + ["None"]
+    assert [len(result["trials"]) for result in outcome.results] == [0, 1, 0, 2]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

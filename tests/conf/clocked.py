@@ -21,13 +21,15 @@ class Clocked(AnndataBacked):
 
     @contextmanager
     def open(self, stored, request):
+        from bench.trial.loop import Loop
+
         turn = len(Path("turns").read_text().split()) if Path("turns").exists() else 0
         with Path("turns").open("a") as log:
             print(self.name, file=log)
         while turn == self.waits_in_turn:
             time.sleep(0.05)
         now = [time.perf_counter()]
-        time.perf_counter = lambda: now[0]
+        Loop.__init__.__defaults__ = (*Loop.__init__.__defaults__[:-1], lambda: now[0])
 
         def batches(epoch):
             for batch in epochs(epoch):

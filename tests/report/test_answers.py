@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import statistics
 from contextlib import redirect_stdout
 from html import unescape
 from io import StringIO
@@ -17,7 +18,7 @@ from bench.report.answers import answers
 from bench.report.costs import payback
 from bench.report.export import write_report
 from bench.report.terminal import print_answer, print_results
-from bench.results.stats import tied
+from bench.results.tiers import tied
 from support import SEEDS
 from support.results import TOO_SHORT, findings_of, made_up
 
@@ -64,11 +65,11 @@ def test_cases_that_differ_in_a_condition_are_answered_apart_and_it_is_named(con
         ([8, 8], [8, 8], True),
         ([8, 8], [4, 4], False),
         ([8], [8], False),
-        ([8], [4, 16], False),
+        ([8], [4, 16], True),
         ([8, 8], [4, 16], True),
     ],
 )
-def test_a_tie_needs_noise_or_equal_rates_and_more_than_one_trial(first, second, expected):
+def test_a_tie_needs_noise_or_equal_rates_and_a_repeat(first, second, expected):
     assert tied(first, second) == tied(second, first) == expected
 
 
@@ -77,7 +78,8 @@ def test_a_noisy_leader_does_not_tie_cases_that_differ_from_each_other():
     assert tied(noisy.rates, slow.rates)
     assert ranks(noisy, steady, slow) == ["1=", "1=", "3"]
     headline, points = said(noisy, steady, slow)
-    assert (headline.startswith("noisy ties"), points["Lead"]) == (True, "It is within the noise of steady.")
+    assert headline.startswith("noisy ties")
+    assert points["Lead"].startswith("It is within the noise of steady. A lead would take ")
 
 
 def test_a_case_from_two_campaigns_is_pooled_unless_the_code_differs():
@@ -90,7 +92,7 @@ def test_a_case_from_two_campaigns_is_pooled_unless_the_code_differs():
 
     upgraded = made_up([200, 201], campaign="two", versions={"annbatch": "9"})
     names = [result.name for result in findings_of(first, upgraded).groups[0].cases]
-    assert names == ["annbatch campaign=two", "annbatch campaign=one"]
+    assert names == ["annbatch version.annbatch=9", "annbatch version.annbatch=0.3.1"]
 
 
 def test_a_faster_case_that_shuffles_badly_is_passed_over_and_marked():
@@ -235,5 +237,7 @@ def test_the_headline_the_page_the_terminal_and_markdown_agree_and_never_rank_un
             assert not any(case.warnings for _, case in ranked)
             assert len({case.metrics["mixing"] for _, case in ranked}) <= 1
             for (rank, case), (later_rank, later) in itertools.combinations(ranked, 2):
-                assert case.metrics["samples_per_sec"] >= later.metrics["samples_per_sec"]
-                assert rank != later_rank or tied(case.rates, later.rates)
+                if rank == later_rank:
+                    assert case.metrics["samples_per_sec"] >= later.metrics["samples_per_sec"]
+                else:
+                    assert statistics.geometric_mean(case.rates) >= statistics.geometric_mean(later.rates)

@@ -30,6 +30,12 @@ def test_one_case_gets_students_interval():
     assert changes([(old, new)])[0].interval == pytest.approx(expected)
 
 
+def test_sides_that_took_turns_get_the_interval_of_the_paired_test():
+    old, new = [100, 204, 57], [80, 171, 44]
+    expected = np.exp(scipy.stats.ttest_rel(np.log(new), np.log(old)).confidence_interval())
+    assert changes([(old, new)], paired=True)[0].interval == pytest.approx(expected)
+
+
 @pytest.mark.slow
 def test_a_loader_that_was_slowed_on_purpose_is_flagged(mine, bench):
     common = ["loader=faulty", *QUICK, "repeats=3", "batch_size=500"]

@@ -4,7 +4,7 @@ import scipy.stats
 
 from bench.metrics.warnings import of_case
 from bench.report.terminal import print_results
-from bench.results.stats import tied
+from bench.results.tiers import levels_of
 from support.results import findings_of, made_up
 
 
@@ -38,10 +38,9 @@ def test_names_are_not_read_as_markup(capfd):
 def test_the_interval_and_the_ties_agree_with_scipy():
     rng = np.random.default_rng(0)
     for _ in range(50):
-        first, second = rng.lognormal(5, 0.05, 3), rng.lognormal(5.1, 0.1, 4)
-        assert tied(first, second) == (
-            scipy.stats.ttest_ind(np.log(first), np.log(second), equal_var=False).pvalue > 0.05
-        )
+        first, second = rng.lognormal(5, 0.05, 3), rng.lognormal(5.1, 0.05, 3)
+        chance = scipy.stats.ttest_rel(np.log(first), np.log(second)).pvalue
+        assert (len(levels_of([first, second], paired=True).tiers()) == 1) == (chance > 0.035)
     metrics = made_up(first).metrics
     interval = np.exp(scipy.stats.ttest_1samp(np.log(first), 0).confidence_interval())
     assert [metrics["samples_per_sec_low"], metrics["samples_per_sec_high"]] == pytest.approx(interval)

@@ -66,5 +66,5 @@ def test_the_table_says_if_its_cases_ran_on_different_nodes_or_not_by_turns():
 
     on_slurm = " ".join(remarks(findings_of(*cases("node1", "node2", job_id="7"))))
     assert all(words in on_slurm for words in ("node1; node2", "hardware.by_turns=true"))
-    assert "did not take turns" in " ".join(remarks(findings_of(*cases("a", "b"))))
-    assert "turns" not in " ".join(remarks(by_turns(*cases("a"), made_up([5, 6], host=cases("a")[0].host))))
+    assert "did not take turns" in " ".join(remarks(findings_of(made_up([9, 10]), made_up([5, 6], "slow"))))
+    assert "turns" not in " ".join(remarks(by_turns(made_up([9, 10]), made_up([5, 6], "slow"))))

@@ -202,7 +202,7 @@ async def _read_zarr_runs(array: Node, runs: list[tuple[int, int]]) -> list[NDAr
             groups[-1].append((start, stop))
         else:
             groups.append([(start, stop)])
-    in_flight = asyncio.Semaphore(_READS_IN_FLIGHT)
+    in_flight = asyncio.Semaphore(max(_READS_IN_FLIGHT, zarr.config.get("async.concurrency") or 0))
 
     async def read(group: list[tuple[int, int]]) -> NDArray[Any]:
         group_start, group_stop = group[0][0], group[-1][1]

@@ -86,7 +86,7 @@ def _lead(group: Group) -> Iterator[Point]:
         yield Point(
             "Lead",
             f"It is within the noise of {some_of([result.name for result in ties])}. "
-            f"A lead takes a gap of {percent(group.margin(best, ties[0]))}, or less with more repeats.",
+            f"A lead would take {times(group.margin(best, ties[0]))} the rate, or less with more repeats.",
         )
     elif len(group.ranked) > 1:
         second = group.ranked[1]

@@ -4,9 +4,8 @@ import json
 from typing import Any
 
 from bench.console import show
-from bench.report.export import _escape_markdown as escape_markdown
-from bench.report.export import _markdown_table as markdown_table
 from bench.report.formatting import rate
+from bench.report.markdown import escape_markdown, markdown_table
 from bench.report.ranking import Cell, Table
 from bench.report.terminal import print_table
 from bench.results.gate import Gate, Judged

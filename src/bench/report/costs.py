@@ -5,7 +5,6 @@ from bench.report.formatting import duration, rate
 from bench.report.groups import WINDOW_TOO_SHORT, Group
 from bench.results.claims import holds_beyond_memory
 from bench.results.schema import Result
-from bench.results.stats import tied
 
 ATLAS_ROWS = 100_000_000
 
@@ -58,13 +57,6 @@ def epochs_to_save(seconds: float, epoch_rows: int, own_rate: float, rival_rate:
     return seconds / saved_in_an_epoch if saved_in_an_epoch > 0 else None
 
 
-def _ties(group: Group, first: Result, second: Result) -> bool:
-    """The ranking decides, if it has both."""
-    if first.id in group.ranks and second.id in group.ranks:
-        return group.ranks[first.id] == group.ranks[second.id]
-    return tied(first.rates, second.rates)
-
-
 def payback(group: Group, result: Result) -> str:
     """When converting has paid for itself, against the group's best case that needs no conversion."""
     if "conversion_seconds" not in result.metrics:
@@ -75,7 +67,7 @@ def payback(group: Group, result: Result) -> str:
         return "every case needs a conversion"
     if rival in group.busy:
         return f"never: {rival.name} keeps the model busy"
-    if _ties(group, result, rival):
+    if group.ties(result, rival):
         return f"no clear gain: it ties with {rival.name}"
     epochs = epochs_to_pay(result, rival)
     return f"never: {rival.name} is faster" if epochs is None else f"{rate(epochs)} epochs, against {rival.name}"

@@ -16,16 +16,15 @@ from bench.report import page
 from bench.report.answers import answers
 from bench.report.findings import Findings
 from bench.report.formatting import capitalised
+from bench.report.markdown import escape_markdown, markdown_table
 from bench.report.points import Answer
-from bench.report.ranking import Table, problems, remarks, tables
+from bench.report.ranking import problems, remarks, tables
 from bench.results.table import as_frame
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
 _IMAGES = ("svg", "png")
 _PNG_SCALE = 3
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
-# An underscore inside a word, as in chunk_size, means nothing in Markdown.
-_MARKDOWN_SYNTAX = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w))")
 
 
 def _csv(frame: pd.DataFrame, path: Path) -> None:
@@ -77,9 +76,9 @@ def write_report(findings: Findings, folder: Path, formats: Sequence[str] = DEFA
 
 
 def as_markdown(answer: Answer) -> str:
-    blocks = [f"**{_escape_markdown(answer.headline)}**", _escape_markdown(answer.conditions)]
+    blocks = [f"**{escape_markdown(answer.headline)}**", escape_markdown(answer.conditions)]
     for point in answer.all_points:
-        blocks.append(f"- {point.topic}: {_escape_markdown(point.text)}".rstrip())
+        blocks.append(f"- {point.topic}: {escape_markdown(point.text)}".rstrip())
         if point.command:
             blocks.append(textwrap.indent(point.command, " " * 6))
     return "\n\n".join(block for block in blocks if block)
@@ -87,27 +86,14 @@ def as_markdown(answer: Answer) -> str:
 
 def _markdown(findings: Findings) -> str:
     blocks = ["# loaderbench report", *map(as_markdown, answers(findings))]
-    blocks += ["## All cases", _escape_markdown(capitalised(findings.shared))]
+    blocks += ["## All cases", escape_markdown(capitalised(findings.shared))]
     for table in tables(findings):
-        blocks += [f"### {_escape_markdown(table.heading)}" if table.heading else "", _markdown_table(table)]
+        blocks += [f"### {escape_markdown(table.heading)}" if table.heading else "", markdown_table(table)]
     blocks += remarks(findings)
     for kind, text, names in problems(findings):
-        cases = [f"  - {_escape_markdown(name)}" for name in names]
-        blocks.append("\n".join([f"- {kind}: {_escape_markdown(text)}", *cases]))
+        cases = [f"  - {escape_markdown(name)}" for name in names]
+        blocks.append("\n".join([f"- {kind}: {escape_markdown(text)}", *cases]))
     return "\n\n".join(block for block in blocks if block) + "\n"
-
-
-def _markdown_table(table: Table) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_escape_markdown, cells))} |"
-
-    alignments = ["--:" if index in table.numbers else "---" for index in range(len(table.columns))]
-    return "\n".join(map(line, [table.columns, alignments, *table.texts]))
-
-
-def _escape_markdown(words: str) -> str:
-    """The words on one line, with nothing in them that Markdown would read as markup."""
-    return _MARKDOWN_SYNTAX.sub(r"\\\1", " ".join(words.split()))
 
 
 def _images(findings: Findings, folder: Path, suffix: str) -> list[Path]:

@@ -8,7 +8,7 @@ from itertools import groupby
 from bench.results.claims import at_the_limit
 from bench.results.needs import needs_of
 from bench.results.schema import Result, took_turns
-from bench.results.tiers import Levels, levels_of
+from bench.results.tiers import Levels, levels_of, tied
 
 WINDOW_TOO_SHORT = "window too short"
 NOT_A_FINALIST = "not a finalist"
@@ -48,7 +48,13 @@ class Group:
         """The cases that have a rank. The first is the group's answer."""
         return [result for tier in self.tiers for result in tier]
 
-    def busy_first(self, cases: Sequence[Result]) -> list[Result]:
+    @cached_property
+    def rows(self) -> list[Result]:
+        """All cases as a table lists them: by rank, with those that have none where their rates put them."""
+        by_rank = iter(self.ranked)
+        return [next(by_rank) if result.id in self.ranks else result for result in self._busy_first(self.cases)]
+
+    def _busy_first(self, cases: Sequence[Result]) -> list[Result]:
         busy = {result.id for result in self.busy}
         return [*self.busy, *(result for result in cases if result.id not in busy)]
 
@@ -63,13 +69,19 @@ class Group:
         by_rate = [[self._by_rate[place] for place in sorted(tier)] for tier in self._levels.tiers()]
         return [*(list(alike) for _, alike in groupby(self.busy, needs_of)), *by_rate]
 
+    def ties(self, first: Result, second: Result) -> bool:
+        """The ranking decides, if it has both."""
+        if first.id in self.ranks and second.id in self.ranks:
+            return self.ranks[first.id] == self.ranks[second.id]
+        return tied(first.rates, second.rates)
+
     def margin(self, first: Result, second: Result) -> float:
-        """The share by which one of two cases that are ranked by their rates must be faster, for them not to tie."""
+        """How many times as fast one of two cases that are ranked by their rates must be, for them not to tie."""
         return self._levels.margin(self._by_rate.index(first), self._by_rate.index(second))
 
     @cached_property
     def _by_rate(self) -> list[Result]:
-        return self.busy_first(self._eligible)[len(self.busy) :]
+        return self._busy_first(self._eligible)[len(self.busy) :]
 
     @cached_property
     def _levels(self) -> Levels:

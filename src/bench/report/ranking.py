@@ -15,11 +15,13 @@ from bench.report.formatting import (
     host_limits,
     how_cut,
     share_of_limit,
+    some_of,
 )
+from bench.report.groups import Group
 from bench.results.claims import has_model_limit
 from bench.results.folder import CaseFolder
 from bench.results.limits import nearest
-from bench.results.schema import Result
+from bench.results.schema import Result, took_turns
 from bench.waiting import BUSY_WAIT_SHARE
 
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
@@ -60,10 +62,10 @@ def tables(findings: Findings) -> list[Table]:
     """A ranking for each group, then the cases that have nothing to be compared with, and those without a rate."""
     groups = findings.groups
     if len(groups) <= 1:
-        cases = [result for group in groups for result in group.busy_first(group.cases)]
+        cases = [result for group in groups for result in group.rows]
         return [_table(findings, "", [*cases, *findings.unmeasured], {})]
     compared = [group for group in groups if len(group.cases) > 1]
-    found = [_table(findings, capitalised(group.title), group.busy_first(group.cases), {}) for group in compared]
+    found = [_table(findings, capitalised(group.title), group.rows, {}) for group in compared]
     if alone := [group.cases[0] for group in groups if len(group.cases) == 1]:
         found.append(_table(findings, "Not ranked: each ran under conditions of its own", alone, findings.unshared))
     if findings.unmeasured:
@@ -126,6 +128,7 @@ def remarks(findings: Findings) -> Iterator[str]:
         )
     if any(len(tier) > 1 and tier[0] not in group.busy for group in groups for tier in group.tiers):
         yield "= marks a tie: the difference is within the noise."
+    yield from dict.fromkeys(filter(None, map(_unfairness, groups)))
     if any(len(group.ranked) < len(group.cases) for group in groups):
         yield f"{NO_RANK} marks a case with no rank, and its note says why."
     if any(group.shuffle_faults for group in groups):
@@ -147,6 +150,19 @@ def remarks(findings: Findings) -> Iterator[str]:
         )
     if any(result.config["hardware"]["device"] == "auto" and result.conditions.device == "cpu" for result in measured):
         yield "No GPU was found, so these are CPU figures. `bench doctor` says why."
+
+
+def _unfairness(group: Group) -> str:
+    """What could pass for a difference between the group's cases, if they did not take turns on one machine."""
+    on_slurm = any(result.job_id for result in group.ranked)
+    cure = "Add hardware.by_turns=true to run them by turns in one job." if on_slurm else "Measure them in one command."
+    if len(nodes := sorted({str(result.host.get("name")) for result in group.ranked})) > 1:
+        return f"These cases ran on different nodes ({some_of(nodes)}), which may differ in speed. {cure}"
+    campaigns = {result.campaign for result in group.ranked}
+    is_unpaired = len(group.ranked) > 1 and not took_turns(group.ranked)
+    if is_unpaired and (len(campaigns) > 1 or not all(result.trials[0].round for result in group.ranked)):
+        return f"These cases did not take turns, so a drift of the machine could pass for a difference. {cure}"
+    return ""
 
 
 def problems(findings: Findings) -> list[Problem]:

@@ -58,7 +58,7 @@ class Gate:
 def judge(before: Side, after: Side, threshold: float) -> Gate:
     """`threshold` is the slowdown to tolerate, as a share of the old rate."""
     matched = match(before.results, after.results)
-    pairs = [(old, new) for old, new in matched if old and new]
+    pairs = [(old, _named_like(old, new)) for old, new in matched if old and new]
     if not pairs:
         raise InputError(f"No case is in both {before.name} and {after.name}. Run the same command for each.")
     if not any(old.status == "ok" for old, _ in pairs):
@@ -77,6 +77,11 @@ def judge(before: Side, after: Side, threshold: float) -> Gate:
         only_new=[new.name for old, new in matched if new and not old],
         differences=list(dict.fromkeys(line for old, new in both_ok for line in _differences(old, new))),
     )
+
+
+def _named_like(old: Result, new: Result) -> Result:
+    """Their names differ only if the same files lie elsewhere."""
+    return new.model_copy(update={"varied": old.varied})
 
 
 def _judged(old: Result, new: Result, change: Change | None, threshold: float) -> Judged:
@@ -124,5 +129,7 @@ def _differences(old: Result, new: Result) -> list[str]:
         return {key: value for key, value in result.parameters.items() if key not in INCIDENTAL} | flatten(about)
 
     before, after = facts(old), facts(new)
+    if old.conditions.job == new.conditions.job and "genes" in before:  # Wherever their file lay.
+        after["genes"] = before["genes"]
     keys = (key for key in before | after if before.get(key) != after.get(key))
     return [f"{key}: {as_typed(before.get(key))} -> {as_typed(after.get(key))}" for key in keys]

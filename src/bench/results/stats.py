@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import stdtrit  # The quantiles of Student's t, without the slow import of scipy.stats.
 
 from bench.results.schema import Result, Trial
-from bench.results.tiers import tied  # noqa: F401
 
 _SIGNIFICANCE = 0.05
 

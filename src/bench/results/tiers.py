@@ -41,8 +41,8 @@ class Levels:
         return tiers
 
     def margin(self, first: int, second: int) -> float:
-        """The share by which one of two cases must be faster, for the pair not to tie."""
-        return float(np.expm1(self._critical(2) * np.sqrt(self.variances[first] + self.variances[second])))
+        """How many times as fast one of two cases must be, for the pair not to tie."""
+        return float(np.exp(self._critical(2) * np.sqrt(self.variances[first] + self.variances[second])))
 
     def _reach(self, fastest_first: NDArray[np.intp]) -> int:
         """A length that no tier exceeds, which spares a large grid most of the tests."""

@@ -99,6 +99,7 @@ def _send_versions(spec: TrialSpec, search_path: list[str], parent: Connection) 
 
 
 def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send_versions: Callable[[], None]) -> None:
+    send_versions()  # Already now, in case a file is edited during the trial.
     request = spec.request
     allow_requests(spec.stored, default_concurrency(spec.stored))
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
@@ -123,7 +124,6 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
     if request.world_size > 1:
         _join_ranks(spec)
         hooks = replace(hooks, meet_ranks=dist.barrier)
-    send_versions()  # Already now, in case a file is edited during the trial.
     send_and_wait(Event.READY, gpu)
 
     if hooks.before_epoch:

@@ -11,7 +11,6 @@ from bench.report.formatting import rate, times
 from bench.report.groups import NOT_A_FINALIST
 from bench.results.claims import has_short_window, keeps_model_busy
 from bench.results.schema import Result, as_typed
-from bench.results.tiers import tied
 
 
 class Defaults:
@@ -70,9 +69,7 @@ def _gain(findings: Findings, at_defaults: Result) -> str:
     if min(len(best.trials), len(at_defaults.trials)) < 2:
         certainty = "by a single trial"
     else:
-        rank = group.ranks.get(at_defaults.id)
-        is_tie = rank == group.ranks[best.id] if rank else tied(best.rates, at_defaults.rates)
-        certainty = "within the noise" if is_tie else "beyond the noise"
+        certainty = "within the noise" if group.ties(best, at_defaults) else "beyond the noise"
     return f"{gave}, and its best {times(best.metrics['samples_per_sec'] / speed)} that ({certainty})."
 
 
