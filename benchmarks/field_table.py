@@ -13,12 +13,14 @@ from bench.report.costs import epochs_to_save
 from bench.report.formatting import duration, short
 from bench.report.plotting import axis, layout, scale
 from bench.results.claims import MIN_MIXING, SMALL_SAMPLE, has_short_window, shuffle_fault
+from bench.results.tiers import levels_of
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, MANUAL, FIGURE = ROOT / "benchmarks/field.csv", ROOT / "docs/field.md", ROOT / "docs/field.svg"
 CACHES = {"warm": "warm", "out_of_core": "out of core"}
-JOBS = ("all genes", "training job")
-METRICS = ["samples_per_sec", "mixing", "peak_memory_mb", "store_size_mb", "conversion_seconds"]
+JOBS = ("all genes", "model")
+OF_A_TRIAL = ["samples_per_sec", "first_epoch_samples_per_sec", "wait_share", "mixing", "peak_memory_mb"]
+METRICS = [*OF_A_TRIAL, "store_size_mb", "conversion_seconds"]
 FLAGS = ["shuffles_badly", "short_window", "small_sample", "other_cache_state"]
 CASE = ["cache", "job", "loader", "settings"]
 DEFAULTS = "defaults"
@@ -49,13 +51,15 @@ def as_rows(results):
             "n_obs": result.dataset.n_obs,
         }
         if result.status == "ok":
-            row |= {name: round(result.metrics[name], 2) for name in METRICS if name in result.metrics}
             row["shuffles_badly"] = int(bool(shuffle_fault(result, MIN_MIXING)))
             row["short_window"] = int(has_short_window(result))
             row["small_sample"] = int(any(SMALL_SAMPLE in warning for warning in result.warnings))
             row["other_cache_state"] = int(not reached(result, row["cache"]))
             row["stands_in_for"] = result.conditions.writer_stood_in_for
-        rows.append(row)
+        trials = [trial.metrics for trial in result.trials] if result.status == "ok" else [{}]
+        for of_trial in trials:
+            metrics = result.metrics | {name: of_trial[name] for name in OF_A_TRIAL if name in of_trial}
+            rows.append(row | {name: round(metrics[name], 2) for name in METRICS if name in metrics})
     return pd.DataFrame(rows).reindex(columns=[*CASE, "store", "status", "n_obs", *METRICS, *FLAGS, "stands_in_for"])
 
 
@@ -63,7 +67,8 @@ def cases_of(trials):
     """A row for each case, with the medians of its trials. It has a flag or a bad status if any trial does."""
     how = dict.fromkeys(METRICS, "median") | dict.fromkeys([*FLAGS, "n_obs"], "max")
     how |= {"store": "first", "stands_in_for": "first", "status": lambda own: min(own, key="ok".__eq__)}
-    cases = trials.groupby(CASE, as_index=False, sort=False).agg(how)
+    by_case = trials.groupby(CASE, as_index=False, sort=False)
+    cases = by_case.agg(how).assign(rates=by_case["samples_per_sec"].agg(list)["samples_per_sec"])
     return cases.assign(rate=cases["samples_per_sec"].where(cases["status"] == "ok"))
 
 
@@ -85,18 +90,37 @@ def markdown(columns, n_texts, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [columns, alignments, *rows])
 
 
+def ranks(cases):
+    """By their loaders, as the report would rank these cases, which took turns."""
+    paired = len({len(rates) for rates in cases["rates"]}) == 1
+    found = {}
+    for tier in levels_of(list(cases["rates"]), paired=paired).tiers():
+        rank = f"{len(found) + 1}{'=' if len(tier) > 1 else ''}"
+        found |= {cases["loader"].iloc[place]: rank for place in sorted(tier)}
+    return found
+
+
 def rates_table(cases, cache):
+    """A row for each loader that has a rate. Out of core it shows the model, and warm the first epoch."""
     cases = cases[cases["cache"] == cache]
-    best, rows = best_of(cases).set_index(["job", "loader"]), []
-    at_defaults = cases[cases["settings"] == DEFAULTS].set_index(["job", "loader"])
-    for loader, case in best.loc[JOBS[0]].iterrows():
-        cells = [cell(side.loc[job, loader]) for job in JOBS for side in (at_defaults, best)]
-        facts = [f"{case.mixing:.2f}", human_size(1e6 * case.peak_memory_mb)] if case.status == "ok" else ["", ""]
-        rows.append(
-            [f"`{loader}`", case.settings if case.settings == DEFAULTS else f"`{case.settings}`", *cells, *facts]
-        )
-    titles = ["all genes: defaults", "best", "training job: defaults", "best", "mixing", "memory"]
-    return markdown(["loader", "its best settings for all genes", *titles], 2, rows)
+    plain, with_model = (cases[cases["job"] == job] for job in JOBS)
+    best = best_of(plain[plain["rate"].notna()])
+    at_defaults, with_model = plain[plain["settings"] == DEFAULTS].set_index("loader"), with_model.set_index("loader")
+    rows = []
+    for loader, rank in ranks(best).items():
+        case = best.set_index("loader").loc[loader]
+        settings = case.settings if case.settings == DEFAULTS else f"`{case.settings}`"
+        row = [rank, f"`{loader}`", settings, cell(at_defaults.loc[loader]), cell(case)]
+        row += [f"{case.mixing:.2f}", human_size(1e6 * case.peak_memory_mb)]
+        if with_model.empty:
+            first = case.first_epoch_samples_per_sec
+            row.append("" if pd.isna(first) else short(first))
+        else:
+            training = with_model.loc[loader]
+            row += [cell(training), f"{training.wait_share:.0%}" if training.status == "ok" else ""]
+        rows.append(row)
+    last = ["first epoch"] if with_model.empty else ["with the model", "waiting"]
+    return markdown(["#", "loader", "its best settings", "defaults", "best", "mixing", "memory", *last], 3, rows)
 
 
 def conversion_table(cases):

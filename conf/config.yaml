@@ -31,7 +31,7 @@ cut_store: false  # Write a store that has only these genes and cells, and time 
 n_samples: null  # -1 is one whole epoch.
 max_seconds: null
 
-repeats: 3  # Trials for each case, each in a fresh process.
+repeats: 3  # Trials for each case, each in a fresh process. The cases take turns.
 timeout_seconds: 600  # How long a trial may go without delivering a batch.
 # warm, cold, asis, or out_of_core: the rate if the store were far larger than memory. auto is out_of_core for a sample
 # of a dataset that would not fit in memory. Otherwise it is warm if the store fits in half the memory, and else asis.
@@ -41,7 +41,7 @@ step_ms: 0  # An emulated training step after each batch.
 
 data_dir: null  # Generated data and stores. null is BENCH_DATA_DIR, or else the user's cache folder.
 store_url: null  # Upload the store to a folder below this URL, such as s3://bucket/bench, and stream it from there.
-resume: false  # With the hydra.sweep.dir of an earlier campaign: run only its cases that are not ok.
+resume: false  # With the hydra.sweep.dir of an earlier campaign: run only the trials that it lacks.
 dry_run: false  # Print the plan, and the sbatch scripts.
 detach: false  # Submit to SLURM and return. `bench sync` collects the results.
 

@@ -31,8 +31,9 @@ def test_the_manuals_tables_are_made_of_the_saved_results(script, trials):
 
 
 def test_every_loader_was_measured_in_every_regime_with_a_long_enough_window(trials):
-    at_defaults = trials[trials["settings"] == "defaults"].groupby(["cache", "job"])["loader"]
-    assert [sorted(set(loaders)) for _, loaders in at_defaults] == [EVERY_LOADER] * 4
+    at_defaults = trials[(trials["settings"] == "defaults") & (trials["job"] == "all genes")].groupby("cache")["loader"]
+    assert sorted(set(trials[trials["job"] == "model"]["loader"])) == EVERY_LOADER
+    assert [sorted(set(loaders)) for _, loaders in at_defaults] == [EVERY_LOADER] * 2
     assert set(trials["status"]) == {"ok", "skipped"}
     assert not trials["short_window"].any()
 
@@ -79,7 +80,7 @@ def test_it_measures_a_users_choice_and_resumes(script):
     script("field").main(command)
     first = json.dumps(results_in("multirun"))
     assert "| `direct` |" in Path("multirun/field/field.md").read_text()
-    assert len(pd.read_csv("multirun/field/field.csv")) == 8
+    assert len(pd.read_csv("multirun/field/field.csv")) == 5
     assert "out of core" in Path("multirun/field/field.svg").read_text()
     script("field").main(command)
     assert json.dumps(results_in("multirun")) == first

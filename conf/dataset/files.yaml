@@ -10,8 +10,7 @@
 # ../metadata/ names the tokens, by its columns token_id and gene_symbol or ensembl_id. A row's first token is dropped
 # if it is no gene, since Tahoe-100M has a marker there.
 # In a bucket, one .h5ad needs only the right to read, and a folder or a zarr also that to list. FSSPEC_S3_ANON=true
-# leaves your credentials unused. zarr makes 10 requests at once, unless you add
-# +hydra.job.env_set.ZARR_ASYNC__CONCURRENCY=64.
+# leaves your credentials unused.
 _target_: bench.datasets.files.Files
 path: ???  # An .h5ad, .zarr, .zarr.zip or .parquet, an annbatch collection, a folder, a glob, a [list], or a URL.
 stream: true  # For a URL: read it where it lies. false downloads it first.

@@ -32,7 +32,7 @@ def main(config: DictConfig) -> float | None:
 
     job = HydraConfig.get()
     folder = CaseFolder(Path(job.runtime.output_dir))
-    turn = job.sweeper.turn
+    turn = job.sweeper.get("turn")
     if uses_slurm(job) and turn is None:
         reopen_if_requeued([folder])
     # It has ended already if its data could not be prepared, or if an earlier job for it got there first.

@@ -38,7 +38,7 @@ class Versions:
         """The versions of Python, and of these distributions and modules. Those that are not found are left out."""
         found = {"python": platform.python_version()}
         name_of: dict[str, str] = {}
-        for name in names:
+        for name in (name for name in names if name not in found):
             name_of.setdefault(module_of(name), name)
         for module, name in name_of.items():
             if (spec := self._find(module)) and (version := self._version(name, spec)):

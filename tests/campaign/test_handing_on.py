@@ -96,6 +96,14 @@ def test_what_would_make_other_cases_is_refused(bench, arguments, words):
     assert bench("rerun", *arguments).refused(words)
 
 
+def test_nothing_is_written_to_the_senders_bucket_or_store(bench):
+    [case] = planned(*QUICK, "store=zarr_compact", "store.path=/theirs/atlas.zarr", "store_url=s3://theirs/stores")
+    begin(case, CaseFolder(Path("got/0")))
+    assert bench("rerun", "got").refused("s3://theirs/stores", "Add store_url=")
+    plan = bench("rerun", "got", "store_url=null", "data_dir=data", "dry_run=true").out
+    assert ("as zarr_compact" in plan, "theirs" in plan) == (True, False)
+
+
 def test_only_a_copy_has_the_same_content():
     original = write("a.zarr", counts())
     shutil.copytree(original, "b.zarr", copy_function=shutil.copy)

@@ -4,26 +4,14 @@ import numpy as np
 import pytest
 
 from bench.report.ranking import remarks
-from bench.results.tiers import levels_of
-from bench.results.turns import in_order
 from support.results import findings_of, made_up
-
-DRIFTS = {"none": (0, 0), "wandering": (0, 0.02), "slowing": (-0.06, 0.005)}  # A step's mean and deviation.
-
-
-def tiers_of_campaigns(true_rates, noise, drift, repeats=3, count=1000):
-    rng, n_cases = np.random.default_rng(0), len(true_rates)
-    turns = np.array([np.argsort(in_order(range(n_cases), number)) + number * n_cases for number in range(repeats)]).T
-    for _ in range(count):
-        machine = rng.normal(*drift, turns.size).cumsum()[turns]
-        rates = np.array(true_rates)[:, None] * np.exp(machine + rng.normal(0, noise, turns.shape))
-        yield levels_of(rates, paired=True).tiers()
+from support.simulation import DRIFTS, share_found, share_split, tiers_of_campaigns
 
 
 @pytest.mark.parametrize("drift", DRIFTS)
 @pytest.mark.parametrize("n_cases", [2, 3, 5, 10, 20])
 def test_equal_cases_are_seldom_ranked_apart(n_cases, drift):
-    assert np.mean([len(tiers) > 1 for tiers in tiers_of_campaigns([1] * n_cases, 0.03, DRIFTS[drift])]) <= 0.05
+    assert share_split(n_cases, 0.03, DRIFTS[drift]) <= 0.05
 
 
 def test_two_equal_leaders_are_seldom_ranked_apart_among_slower_cases():
@@ -34,8 +22,7 @@ def test_two_equal_leaders_are_seldom_ranked_apart_among_slower_cases():
 @pytest.mark.parametrize(("noise", "repeats"), [(0.02, 3), (0.03, 5), (0.05, 8)])
 @pytest.mark.parametrize("n_cases", [2, 5, 20])
 def test_a_lead_of_15_percent_is_found(n_cases, noise, repeats):
-    campaigns = tiers_of_campaigns([1.15] + [1] * (n_cases - 1), noise, (0, 0.003), repeats, count=400)
-    assert np.mean([tiers[0] == [0] for tiers in campaigns]) >= 0.9
+    assert share_found(n_cases, noise, repeats) >= 0.9
 
 
 def by_turns(*cases):

@@ -1,5 +1,6 @@
 """A planned case as a Hydra job. The job carries its whole config, so that it never reads the YAML again."""
 
+import copy
 import functools
 import itertools
 import math
@@ -144,7 +145,8 @@ def _take_turns(launchers: Mapping[CaseFolder, Any], hydras_state: Any) -> None:
         position = tasks.gather(f"turn{turn}", next(schedule, None) if tasks.is_leader else None, time_limit=False)[0]
         if position is None:
             return
-        launcher = launchers[folders[position]]
+        launcher = copy.copy(launchers[folders[position]])
+        launcher.config = copy.deepcopy(launcher.config)  # Hydra makes a job's config read-only.
         launcher.config.hydra.sweeper.turn = turn
         try:
             _call(launcher, hydras_state).return_value  # noqa: B018 (this raises what the task raised)

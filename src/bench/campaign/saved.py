@@ -59,6 +59,12 @@ def configs_of(composer: Composer, saved: Saved, arguments: Sequence[str]) -> li
 
 def _as_saved(here: CaseConfig, result: Result, typed: Grid) -> CaseConfig:
     settings = here.settings | escaped({key: own for key, own in result.config.items() if key not in _OF_THE_MACHINE})
+    if settings["store"].get("path"):
+        settings["store"]["path"] = None
+    if (url := result.config["store_url"]) and "store_url" not in typed:
+        raise InputError(
+            f"The campaign uploaded its stores to {url}. Add store_url=... for a bucket that you may fill."
+        )
     taken = [key for key in _HARDWARE_OF_A_CASE if key != "device" or "hardware" not in typed]
     settings["hardware"] = here.settings["hardware"] | {key: result.config["hardware"][key] for key in taken}
 
@@ -82,4 +88,4 @@ def _goes_along(argument: str) -> bool:
     if key.startswith(VARIABLES) or key in (f"hardware.{name}" for name in _HARDWARE_OF_A_CASE):
         return True
     is_setting = "=" in argument and "/" not in key
-    return is_setting and key not in INCIDENTAL and key.partition(".")[0] not in _OF_THE_MACHINE
+    return is_setting and key not in (*INCIDENTAL, "store.path") and key.partition(".")[0] not in _OF_THE_MACHINE

@@ -1,6 +1,7 @@
 """`bench compare`: did anything get slower?"""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,7 +39,11 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _side(folder: Path) -> Side:
-    return Side(str(folder), list(load_cases([folder]).values()))
+    """Its cases are in the order in which they were given. Only numbered folders have that order themselves."""
+    cases = load_cases([folder])
+    if all(case.path.name.isdigit() for case in cases):
+        return Side(str(folder), list(cases.values()))
+    return Side(str(folder), sorted(cases.values(), key=lambda result: result.started or math.inf))
 
 
 def _two_builds(campaign: Side) -> list[Side]:

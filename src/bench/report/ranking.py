@@ -159,7 +159,7 @@ def _unfairness(group: Group) -> str:
     if len(nodes := sorted({str(result.host.get("name")) for result in group.ranked})) > 1:
         return f"These cases ran on different nodes ({some_of(nodes)}), which may differ in speed. {cure}"
     campaigns = {result.campaign for result in group.ranked}
-    is_unpaired = len(group.ranked) > 1 and not took_turns(group.ranked)
+    is_unpaired = len(group.ranked) > 1 and not group.is_search and not took_turns(group.ranked)
     if is_unpaired and (len(campaigns) > 1 or not all(result.trials[0].round for result in group.ranked)):
         return f"These cases did not take turns, so a drift of the machine could pass for a difference. {cure}"
     return ""
