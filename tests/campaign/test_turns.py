@@ -51,6 +51,7 @@ def test_a_campaign_that_is_stopped_in_a_round_shows_its_trials_and_goes_on_from
     command = [*CLOCKED, "loader.name=a,b,c", "loader.waits_in_turn=4"]
     launcher = launch(*command, "--config-dir", CONF)
     until(lambda: turns() == "abc" + "bc")
+    assert bench("sync", "out").out.count("running (10,000 so far)") == 3
     launcher.send_signal(stop)
     printed = launcher.finish().out + bench("sync", "out").out
     before = results_in("out")

@@ -101,7 +101,7 @@ def new_job(monkeypatch):
     queued = case.result.model_copy(update={"collected": False})
     case = replace(case, result=queued, runner="slurm", resources=Resources(1, 1, 1))
     plan = Plan((case,), Path.cwd(), root_is_fixed=True)
-    return SlurmRunner(lambda *_: "measure", lambda _: "prepare"), plan
+    return SlurmRunner(lambda *_: "measure", lambda *_: "take turns", lambda _: "prepare"), plan
 
 
 def test_preparing_waits_for_a_job_that_slurm_does_not_list_yet(new_job):

@@ -11,6 +11,8 @@ from bench.versions import module_of
 
 def check_builds(planned: PlannedCase) -> None:
     for folder in map(Path, build_folders(planned.hydra["job"]["env_set"])):
+        if "${" in str(folder):  # Only the job resolves it.
+            continue
         modules = set(map(module_of, planned.case.code))
         if BUILD in planned.result.varied and planned.runner == "local" and not folder.exists():
             raise InputError(

@@ -14,6 +14,7 @@ from bench.report.formatting import (
     capitalised,
     host_limits,
     how_cut,
+    rate,
     share_of_limit,
     some_of,
 )
@@ -104,9 +105,13 @@ def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions
 
 
 def _numbers(result: Result) -> dict[str, Cell]:
-    """A case that has no rate shows its status in that place, and nothing else."""
+    """A case that has no rate shows its status in that place. One that is under way also shows its trials so far."""
     if result.status != "ok":
-        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": Cell(result.outcome)}
+        so_far = (
+            f" ({rate(result.metrics['samples_per_sec'])} so far)" if result.state != "ended" and result.metrics else ""
+        )
+        status = Cell(result.outcome + so_far)
+        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": status}
     metrics, limit = result.metrics, nearest(result)
     # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
     left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")
