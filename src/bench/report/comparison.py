@@ -81,7 +81,7 @@ def _rate_or_outcome(result: Result) -> str:
 def _notes(gate: Gate) -> list[str]:
     data, code = ("the same" if is_same else "different" for is_same in (gate.same_data, gate.same_code))
     turns = "took turns" if gate.by_turns else "did not take turns, so a drift of the machine could pass for a change"
-    notes = [f"Old is {gate.old_name}, and new is {gate.new_name}. They have {data} data and {code} code, and {turns}."]
+    notes = [f"From {gate.old_name} to {gate.new_name}: they have {data} data and {code} code, and {turns}."]
     for side, names in ((gate.old_name, gate.only_old), (gate.new_name, gate.only_new)):
         if names:
             notes.append(f"Only in {side}: {'; '.join(names)}")
