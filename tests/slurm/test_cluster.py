@@ -1,5 +1,6 @@
 """Campaigns on a real SLURM."""
 
+import itertools
 import json
 import os
 import shlex
@@ -62,7 +63,8 @@ def test_cases_take_turns_in_one_job_in_which_a_failure_ends_only_its_own_case(s
     ranks = ["hardware.ranks=2", "hardware.cpus=1"]
     outcome = submit(*SLURM, *command, *ranks, "hardware.by_turns=true", "hardware.timeout_min=4").finish()
     assert outcome.statuses == ["ok", "failed", "ok"], outcome.out + outcome.err
-    assert [fault for fault in faults() if fault != "None"] == ["raise", "unlabelled", "unlabelled"]
+    assert [fault for fault, _ in itertools.groupby(faults())] == ["None", "raise", "unlabelled", "None"]
+    assert faults().count("unlabelled") == 4  # Two ranks, at the end of one round and at the start of the next.
     first, _, last = outcome.results
     assert [trial["round"] for trial in first["trials"]] == [trial["round"] for trial in last["trials"]]
     assert last["started"] < first["ended"]
