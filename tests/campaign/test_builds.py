@@ -128,8 +128,8 @@ def test_an_edit_between_two_trials_fails_the_case_and_a_resume_starts_it_over(m
         ("good/annbatch", ["annbatch lies in"]),
     ],
 )
-def test_a_folder_that_would_leave_the_installed_build_to_run_is_refused(launch, folders, words):
+def test_a_folder_that_would_leave_the_installed_build_to_run_is_refused(bench, folders, words):
     for package in ("good/annbatch", "checkout/src/annbatch"):
         Path(package).mkdir(parents=True)
         Path(package, "__init__.py").touch()
-    assert launch(*QUICK, f"{ON}{folders}", "-m").finish().refused(*words)
+    assert bench(*QUICK, f"{ON}{folders}", "-m").refused(*words)

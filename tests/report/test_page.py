@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     """Of two campaigns: a sweep with a noisy point and a fast one that mixes poorly, and two loaders when cold."""
-    rates = {None: [9000, 9100, 9200], 8: [500, 4000, 1200], 256: [20_000, 21_000, 22_000], 1024: [90_000, 91_000]}
+    rates = {None: [9000, 9100, 9200], 8: [150, 9000, 1200], 256: [20_000, 21_000, 22_000], 1024: [90_000, 91_000]}
     cases = [
         made_up(own, varied={"loader.chunk_size": size}, metrics={"mixing": 0.3 if size == 1024 else 1}, campaign="one")
         for size, own in rates.items()
