@@ -16,7 +16,7 @@ import zarr
 from bench.cells.batch import Batch
 from bench.cells.groups import open_group
 from bench.cells.job import spelled
-from bench.cells.remote import is_s3, s3_options
+from bench.cells.remote import is_s3
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
@@ -189,15 +189,13 @@ if __name__ == "__main__":
         x, labels = batch["X"].to({request.device!r}){".to_dense()" if request.dense else ""}, batch["obs"]"""
 
     def _s3_setup(self, stored: Stored) -> str:
-        """The lines of the script that let s3fs reach the bucket as it did in a trial."""
+        """The lines of the script that give s3fs as many connections as it had in a trial."""
         if not any(map(is_s3, stored.paths)):
             return ""
         lines = [
             's3 = fsspec.config.conf.setdefault("s3", {})',
             f's3.setdefault("config_kwargs", {{}})["max_pool_connections"] = {pool_size(self.zarr_concurrency or 1)}',
         ]
-        if s3_options().get("anon"):
-            lines.append('s3["anon"] = True')
         return "".join(f"{line}\n" for line in lines)
 
     def _zarr_settings(self) -> dict[str, Any]:
