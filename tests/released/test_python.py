@@ -14,7 +14,8 @@ from released import V1, parameters_of, read_json, rows_of, unpack
 def assert_takes(function, released):
     """Every call that the released signature took means the same today."""
     today = parameters_of(function)
-    assert {name: today.get(name) for name in released} == released, function
+    for name, kind in released.items():  # One that was required may have gained a default.
+        assert kind in (today[name], today[name].partition(" = ")[0]), function
     positional = [name for name, kind in released.items() if not kind.startswith(("KEYWORD_ONLY", "VAR_KEYWORD"))]
     assert list(today)[: len(positional)] == positional, function
     required = [name for name, kind in today.items() if " = " not in kind and not kind.startswith("VAR_")]

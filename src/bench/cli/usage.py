@@ -16,7 +16,6 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
        bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
        bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
 
-  bench loader=annbatch,scdataset,mapped_collection -m
   bench loader=annbatch loader.chunk_size=64,256 -m
   bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
   bench loader=annbatch,direct workload.model=vae -m      # or your own: workload.model=train.make_step
