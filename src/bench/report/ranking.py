@@ -107,11 +107,10 @@ def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions
 def _numbers(result: Result) -> dict[str, Cell]:
     """A case that has no rate shows its status in that place. One that is under way also shows its trials so far."""
     if result.status != "ok":
-        so_far = (
-            f" ({rate(result.metrics['samples_per_sec'])} so far)" if result.state != "ended" and result.metrics else ""
-        )
-        status = Cell(result.outcome + so_far)
-        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": status}
+        status = result.outcome
+        if result.state != "ended" and result.metrics:
+            status += f" ({rate(result.metrics['samples_per_sec'])} so far)"
+        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": Cell(status)}
     metrics, limit = result.metrics, nearest(result)
     # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
     left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")

@@ -103,9 +103,9 @@ class CaseFolder:
         self.save_progress(result)
         for stale in (self.path / RESULT, self.path / "job_id"):
             stale.unlink(missing_ok=True)
-        self.remove_trials(first=len(result.trials))
+        self._remove_trials(first=len(result.trials))
 
-    def remove_trials(self, first: int) -> None:
+    def _remove_trials(self, first: int) -> None:
         """Remove the files of the trials from this one on."""
         for path in (*self.path.glob("trial-*.npz"), *self.path.glob(f"{ARTIFACTS}/trial-*-rank-*")):
             if int(path.stem.split("-")[1]) < first:

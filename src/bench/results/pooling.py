@@ -23,9 +23,8 @@ def pool_campaigns(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Resul
         if result.status == "ok" and result.campaign not in searches:
             settings = {key: value for key, value in measured(result).items() if key not in _MAY_DIFFER}
             code = result.config["loader"].get("_target_"), result.versions, result.commit
-            alike.setdefault(
-                repr([sorted(settings.items()), conditions_of(result), code, result.dataset.fingerprint]), []
-            ).append(folder)
+            facts = sorted(settings.items()), conditions_of(result), code, result.dataset.fingerprint
+            alike.setdefault(repr(facts), []).append(folder)
     left = dict(cases)
     for first, *others in alike.values():
         if others and len({cases[folder].campaign for folder in (first, *others)}) == 1 + len(others):
