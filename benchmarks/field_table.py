@@ -13,7 +13,7 @@ from bench.report.costs import epochs_to_save
 from bench.report.formatting import duration, short
 from bench.report.plotting import axis, layout, scale
 from bench.results.claims import MIN_MIXING, SMALL_SAMPLE, has_short_window, shuffle_fault
-from bench.results.tiers import levels_of
+from bench.results.tiers import levels_of, ranks_of
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, MANUAL, FIGURE = ROOT / "benchmarks/field.csv", ROOT / "docs/field.md", ROOT / "docs/field.svg"
@@ -93,11 +93,8 @@ def markdown(columns, n_texts, rows):
 def ranks(cases):
     """By their loaders, as the report would rank these cases, which took turns."""
     paired = len({len(rates) for rates in cases["rates"]}) == 1
-    found = {}
-    for tier in levels_of(list(cases["rates"]), paired=paired).tiers():
-        rank = f"{len(found) + 1}{'=' if len(tier) > 1 else ''}"
-        found |= {cases["loader"].iloc[place]: rank for place in sorted(tier)}
-    return found
+    tiers = levels_of(list(cases["rates"]), paired=paired).tiers()
+    return ranks_of(list(cases["loader"].iloc[sorted(tier)]) for tier in tiers)
 
 
 def rates_table(cases, cache):

@@ -8,7 +8,7 @@ from itertools import groupby
 from bench.results.claims import at_the_limit
 from bench.results.needs import needs_of
 from bench.results.schema import Result, took_turns
-from bench.results.tiers import Levels, levels_of, tied
+from bench.results.tiers import Levels, levels_of, ranks_of, tied
 
 WINDOW_TOO_SHORT = "window too short"
 NOT_A_FINALIST = "not a finalist"
@@ -90,11 +90,7 @@ class Group:
     @cached_property
     def ranks(self) -> dict[str, str]:
         """By a case's id, such as 1, 2=, 2= and 4."""
-        ranks: dict[str, str] = {}
-        for tier in self.tiers:
-            rank = f"{len(ranks) + 1}{'=' if len(tier) > 1 else ''}"
-            ranks |= {result.id: rank for result in tier}
-        return ranks
+        return ranks_of([result.id for result in tier] for tier in self.tiers)
 
     def note(self, result: Result) -> str:
         """What is held against a case, or nothing."""

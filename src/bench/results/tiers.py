@@ -5,7 +5,7 @@ Student's t, with Bonferroni's correction for the length of the run. A few trial
 the cases share an estimate of it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,6 +99,14 @@ def levels_of(cases: Sequence[Rates], *, paired: bool) -> Levels:
         own[steady] *= steady.sum() / (steady.sum() - 1)
     variances = np.maximum(shared, np.where(steady, (shared + own) / 2, own))
     return Levels(means, variances / counts, freedom)
+
+
+def ranks_of[T](tiers: Iterable[Sequence[T]]) -> dict[T, str]:
+    """Each member's rank, such as 1, 2=, 2= and 4."""
+    ranks: dict[T, str] = {}
+    for tier in tiers:
+        ranks |= dict.fromkeys(tier, f"{len(ranks) + 1}{'=' if len(tier) > 1 else ''}")
+    return ranks
 
 
 def tied(first: Rates, second: Rates) -> bool:
