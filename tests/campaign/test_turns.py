@@ -3,13 +3,16 @@
 import json
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from bench.campaign import local
 from bench.report.findings import Findings
 from bench.results.folder import CaseFolder, load_cases
 from bench.results.turns import in_order
 from support import CONF, QUICK, RECORDED, results_in, runs_of, until
+from support.results import made_up
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +47,27 @@ def test_a_case_leaves_the_rounds_when_it_fails_or_has_its_repeats(mine):
     assert outcome.statuses == ["failed", "ok", "failed", "ok"]
     assert [line.split()[0] for line in Path("opened").read_text().splitlines()] == ["raise", "None"] * 2 + ["None"]
     assert [len(result["trials"]) for result in outcome.results] == [0, 1, 0, 2]
+
+
+def test_later_rounds_say_how_long_the_rest_will_take(mine, monkeypatch):
+    monkeypatch.setattr(local, "time", SimpleNamespace(monotonic=lambda: 600 * len(turns())))
+    printed = mine(*CLOCKED, "repeats=2,3").err.splitlines()
+    assert [line for line in printed if line.startswith("Round")] == [
+        "Round 1 of 3",
+        "Round 2 of 3, with about 30 min to go",
+        "Round 3 of 3, with about 10 min to go",
+    ]
+
+
+def test_starting_over_removes_the_trials_files_and_none_of_the_users():
+    folder = CaseFolder(Path("run"))
+    users = [folder.path / name for name in ("trial-notes.npz", "trial-1-edited.npz", "artifacts/trial-1-rank-0.txt")]
+    folder.artifacts(1, 0).mkdir(parents=True)
+    for file in (*users, folder.trial_arrays(0), folder.trial_arrays(1)):
+        file.touch()
+    folder.begin(made_up([10]))
+    kept = {*users, folder.trial_arrays(0), folder.path / "artifacts", folder.path / "pending.json"}
+    assert set(folder.path.rglob("*")) == kept
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

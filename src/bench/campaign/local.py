@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from bench.console import explained, say
 from bench.contracts import Unsupported
 from bench.plan import Plan, PlannedCase
 from bench.redact import redact
-from bench.report.formatting import rate
+from bench.report.formatting import duration, rate
 from bench.report.terminal import outcome
 from bench.results.folder import SCRATCH, CaseFolder
 from bench.results.schema import Result
@@ -74,15 +75,18 @@ class LocalRunner(Runner):
 
     def finish(self, plan: Plan) -> Iterator[CaseFolder]:
         cases = {plan.folder(planned): planned for planned in plan.to_run("local")}
-        most_repeats = max((planned.case.settings.repeats for planned in cases.values()), default=0)
+        repeats = {folder: planned.case.settings.repeats for folder, planned in cases.items()}
         by_turns = len(plan.cases) > 1
+        turn_seconds: dict[CaseFolder, float] = {}
         for number, folders in rounds(list(cases)):
-            if by_turns and most_repeats > 1:
-                say(f"Round {number + 1} of {most_repeats}")
+            if by_turns and max(repeats.values()) > 1:
+                say(_title_of_round(number, {folder: repeats[folder] for folder in folders}, turn_seconds))
             for position, folder in enumerate(folders, 1):
                 counter = f"[{position}/{len(folders)}] " if len(cases) > 1 else ""
                 say(f"{counter}{redact(cases[folder].result.name)} ", end="")
+                started = time.monotonic()
                 self._run(cases[folder], folder, turn=number if by_turns else None)
+                turn_seconds[folder] = time.monotonic() - started
                 say(f" {_outcome_of_turn(folder.read()) if by_turns else outcome(folder.read())}")
                 if folder.ended:
                     yield folder
@@ -129,6 +133,15 @@ def write_stores(plan: Plan) -> Plan:
             cases = [other.ended_as("failed", str(error)) if other in lost else other for other in plan.cases]
             plan = replace(plan, cases=tuple(cases))
     return plan
+
+
+def _title_of_round(number: int, repeats: Mapping[CaseFolder, int], turn_seconds: Mapping[CaseFolder, float]) -> str:
+    """Once each case has had a turn, it says how long the rest will take. A plan cannot know how long opening takes."""
+    title = f"Round {number + 1} of {max(repeats.values())}"
+    if not repeats.keys() <= turn_seconds.keys():
+        return title
+    seconds_left = sum(turn_seconds[folder] * (count - number) for folder, count in repeats.items())
+    return f"{title}, with about {duration(seconds_left)} to go"
 
 
 def _outcome_of_turn(result: Result) -> str:

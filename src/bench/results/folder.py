@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable, Sequence
@@ -108,7 +109,9 @@ class CaseFolder:
     def _remove_trials(self, first: int) -> None:
         """Remove the files of the trials from this one on."""
         for path in (*self.path.glob("trial-*.npz"), *self.path.glob(f"{ARTIFACTS}/trial-*-rank-*")):
-            if int(path.stem.split("-")[1]) < first:
+            # With hydra.run.dir, users' files lie here too.
+            ours = re.fullmatch(r"trial-(\d+)(\.npz|-rank-\d+)", path.name)
+            if not ours or int(ours[1]) < first:
                 continue
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
