@@ -1,6 +1,7 @@
 """A colleague gets a campaign's folder and copies of its files, and runs it again."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -71,6 +72,19 @@ def test_a_campaign_from_a_cluster_runs_here_or_on_the_colleagues_own(bench):
     [here] = bench("rerun", "got", "loader=anndata_backed").all_ok(1)
     assert (here["host"]["cpus"] > 0, here["config"]["hardware"]["cpus"], "job_id" in here) == (True, 1, False)
     assert here["config"]["hydra"]["job"]["env_set"] == {"WHO": "me"}
+
+
+@pytest.mark.parametrize("command", [["rerun", "what I got"], [*QUICK, "loader=direct", "store=zarr_compact"]])
+def test_a_large_conversion_waits_for_the_command_that_is_printed(bench, monkeypatch, command):
+    [case] = planned(*QUICK, "loader=direct", "store=zarr_compact")
+    begin(case, CaseFolder(Path("what I got/0")))
+    monkeypatch.setattr("bench.campaign.preview._MOST_UNASKED_BYTES", 1)
+    refusal = bench(*command, "data_dir=data")
+    assert (refusal.status, Path("data").exists()) == (2, False)
+    _, *printed = shlex.split(refusal.err.splitlines()[-1])
+    assert bench(*printed).status == 0
+    [result] = bench(*command, "data_dir=data").all_ok(1)
+    assert result["conditions"]["store"] == "zarr_compact"
 
 
 def test_a_released_campaign_runs_again(bench):

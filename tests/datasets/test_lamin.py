@@ -39,10 +39,10 @@ MAIN = "import sys; from bench.cli import main; sys.exit(main())"
 # A job gets the collection's files, so that it needs no LaminDB.
 AS_ON_A_NODE = """
 import sys
-from bench.campaign import cases, composer, expand, jobs
+from bench.campaign import cases, composer, expand, slurm_jobs
 with composer.open_composer() as own:
     [planned] = cases.plan_cases(own, expand.expand(own, [*sys.argv[1:], "dataset.key=atlas"]))
-section = jobs._for_a_node(planned, downloads=False)["dataset"]
+section = slurm_jobs._for_a_node(planned, downloads=False)["dataset"]
 print(section["_target_"], len(section["path"]))
 """
 

@@ -40,6 +40,12 @@ class HydraApp:
     def is_single_run(self) -> bool:
         return bool(self.config.hydra.sweeper.single_run)
 
+    @property
+    def original(self) -> Path | None:
+        """The saved campaign whose cases the command is about, if it names one."""
+        folder = self.config.hydra.sweeper.original
+        return Path(folder) if folder else None
+
     def set_folder(self, root: Path) -> None:
         """Let callbacks find the campaign's folder where they expect it."""
         self.config.hydra.sweep.dir = str(root)

@@ -7,7 +7,7 @@ from bench.campaign.app import HydraApp
 from bench.campaign.overrides import as_the_user_would_type
 from bench.campaign.planning import Runners
 from bench.cells.errors import InputError
-from bench.console import command_line
+from bench.console import command_line, shown
 from bench.io.disk import human_size
 from bench.plan import Plan, PlannedCase, bytes_to_write, recipes_of
 from bench.redact import redact
@@ -49,7 +49,8 @@ def refuse_large_conversion(plan: Plan, app: HydraApp, arguments: Sequence[str])
     to_prepare = plan.to_prepare()
     size = bytes_to_write(to_prepare)
     if size > _MOST_UNASKED_BYTES:
-        command = [*app.composer.flags, *as_the_user_would_type(arguments)]
+        original = [shown(app.original)] if app.original else []
+        command = [*original, *app.composer.flags, *as_the_user_would_type(arguments)]
         raise InputError(
             f"This would first write about {human_size(size)} to {to_prepare[0].case.data.cache.root}. "
             f"To go ahead, run:\n  bench prepare {command_line(command)}"

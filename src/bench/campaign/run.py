@@ -1,12 +1,11 @@
-"""The sweeper's commands `measure`, `rerun` and `prepare`: make a plan, and have the runners carry it out."""
+"""The sweeper's commands `measure` and `prepare`: make a plan, and have the runners carry it out."""
 
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from bench.campaign import folders, jobs, preview, summary
+from bench.campaign import folders, preview, slurm_jobs, summary
 from bench.campaign.app import HydraApp
 from bench.campaign.expand import expand
 from bench.campaign.local import LocalRunner, write_stores
@@ -26,23 +25,7 @@ from bench.tracking.tracker import Tracker
 def measure(app: HydraApp, arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     runners = make_runners(app)
-    return _measure(app, arguments, make_plan(app, expand(app.composer, arguments), runners), runners)
-
-
-def rerun(app: HydraApp, arguments: Sequence[str]) -> int:
-    """Measure the cases of a saved campaign as a new one. Returns the exit status."""
-    original = Path(app.config.hydra.sweeper.original)
-    saved, runners = saved_cases(original), make_runners(app)
-    plan = make_plan(app, configs_of(app.composer, saved, arguments), runners)
-    contents = {result.dataset.content for result in saved.values()}
-    if None not in contents and any(planned.result.dataset.content not in contents for planned in plan.cases):
-        warn(f"These files are not copies of those that {shown(original)} measured.")
-    return _measure(app, arguments, plan, runners, original)
-
-
-def _measure(
-    app: HydraApp, arguments: Sequence[str], plan: Plan, runners: Runners, original: Path | None = None
-) -> int:
+    plan = _plan_of(app, arguments, runners)
     say(preview.announce(plan))
     if plan.settings.dry_run:
         show(preview.describe(plan, runners))
@@ -58,7 +41,7 @@ def _measure(
         summary.tell_how_to_collect(plan.root)
         return 0
     findings = summary.conclude(plan.root, tracker)
-    summary.tell_how_to_compare(findings, plan.root, original)
+    summary.tell_how_to_compare(findings, plan.root, app.original)
     app.notify_run_end(findings.measured[0].metrics["samples_per_sec"] if findings.measured else None)
     return exit_status(findings.cases.values())
 
@@ -66,7 +49,7 @@ def _measure(
 def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
     """Only generate and convert the data. Returns the exit status."""
     runners = make_runners(app)
-    plan = make_plan(app, expand(app.composer, arguments), runners)
+    plan = _plan_of(app, arguments, runners)
     if plan.settings.dry_run:
         show(preview.describe(plan, runners, measuring=False))
         return 0
@@ -85,8 +68,20 @@ def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
     return 0 if plan.to_run() else 1
 
 
+def _plan_of(app: HydraApp, arguments: Sequence[str], runners: Runners) -> Plan:
+    """For the cases that the arguments make, or for those of the saved campaign that the command names."""
+    if app.original is None:
+        return make_plan(app, expand(app.composer, arguments), runners)
+    saved = saved_cases(app.original)
+    plan = make_plan(app, configs_of(app.composer, saved, arguments), runners)
+    contents = {result.dataset.content for result in saved.values()}
+    if None not in contents and any(planned.result.dataset.content not in contents for planned in plan.cases):
+        warn(f"These files are not copies of those that {shown(app.original)} measured.")
+    return plan
+
+
 def make_runners(app: HydraApp) -> Runners:
-    makers = jobs.measuring_job, jobs.job_of_turns, jobs.preparing_job
+    makers = slurm_jobs.measuring_job, slurm_jobs.job_of_turns, slurm_jobs.preparing_job
     slurm = SlurmRunner(*(functools.partial(make, app) for make in makers))
     return {"local": LocalRunner(app), "slurm": slurm}
 

@@ -1,4 +1,4 @@
-"""A saved campaign's cases as configs for this machine, for `bench rerun`."""
+"""A saved campaign's cases as configs for this machine, for `bench rerun DIR` and `bench prepare DIR`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -40,9 +40,7 @@ def configs_of(composer: Composer, saved: Saved, arguments: Sequence[str]) -> li
         del typed["dataset"]
     for axis in typed.values():
         if len(axis.values) > 1 or axis.key in _CHOSEN_BY_THE_CAMPAIGN:
-            raise InputError(
-                f"`bench rerun` takes its cases from the campaign, and {axis} would make others. Leave it out."
-            )
+            raise InputError(f"The cases come from the saved campaign, and {axis} would make others. Leave it out.")
     here = CaseConfig.of(composer.compose(unswept_overrides(composer, typed)))
     configs = []
     for folder, result in saved.items():

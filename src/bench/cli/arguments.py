@@ -5,6 +5,7 @@ an unquoted path with an accent, and `-m --cfg job`.
 """
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -61,9 +62,10 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
 def hydra_commands(command: str, options: argparse.Namespace, composer: Composer) -> list[list[str]]:
     """The command lines to give to Hydra: a single one, or one for each case if they are only to be shown."""
     typed, sweeper = options.overrides, [f"hydra.sweeper.command={command}"]
-    if command == "rerun":
-        if not typed or not Path(typed[0]).expanduser().is_dir():
-            raise InputError("`bench rerun` needs a campaign's folder first, as in: bench rerun multirun/DATE/TIME")
+    has_original = command in ("rerun", "prepare") and bool(typed) and _is_folder(typed[0])
+    if command == "rerun" and not has_original:
+        raise InputError("`bench rerun` needs a campaign's folder first, as in: bench rerun multirun/DATE/TIME")
+    if has_original:
         sweeper.append(f"hydra.sweeper.original={quote(str(Path(typed[0]).expanduser().absolute()))}")
         typed = typed[1:]
     keys = set(map(key_of, typed))
@@ -91,8 +93,8 @@ def hydra_commands(command: str, options: argparse.Namespace, composer: Composer
     files = ["--config-path", str(options.config_path), "--config-name", options.config_name]
 
     if options.cfg or options.info:
-        if command in ("tune", "rerun"):
-            raise InputError(f"To see what `bench {command}` would measure, add dry_run=true.")
+        if command == "tune" or has_original:
+            raise InputError(f"To see what `bench {command}` would do, add dry_run=true.")
         cases = expand(composer, overrides)
         return [[*_to_show(case, composer), *files, *_showing_flags(options)] for case in cases]
     # Hydra refuses to sweep a setting of its own, so those go to the sweeper as one value.
@@ -173,3 +175,8 @@ def _showing_flags(options: argparse.Namespace) -> list[str]:
     if options.resolve:
         flags.append("--resolve")
     return flags
+
+
+def _is_folder(word: str) -> bool:
+    """pathlib would raise for an override that is long, or that begins with a tilde."""
+    return os.path.isdir(os.path.expanduser(word))  # noqa: PTH111, PTH112

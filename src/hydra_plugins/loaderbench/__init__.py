@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 _COMMANDS = {
     "measure": "bench.campaign.run:measure",
     "prepare": "bench.campaign.run:prepare",
-    "rerun": "bench.campaign.run:rerun",
+    "rerun": "bench.campaign.run:measure",
     "tune": "bench.campaign.tune.command:tune",
 }
 
@@ -24,7 +24,7 @@ _COMMANDS = {
 class CampaignSweeperConf:
     """The command line sets `command` from its verb, and `single_run` if it has no -m. `params` is as in Hydra.
 
-    `variables` are the overrides that sweep `hydra.job.env_set`. `original` is the folder that `bench rerun` was given.
+    `variables` are the overrides that sweep `hydra.job.env_set`. `original` is the folder of a campaign to run again.
     `turn` is set in a job that is to run a single trial.
     """
 
