@@ -30,6 +30,8 @@ PARTS = {
     "direct_against_its_limits": 230,
     "gpu_tests": MOST_SECONDS,
 }
+# A rehearsal may share the machine with the tests, so its limit is only there to end a hang.
+REHEARSAL_SECONDS = 600
 
 
 def main():
@@ -56,7 +58,8 @@ def main():
     output = options.output or Path("rehearsal.json" if options.rehearse else "gpu.json")
     for name, seconds in PARTS.items():
         print(f"{name} ...", file=sys.stderr, flush=True)
-        found["checks"] += run_part(name, options.rehearse, min(seconds, deadline - time.monotonic()))
+        limit = REHEARSAL_SECONDS if options.rehearse else min(seconds, deadline - time.monotonic())
+        found["checks"] += run_part(name, options.rehearse, limit)
         found["seconds"] = round(MOST_SECONDS - (deadline - time.monotonic()))
         output.write_text(json.dumps(found, indent=1) + "\n")
     print(f"{table(found)}\n\nWritten to {output}.")
