@@ -215,3 +215,11 @@ def test_under_a_model_the_first_epoch_is_said_to_be_timed_without_it():
     model = {"model_limit_samples_per_sec": 200, "busy_cpus": 1, "job_memory_mb": 100}
     for metrics, is_said in (kept, False), (kept | model, True):
         assert ("without the model" in " ".join(remarks(findings_of(made_up([100], metrics=metrics))))) == is_said
+
+
+def test_one_wide_interval_does_not_push_the_other_rates_together(show):
+    limit = {"copy_limit_samples_per_sec": 130_000}
+    rates = {"steady": [127_000, 127_100], "noisy": [80_000, 160_000], "slow": [52_000, 53_000]}
+    page = show([made_up(own, loader, metrics=limit) for loader, own in rates.items()])
+    places = [point.bounding_box()["x"] for point in page.locator('.figure[id^="ranking"] .point').all()[:3]]
+    assert max(places) - min(places) > 40

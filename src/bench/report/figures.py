@@ -41,8 +41,9 @@ def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
             traces.append(points | {"error_x": bars, "showlegend": False})
         limit_traces = list(_limit_marks(shown))
         limit_rates = [value for trace in limit_traces for value in trace["x"]]
+        bar_ends = [case.metrics.get(f"samples_per_sec_{end}", 0) for case in shown for end in ("low", "high")]
 
-        x_axis = axis("samples_per_sec", **scale(_values(shown, "samples_per_sec") + limit_rates))
+        x_axis = axis("samples_per_sec", **scale(_values(shown, "samples_per_sec") + limit_rates + bar_ends))
         labels = [": ".join(filter(None, [findings.label(case, with_group=False), group.note(case)])) for case in shown]
         figure = layout_with_rows(x_axis, labels, showlegend=bool(limit_traces))
         figure["annotations"] += [_rate_label(result, row) for row, result in enumerate(shown)]

@@ -61,7 +61,7 @@ DARK = {
     "#000000": "#f5f5f5",
     "#117733": "#5fbf6b",
 }
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot", "2px,8px", "9px,2px,2px,2px,2px,2px")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x", "star")
 # The built-in loaders take the first colours and shapes, so that each looks the same in every report.
 _BUILT_IN_LOADERS = (

@@ -27,7 +27,7 @@ from bench.results.metrics import METRICS
 
 # How many cases each kind of figure shows.
 _MOST_DETAILED = 12
-_MOST_TRACED = 8
+_MOST_TRACED = len(DASHES)
 
 _MOST_POINTS_IN_A_LINE = 500
 _BAR_HEIGHT = 19  # In pixels. A higher bar would reach its label, and a lower one has no room for its text.
