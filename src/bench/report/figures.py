@@ -41,7 +41,7 @@ def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
             traces.append(points | {"error_x": bars, "showlegend": False})
         limit_traces = list(_limit_marks(shown))
         limit_rates = [value for trace in limit_traces for value in trace["x"]]
-        bar_ends = [case.metrics.get(f"samples_per_sec_{end}", 0) for case in shown for end in ("low", "high")]
+        bar_ends = [end for result in shown for end in _interval(result)]
 
         x_axis = axis("samples_per_sec", **scale(_values(shown, "samples_per_sec") + limit_rates + bar_ends))
         labels = [": ".join(filter(None, [findings.label(case, with_group=False), group.note(case)])) for case in shown]
@@ -136,13 +136,19 @@ def pareto_front(fastest_first: Sequence[Result], metric: str) -> list[Result]:
     return front
 
 
+def _interval(result: Result) -> tuple[float, float]:
+    """The ends of the rate's 95% interval. With a single trial, both are the rate itself."""
+    median = result.metrics["samples_per_sec"]
+    return result.metrics.get("samples_per_sec_low", median), result.metrics.get("samples_per_sec_high", median)
+
+
 def _error_bars(results: Sequence[Result]) -> Json:
-    """The 95% interval of each rate. A case with a single trial gets a bar of no length."""
     above, below = [], []
     for result in results:
         median = result.metrics["samples_per_sec"]
-        above.append(abs(result.metrics.get("samples_per_sec_high", median) - median))
-        below.append(abs(result.metrics.get("samples_per_sec_low", median) - median))
+        low, high = _interval(result)
+        above.append(abs(high - median))
+        below.append(abs(low - median))
     return {"type": "data", "array": above, "arrayminus": below, "thickness": 1.2, "width": 3}
 
 
