@@ -59,8 +59,9 @@ def test_libraries_count_once_and_data_files_do_not():
     with tempfile.TemporaryFile() as file:
         file.write(bytes(200 * 10**6))
         with mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE):
-            # The system may take a library's idle pages back between the two readings.
-            assert own / 2 < memory.library_bytes([os.getpid()] * 2) < own + 20e6
+            with_data = memory.library_bytes([os.getpid()] * 2)
+    afterwards = memory.library_bytes([os.getpid()])  # The system may have taken some idle pages back meanwhile.
+    assert afterwards - 20e6 < with_data < own + 20e6
 
 
 @pytest.mark.parametrize("prefix", ["GPU", "MIG"])
