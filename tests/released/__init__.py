@@ -1,6 +1,6 @@
 """What a release promised: programs written against it keep working, and what it stored opens whole.
 
-Each folder holds what one release wrote: save.py made v1, and save_v2.py made v2. Their data is never edited.
+Each folder holds what one release wrote: save.py made v1, save_v2.py v2, and save_v3.py v3. Their data is never edited.
 """
 
 import inspect
@@ -17,13 +17,22 @@ import numpy as np
 
 from bench.direct import DirectLoader
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / name for name in ("v1", "v2", "v3"))
 
 HOME = "/home/me/project"  # In the saved files, it stands for the folder in which the release ran.
 DATABASE = "sqlite:///mlflow.db"
 # The dataset in data.tar.gz, and one pass over it.
 SAVED_DATA = ["dataset=tiny", "dataset.n_obs=60", "dataset.n_vars=20", "dataset.n_files=2", "data_dir=data"]
 ONE_EPOCH = ["n_samples=-1", "repeats=1", "workload.warmup_seconds=0"]
+_BRIEF = [*SAVED_DATA, "hardware=cpu", "workload.warmup_seconds=0", "loader=direct,anndata_backed", "-m"]
+V3_COMMANDS = {
+    name: [*_BRIEF, *own, f"hydra.sweep.dir={name}"]
+    for name, own in {
+        "campaign": ["batch_size=8", "max_seconds=0.2", "genes=genes.txt", "workload.model=mlp"],
+        "untrusted": ["batch_size=8", "n_samples=8", "page_cache=out_of_core"],
+        "unfinished": ["batch_size=8", "max_seconds=1"],
+    }.items()
+}
 
 
 def read_json(path):

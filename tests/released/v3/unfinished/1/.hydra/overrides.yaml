@@ -1,0 +1,10 @@
+- dataset=tiny
+- hardware=cpu
+- loader=anndata_backed
+- dataset.n_obs=60
+- dataset.n_vars=20
+- dataset.n_files=2
+- data_dir=data
+- workload.warmup_seconds=0
+- batch_size=8
+- max_seconds=1

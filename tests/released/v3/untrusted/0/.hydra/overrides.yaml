@@ -1,0 +1,11 @@
+- dataset=tiny
+- hardware=cpu
+- loader=direct
+- dataset.n_obs=60
+- dataset.n_vars=20
+- dataset.n_files=2
+- data_dir=data
+- workload.warmup_seconds=0
+- batch_size=8
+- n_samples=8
+- page_cache=out_of_core
