@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from bench.io.disk import human_size
-from bench.report.costs import epochs_to_save
 from bench.report.formatting import duration, short
 from bench.report.plotting import axis, layout, scale
-from bench.results.claims import MIN_MIXING, SMALL_SAMPLE, has_short_window, shuffle_fault
-from bench.results.tiers import levels_of, ranks_of
+from bench.results.claims import MIN_MIXING, has_short_window, has_small_sample, shuffle_fault
+from bench.results.estimator import Comparison, Series, centre
+from bench.results.ranking import ranks_of
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, MANUAL, FIGURE = ROOT / "benchmarks/field.csv", ROOT / "docs/field.md", ROOT / "docs/field.svg"
@@ -53,7 +53,7 @@ def as_rows(results):
         if result.status == "ok":
             row["shuffles_badly"] = int(bool(shuffle_fault(result, MIN_MIXING)))
             row["short_window"] = int(has_short_window(result))
-            row["small_sample"] = int(any(SMALL_SAMPLE in warning for warning in result.warnings))
+            row["small_sample"] = int(row["cache"] == "out_of_core" and has_small_sample(result))
             row["other_cache_state"] = int(not reached(result, row["cache"]))
             row["stands_in_for"] = result.conditions.writer_stood_in_for
         trials = [trial.metrics for trial in result.trials] if result.status == "ok" else [{}]
@@ -64,8 +64,10 @@ def as_rows(results):
 
 
 def cases_of(trials):
-    """A row for each case, with the medians of its trials. It has a flag or a bad status if any trial does."""
+    """A row for each case, with its figures as a report has them. It has a flag or a bad status if any trial does."""
     how = dict.fromkeys(METRICS, "median") | dict.fromkeys([*FLAGS, "n_obs"], "max")
+    how |= dict.fromkeys(["samples_per_sec", "first_epoch_samples_per_sec"], lambda rates: centre(list(rates)))
+    how["wait_share"] = lambda shares: 1 - centre(list(1 - shares))
     how |= {"store": "first", "stands_in_for": "first", "status": lambda own: min(own, key="ok".__eq__)}
     by_case = trials.groupby(CASE, as_index=False, sort=False)
     cases = by_case.agg(how).assign(rates=by_case["samples_per_sec"].agg(list)["samples_per_sec"])
@@ -92,8 +94,7 @@ def markdown(columns, n_texts, rows):
 
 def ranks(cases):
     """By their loaders, as the report would rank these cases, which took turns."""
-    paired = len({len(rates) for rates in cases["rates"]}) == 1
-    tiers = levels_of(list(cases["rates"]), paired=paired).tiers()
+    tiers = Comparison([Series(rates, list(map(str, range(len(rates))))) for rates in cases["rates"]]).tiers()
     return ranks_of(list(cases["loader"].iloc[sorted(tier)]) for tier in tiers)
 
 
@@ -137,8 +138,8 @@ def conversion_table(cases):
 def epochs_to_pay(case, rivals):
     if rivals.empty:
         return ""
-    epochs = epochs_to_save(case.conversion_seconds, case.n_obs, case.rate, rivals["rate"].max())
-    return "never" if epochs is None else f"{math.ceil(epochs):,}"
+    saved_in_an_epoch = case.n_obs * (1 / rivals["rate"].max() - 1 / case.rate)
+    return f"{math.ceil(case.conversion_seconds / saved_in_an_epoch):,}" if saved_in_an_epoch > 0 else "never"
 
 
 def tables(trials):

@@ -25,13 +25,16 @@ extras: []  # What else a batch carries: [obs/age,obsm/X_pca,layers/spliced,tota
 balance: null  # A column of obs, or a list, whose classes are drawn equally often, with replacement.
 group_by: null  # A column of obs, or a list. Each batch holds one of their values.
 cut_store: false  # Write a store that has only these genes and cells, and time that.
+epochs: null  # Rank by the time for so many epochs of the whole dataset, with converting and opening.
 
 # The timed window ends at whichever of these is set and comes first. With neither it is dataset.default_seconds, and
 # grows to at most 120 s for a loader that refills its buffer too seldom.
 n_samples: null  # -1 is one whole epoch.
 max_seconds: null
 
-repeats: 3  # Trials for each case, each in a fresh process. The cases take turns.
+# Trials for each case, each in a fresh process. The cases take turns. null is 3, and then up to 10 for the cases that
+# are too close to call.
+repeats: null
 timeout_seconds: 600  # How long a trial may go without delivering a batch.
 # warm, cold, asis, or out_of_core: the rate if the store were far larger than memory. auto is out_of_core for a sample
 # of a dataset that would not fit in memory. Otherwise it is warm if the store fits in half the memory, and else asis.

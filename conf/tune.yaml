@@ -4,4 +4,4 @@
 budget_seconds: 600  # For all of it but converting data. A case that has started is finished.
 min_mixing: 0.8  # 0 accepts any order.
 max_memory_mb: null  # A cap on peak_memory_mb.
-finalists: 3  # How many of the best are measured again, `repeats` times each, in turns.
+finalists: 3  # How many of the best are measured again by turns, as often as `repeats` says.

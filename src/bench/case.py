@@ -219,14 +219,14 @@ class Case:
         asked = self.workload.warmup_seconds
         return max(asked, self.loader.settling_seconds) if asked and self.loader is not None else asked
 
-    def expected_seconds(self, samples_per_sec: float) -> float:
-        """How long all its trials take. A window that is set in samples needs this guess at the rate."""
+    def trial_seconds(self, samples_per_sec: float) -> float:
+        """About how long a trial takes. A window that is set in samples needs this guess at the rate."""
         window = self.window
         samples = self.data.outline.shape[0] / self.hardware.ranks if window.one_epoch else window.samples
         timed = min(window.seconds, samples / samples_per_sec)
         if self.has_step:
             timed += seconds_for_limit(timed)
-        return self.settings.repeats * (timed + self.warmup_seconds + _TRIAL_OVERHEAD_SECONDS)
+        return timed + self.warmup_seconds + _TRIAL_OVERHEAD_SECONDS
 
     def trial_seed(self, trial: int) -> int:
         """Halved to fit a signed 32-bit integer."""
@@ -261,6 +261,8 @@ class Case:
                 )
         if (loader is None or not self.data.in_place) and (absent := absent_libraries(store.requires, store.extra)):
             raise Unsupported(absent)
+        if loader is None and settings.epochs:
+            raise Unsupported("This workload times the store alone. Leave out epochs.")
         if settings.drop_last and stored.shape[0] // self.hardware.ranks < settings.batch_size:
             raise Unsupported(
                 f"drop_last=true leaves no batch of {settings.batch_size} in {stored.shape[0]} rows. Lower batch_size."

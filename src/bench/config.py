@@ -11,6 +11,7 @@ from bench.validation import Amount, Count, Duration, Integer, Positive
 WHOLE_EPOCH = -1
 # docs/sweeps.md states these limits.
 MOST_CASES = 10_000
+MOST_EPOCHS = 1_000_000
 _MOST_REPEATS, _MOST_BATCH_ROWS = 1000, 10_000_000
 
 
@@ -28,7 +29,7 @@ class Settings:
     seed: Count
     n_samples: Integer | None
     max_seconds: Duration | None
-    repeats: Annotated[Positive, Field(le=_MOST_REPEATS)]
+    repeats: Annotated[Positive, Field(le=_MOST_REPEATS)] | None
     timeout_seconds: Duration
     page_cache: Literal["auto", "warm", "cold", "out_of_core", "asis"]
     output: Literal["native", "sparse", "dense"] | None
@@ -45,6 +46,7 @@ class Settings:
     balance: str | tuple[str, ...] | None = None
     group_by: str | tuple[str, ...] | None = None
     cut_store: bool = False
+    epochs: Annotated[Positive, Field(le=MOST_EPOCHS)] | None = None
 
     def __post_init__(self) -> None:
         if self.balance is not None and not self.shuffle:

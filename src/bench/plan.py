@@ -8,6 +8,7 @@ from bench.case import Case
 from bench.cells.listing import digest
 from bench.config import Settings
 from bench.io.cache import Recipe
+from bench.results.estimator import LEAST_ROUNDS
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result, Status
 
@@ -55,6 +56,10 @@ class PlannedCase:
     @property
     def will_run(self) -> bool:
         return not self.kept and self.result.state == "queued"
+
+    @property
+    def least_trials(self) -> int:
+        return self.case.settings.repeats or LEAST_ROUNDS
 
     def ended_as(self, status: Status, reason: str) -> "PlannedCase":
         return replace(self, result=self.result.ended_as(status, reason))

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from bench.campaign.tune.goal import Goal
 from support import QUICK, need_module, results_in, runs_of
+from support.browser import looked_at
+from support.results import made_up
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +49,7 @@ def test_the_winner_keeps_to_the_limits_and_its_snippet_and_overrides_run(bench)
     assert len(runs_of(results[0]["campaign"])) == 5
     assert re.search(r"Its defaults gave [\d,]+ samples/s \(mixes poorly\), and its best [\d.]+ times", outcome.out)
     assert "page_cache=out_of_core" in outcome.out  # It was measured from memory.
-    assert "block_size=1 is the fastest that still shuffles well" in Path("out/report.html").read_text()
+    assert "block_size=1 is the only case that can be ranked" in Path("out/report.html").read_text()
 
     overrides, snippet = outcome.out.partition("Overrides:\n")[2].split("\nIn a training script:\n")
     Path("train.py").write_text(snippet)
@@ -103,6 +106,40 @@ def test_a_point_that_comes_to_the_defaults_is_no_finalist_of_its_own(bench):
     came_to = [result["conditions"]["loader_settings"]["preload_nchunks"] for result in results]
     assert (came_to[0], sorted(came_to[:3]), sorted(came_to[3:])) == (64, [32, 64, 64], [32, 64])
     assert results[0]["key"] in {final["repeat_of"] for final in results[3:]}
+
+
+@pytest.mark.parametrize(("wobble", "rounds"), [(0.001, 3), (0.5, 10)])
+def test_finalists_are_measured_until_sure_and_a_tie_has_no_winner(mine, wobble, rounds):
+    outcome = mine(
+        *TUNE, "repeats=null", "loader=clocked", "hardware=cpu", "loader.name=a,b", f"loader.wobble={wobble}"
+    )
+    assert sum("repeat_of" in result for result in outcome.results) == 2 * rounds
+    assert ("No point won" in outcome.out, "too noisy to tell" in outcome.out) == (True, rounds == 10)
+
+
+def test_with_epochs_it_aims_at_the_whole_job_and_the_script_leaves_directs_choices_to_it(bench):
+    sizes = ["loader.block_size=null", "loader.buffer_size=4096"]
+    outcome = bench(*TUNE, "loader=direct", "store=h5ad", *sizes, "epochs=3")
+    assert re.search(r"Its defaults gave [\d.]+ s for 3 epochs", outcome.out), outcome.out
+    script = outcome.out.partition("In a training script:")[2]
+    assert re.findall("block_size|buffer_size|threads|direct_io|in_memory", script) == ["buffer_size"]
+
+
+def test_with_epochs_a_quicker_job_scores_higher_than_a_higher_rate():
+    fast, quick = (
+        made_up([rate], varied={"epochs": 1}, metrics={"conversion_seconds": seconds, "mixing": 1})
+        for rate, seconds in ((6000, 100), (600, 1))
+    )
+    goal = Goal(budget_seconds=1, min_mixing=0, max_memory_mb=None, finalists=1)
+    assert goal.score(quick) > goal.score(fast)
+
+
+def test_a_resumed_search_with_another_grid_says_why_the_earlier_points_have_no_rank(mine):
+    command = [*TUNE, "repeats=1", "loader=faulty"]
+    mine(*command, "loader.delay_ms=1")
+    mine(*command, "loader.delay_ms=2", "resume=true")
+    text, _ = looked_at("out/report.html")
+    assert ("of an earlier search" in text, "outside the limits" in text) == (True, False)
 
 
 def test_a_memory_cap_that_no_point_keeps_gives_no_winner(mine):

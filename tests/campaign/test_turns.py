@@ -8,15 +8,22 @@ from types import SimpleNamespace
 import pytest
 
 from bench.campaign import local
-from bench.report.findings import Findings
+from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases
-from bench.results.turns import in_order
+from bench.results.rounds import in_order
 from support import CONF, QUICK, RECORDED, results_in, runs_of, until
 from support.results import made_up
 
 pytestmark = pytest.mark.slow
 
 CLOCKED = [*QUICK, "loader=clocked", "hardware=cpu", "repeats=3", "hydra.sweep.dir=out", "-m"]
+
+STEP_OF_A_CLOCKED_MODEL = """
+import clocked
+
+def make(n_genes, n_classes, device, seconds_per_row):
+    return lambda batch: clocked.pass_time(len(batch.x) * seconds_per_row)
+"""
 
 
 def turns():
@@ -35,11 +42,41 @@ def test_equal_cases_tie_on_a_machine_that_slows_by_6_percent_in_each_trial(mine
     results = mine(*CLOCKED, "loader.name=a,b,c,d", "loader.drift=0.06", RECORDED).all_ok(4)
     assert turns() == "abcd" + "bcda" + "cdab"
     rates = [result["metrics"]["samples_per_sec"] for result in results]
-    assert max(rates) / min(rates) == pytest.approx(1.06**3, rel=0.001)
+    assert max(rates) / min(rates) == pytest.approx(1.06, rel=0.001)
     [group] = Findings(load_cases([Path("out")])).groups
     assert list(group.ranks.values()) == ["1="] * 4
     events = map(json.loads, Path("events").read_text().splitlines())
     assert sorted(event[1:] for event in events if event[0] == "job_end") == list(map(list, enumerate(rates)))
+
+
+@pytest.mark.parametrize(("wobble", "n_trials"), [(0.001, 3), (0.06, 5), (0.5, 10)])
+def test_by_default_only_cases_that_are_too_close_to_call_get_more_rounds(mine, wobble, n_trials):
+    command = [*CLOCKED, "repeats=null", "loader.name=a,b,c", f"loader.wobble={wobble}"]
+    outcome = mine(*command, RECORDED)
+    results = outcome.all_ok(3)
+    assert [len(result["trials"]) for result in results[:2]] == [n_trials] * 2
+    assert len(results[2]["trials"]) == (3 if wobble < 0.5 else 5)
+    assert ("too noisy to tell" in outcome.out) == (n_trials == 10)
+    events = [json.loads(line) for line in Path("events").read_text().splitlines()]
+    rates = [[number, result["metrics"]["samples_per_sec"]] for number, result in enumerate(results)]
+    assert sorted(event[1:] for event in events if event[0] == "job_end") == rates
+    assert len(runs_of(results[0]["campaign"])) == 3
+    assert not mine(*command, "resume=true").results
+
+
+def test_a_number_of_repeats_is_kept_however_noisy(mine):
+    results = mine(*CLOCKED, "repeats=4", "loader.name=a,b", "loader.wobble=0.5").all_ok(2)
+    assert [len(result["trials"]) for result in results] == [4, 4]
+
+
+@pytest.mark.parametrize(("wobble", "n_trials", "tag"), [(0.001, 3, "false"), (20, 10, "unknown")])
+def test_a_case_alone_goes_on_while_its_waiting_is_open(mine, wobble, n_trials, tag):
+    Path("train.py").write_text(STEP_OF_A_CLOCKED_MODEL)
+    seconds = 1e-5 if tag == "false" else 2e-2
+    model = ["workload.model=train.make", f"workload.model.seconds_per_row={seconds}"]
+    [result] = mine(*CLOCKED, "repeats=null", f"loader.wobble={wobble}", *model).all_ok(1)
+    [run] = runs_of(result["campaign"])
+    assert (len(result["trials"]), run.data.tags["keeps_model_busy"]) == (n_trials, tag)
 
 
 def test_a_case_leaves_the_rounds_when_it_fails_or_has_its_repeats(mine):

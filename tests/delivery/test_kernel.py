@@ -1,6 +1,7 @@
 """The Triton kernel: on a GPU, and without one through Triton's interpreter and its compiler."""
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -94,9 +95,8 @@ def test_it_equals_scipy_on_the_gpu():
     check_that_damage_stays_inside_the_batch("cuda")
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles_once_for_each_set_of_dtypes(capability, monkeypatch, tmp_path):
-    """All of a real launch but the launch itself, for a GPU that is only named."""
+def only_compiled(capability, monkeypatch, folder):
+    """All of a real launch but the launch itself, for a GPU that is only named. Returns the list of kernels."""
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
@@ -104,12 +104,27 @@ def test_it_compiles_once_for_each_set_of_dtypes(capability, monkeypatch, tmp_pa
         get_current_stream=lambda device: None,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
     monkeypatch.setattr(type(triton.runtime.driver), "active", driver)
     compiled, run = [], kernel.write_tile.run
     only_compile = lambda *given, **options: compiled.append(run(*given, **options | {"warmup": True}))  # noqa: E731
     monkeypatch.setattr(kernel.write_tile, "run", only_compile)
+    return compiled
 
+
+def test_after_the_warm_up_no_dtype_and_no_width_needs_another_kernel(monkeypatch, tmp_path):
+    compiled = only_compiled(90, monkeypatch, tmp_path)
+    kernel.compile_all(torch.device("cpu"), torch.float32)
+    warmed = set(compiled)
+    for *dtypes, width in itertools.product(["int32", "int64"], ["uint16", "int32", "int64"], VALUES, WIDTHS):
+        parts = (np.array(part, dtype) for part, dtype in zip(([0, 1], [0], [1]), dtypes, strict=True))
+        kernel.densify(Csr(*map(torch.from_numpy, parts), (1, width)), torch.float32)
+    assert set(compiled) == warmed
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_it_compiles_once_for_each_set_of_dtypes(capability, monkeypatch, tmp_path):
+    compiled = only_compiled(capability, monkeypatch, tmp_path)
     for indices, values, dtype in [
         (torch.int32, torch.float32, torch.float32),
         (torch.uint16, torch.uint8, torch.float32),

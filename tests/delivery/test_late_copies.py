@@ -171,21 +171,41 @@ def test_what_a_loader_has_pinned_is_not_copied_on_the_host_again(cuda):
     assert len(cuda.pinned) == len(ROWS)
 
 
-@pytest.mark.parametrize(("loader", "ahead"), [(fresh, 1), (one_buffer_on_the_device, 0)])
-def test_it_fetches_one_batch_ahead_and_closing_waits_for_that(cuda, loader, ahead):
+def fresh_on_the_device(epoch=0):
+    return [Batch(torch.from_numpy(X[rows]).to("cuda"), rows, rows % 3) for rows in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("loader", "fresh_batches", "ahead"),
+    [(fresh, False, 1), (one_buffer_on_the_device, False, 0), (fresh_on_the_device, True, 1)],
+)
+def test_it_fetches_one_batch_ahead_and_closing_waits_for_that(cuda, loader, fresh_batches, ahead):
     fetched = []
 
-    def slow():
-        for batch in loader():
+    def slow(batches):
+        for batch in batches:
             time.sleep(0.05)
             fetched.append(batch)
             yield batch
 
-    batches = open_delivery("cuda", "dense").deliver(slow())
-    list(islice(batches, 3))
-    time.sleep(0.01)  # Long enough for the thread to begin, and too short for it to end.
+    batches = open_delivery("cuda", "dense", fresh_batches=fresh_batches).deliver(slow(loader()))
+    taken = [batch.x.clone() for batch in islice(batches, 3)]
     batches.close()
     assert len(fetched) == 3 + ahead
+    assert np.array_equal(np.concatenate([x.numpy(force=True) for x in taken]), X[: 3 * SIZE])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.uint16])
+def test_pinning_leaves_torchs_threads_alone_whatever_the_dtype_and_strides(cuda, monkeypatch, dtype):
+    x, copy = torch.from_numpy(X).to(dtype).T, cuda.copy_
+
+    def only_to_the_device(target, *arguments):
+        assert cuda.holds(target), "torch copies on the host with all its threads"
+        return copy(target, *arguments)
+
+    monkeypatch.setattr(cuda, "copy_", only_to_the_device)
+    [batch] = open_delivery("cuda", "dense").deliver([Batch(x, np.arange(len(x)))])
+    assert np.array_equal(batch.x.numpy(force=True), x.float().numpy())
 
 
 def test_an_error_in_the_thread_reaches_the_consumer_after_the_batches_before_it(cuda):

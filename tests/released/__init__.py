@@ -6,6 +6,7 @@ Each folder holds what one release wrote: save.py made v1, save_v2.py v2, and sa
 import inspect
 import json
 import lzma
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -20,6 +21,7 @@ from bench.direct import DirectLoader
 V1, V2, V3 = (Path(__file__).parent / name for name in ("v1", "v2", "v3"))
 
 HOME = "/home/me/project"  # In the saved files, it stands for the folder in which the release ran.
+OF_SPEED = re.compile("samples_per_sec|us_per_sample|_share|epoch_hours")  # These are worked out anew from the trials.
 DATABASE = "sqlite:///mlflow.db"
 # The dataset in data.tar.gz, and one pass over it.
 SAVED_DATA = ["dataset=tiny", "dataset.n_obs=60", "dataset.n_vars=20", "dataset.n_files=2", "data_dir=data"]

@@ -1,5 +1,6 @@
 """A release's MLflow database and its unfinished campaign can be carried on with."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,9 +9,10 @@ import pytest
 import yaml
 
 from bench import load_results
+from bench.results.claims import has_short_window, has_small_sample
 from bench.results.folder import CaseFolder
 from bench.tracking.tracker import Tracker
-from released import DATABASE, V1, read_json, restore
+from released import DATABASE, HOME, OF_SPEED, V1, V3, V3_COMMANDS, read_json, replace_in_files, restore, unpack
 from support import runs_of
 from support.planning import planned
 
@@ -49,16 +51,19 @@ def test_a_saved_campaign_is_logged_with_all_that_the_release_logged(bench):
     for old in released.values():
         new = today[old.data.tags["case_key"]]
         assert new.info.status == old.info.status
-        for kind in ("tags", "params", "metrics"):
+        for kind in ("tags", "params"):
             assert getattr(new.data, kind).items() >= {
                 one for one in getattr(old.data, kind).items() if one[1] != "auto"
             }
+        same = {name: value for name, value in old.data.metrics.items() if not OF_SPEED.search(name)}
+        assert new.data.metrics.keys() >= old.data.metrics.keys()
+        assert new.data.metrics.items() >= same.items()
 
 
 def test_the_ui_finds_its_pages_in_the_database():
     restore(V1)
     [latest] = runs_in("unfinished")
-    pages = Tracker(DATABASE, "loaderbench").pages()
+    pages = Tracker(DATABASE, "loaderbench").links().pages
     assert f"experiments/{latest.info.experiment_id}/runs" in pages["Runs"]
     assert f"viewStateShareKey={latest.data.tags['campaign']}" in pages["Comparison"]
 
@@ -102,3 +107,27 @@ def test_resuming_runs_only_the_unfinished_case_and_records_all_that_the_release
     [new] = [run for run in runs_in("unfinished") if run.info.run_id != old.info.run_id]
     for kind in ("tags", "params", "metrics"):
         assert getattr(new.data, kind).keys() >= getattr(old.data, kind).keys()
+
+
+def test_what_warnings_said_of_a_window_and_a_sample_still_holds(bench):
+    result = CaseFolder(V3 / "untrusted/1").read()
+    assert (has_short_window(result), has_small_sample(result)) == (True, True)
+    assert "No rate can be trusted yet" in bench("report", V3 / "untrusted", "--output", "out").out
+
+
+def test_a_campaign_under_a_model_is_reported_and_run_again_with_its_saved_genes(bench):
+    report = bench("report", V3 / "campaign", "--output", "out")
+    assert (report.status, "keeps the model busy" in report.out) == (0, True)
+    again = bench("rerun", V3 / "campaign", "repeats=1")
+    assert [result["conditions"]["job"][:7] for result in again.all_ok(2)] == ["3 genes"] * 2
+    assert ([result["varied"] for result in again.results], "saved-genes" in again.err) == ([{}, {}], False)
+
+
+def test_a_campaign_of_three_repeats_by_default_resumes_from_its_trials(bench):
+    unpack(V3 / "data.tar.gz")
+    shutil.copytree(V3 / "unfinished", "unfinished")
+    replace_in_files(Path("unfinished"), HOME, str(Path.cwd()))
+    pending = [read_json(file) for file in sorted(Path("unfinished").glob("*/pending.json"))]
+    results = bench(*V3_COMMANDS["unfinished"], "resume=true").all_ok(2)
+    assert [result["key"] for result in results] == [case["key"] for case in pending]
+    assert min(len(result["trials"]) for result in results) >= 3

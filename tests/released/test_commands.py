@@ -24,7 +24,7 @@ LINES = {
         "campaign --format markdown,json,yaml": "campaign/results.yaml",
         "campaign --min-mixing 0.5": "campaign/report.html",
     },
-    "compare": {"campaign campaign": "past 5%", "campaign campaign --threshold 10%": "past 10%"},
+    "compare": {"campaign campaign --threshold 45%": "over 45% slower"},
     "sync": {f"campaign --tracking-uri {DATABASE}": "Logged 0 new"},
     "doctor": {"--data-dir data": "in 3 entries"},
     "cache": {

@@ -27,7 +27,9 @@ _GIVEN = {
 
 
 def released_config():
-    return read_json(V1 / "interface.json")["config"]
+    config = read_json(V1 / "interface.json")["config"]
+    config["top"]["repeats"] = None  # As the changelog says.
+    return config
 
 
 def selections():

@@ -1,6 +1,7 @@
 """What a release stored must keep opening. These are its results and its stores."""
 
 import json
+import statistics
 import tarfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from bench.datasets.images import Images
 from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
-from released import ONE_EPOCH, SAVED_DATA, V1, V2, read_json, unpack
+from released import OF_SPEED, ONE_EPOCH, SAVED_DATA, V1, V2, V3, read_json, unpack
 from support import dense, loader_named, need_deeplake
 from support.loading import built, one_epoch
 
@@ -30,16 +31,32 @@ def assert_found_with_its_rows(loader, dataset, store, cache):
     assert (x.reshape(rows.shape).tolist(), labels) == (rows.tolist(), list(source.labels))
 
 
-@pytest.mark.parametrize("version", [V1, V2], ids=lambda path: path.name)
-def test_results_open_whole(version):
+def holds_all_of(read, saved):
+    if isinstance(saved, dict):
+        return all(key in read and holds_all_of(read[key], value) for key, value in saved.items())
+    if isinstance(saved, list):
+        return len(read) == len(saved) and all(map(holds_all_of, read, saved))
+    return read == saved
+
+
+@pytest.mark.parametrize("version", [V1, V2, V3], ids=lambda path: path.name)
+def test_results_open_whole_with_the_geometric_mean_of_their_trials(version):
     files = [*version.glob("*/*/result.json"), *version.glob("*/*/pending.json")]
     assert files
     for file in files:
-        saved, read = read_json(file), CaseFolder(file.parent).read().model_dump(mode="json", exclude_unset=True)
-        if file.name == "pending.json":  # These two only stand in until the case has ended.
-            assert read.pop("state") in ("queued", "running")
-            saved, read = (fields | {"status": None, "reason": None} for fields in (saved, read))
-        assert read == saved
+        saved, result = read_json(file), CaseFolder(file.parent).read()
+        assert (saved.pop("schema_version"), result.schema_version) == (1, 2)
+        if "state" not in saved and file.name == "pending.json":  # These two only stood in until the case had ended.
+            assert result.state in ("queued", "running")
+            saved |= {"status": None, "reason": None}
+        for figures in [trial["metrics"] for trial in saved["trials"]]:
+            if "first_epoch_samples_per_sec" in figures and "model_limit_samples_per_sec" in figures:
+                figures["first_epoch_without_model_samples_per_sec"] = figures.pop("first_epoch_samples_per_sec")
+        assert result.metrics.keys() >= saved["metrics"].keys()
+        if result.metrics:
+            assert result.metrics["samples_per_sec"] == pytest.approx(statistics.geometric_mean(result.rates))
+        saved["metrics"] = {name: value for name, value in saved["metrics"].items() if not OF_SPEED.search(name)}
+        assert holds_all_of(result.model_dump(mode="json"), saved)
 
 
 def test_stores_are_found_again_and_pass_the_audit(bench):

@@ -18,9 +18,9 @@ from bench.report.answers import answers
 from bench.report.costs import payback
 from bench.report.export import write_report
 from bench.report.terminal import print_answer, print_results
-from bench.results.tiers import tied
+from bench.results.ranking import Race
 from support import SEEDS
-from support.results import TOO_SHORT, findings_of, made_up
+from support.results import findings_of, in_place, made_up
 
 
 def said(*results):
@@ -47,6 +47,7 @@ UNLIKE = {
     "cache": lambda result: setattr(result.conditions, "page_cache", "cold"),
     "batch": lambda result: result.config.update(batch_size=64),
     "step": lambda result: result.config.update(step_ms=8.0),
+    "epochs": lambda result: result.config.update(epochs=3) or result.metrics.update(job_seconds=1),
     "output": lambda result: result.config.update(output="dense"),
     "ranks": lambda result: result.config["hardware"].update(ranks=2),
 }
@@ -56,7 +57,8 @@ UNLIKE = {
 def test_cases_that_differ_in_a_condition_are_answered_apart_and_it_is_named(condition):
     found = findings_of(made_up([10, 11]), changed(made_up([100, 110], loader="other"), UNLIKE[condition]))
     assert [group.title.split()[0] for group in found.groups] == [condition] * 2
-    assert all(condition in answer.conditions.lower() and "only case" in answer.headline for answer in answers(found))
+    own = answers(found)[len(found.across_batch_sizes) :]
+    assert [condition in answer.conditions.lower() and "only case" in answer.headline for answer in own] == [True] * 2
 
 
 @pytest.mark.parametrize(
@@ -64,22 +66,39 @@ def test_cases_that_differ_in_a_condition_are_answered_apart_and_it_is_named(con
     [
         ([8, 8], [8, 8], True),
         ([8, 8], [4, 4], False),
-        ([8], [8], False),
+        ([8], [4], True),
         ([8], [4, 16], True),
         ([8, 8], [4, 16], True),
     ],
 )
-def test_a_tie_needs_noise_or_equal_rates_and_a_repeat(first, second, expected):
-    assert tied(first, second) == tied(second, first) == expected
+def test_a_lead_needs_a_repeat_and_more_than_the_noise(first, second, expected):
+    cases = made_up(first), made_up(second)
+    assert Race(cases).ties(*cases) == Race(cases[::-1]).ties(*cases) == expected
 
 
 def test_a_noisy_leader_does_not_tie_cases_that_differ_from_each_other():
     noisy, steady, slow = made_up([200, 1000, 4000], "noisy"), made_up([500, 501], "steady"), made_up([99, 100], "slow")
-    assert tied(noisy.rates, slow.rates)
+    assert Race([noisy, slow]).ties(noisy, slow)
     assert ranks(noisy, steady, slow) == ["1=", "1=", "3"]
-    headline, points = said(noisy, steady, slow)
-    assert headline.startswith("noisy ties")
-    assert points["Lead"].startswith("It is within the noise of steady. A lead would take ")
+
+
+def test_a_tie_has_no_winner_and_one_that_could_hide_a_lead_comes_with_the_command_that_settles_it():
+    def cases(*rates):
+        given = ["loader.chunk_size=8"], ["store=zarr", "repeats=3"]
+        return [
+            made_up(own, varied={"loader.chunk_size": size}, arguments=["dataset=tiny", *more])
+            for own, size, more in zip(rates, (8, 64), given, strict=True)
+        ]
+
+    both = "annbatch chunk_size=8 and annbatch chunk_size=64"
+    headline, points = said(*cases([1000, 1010, 1020], [1000, 1005, 1020]))
+    assert headline == f"For one epoch and for many, {both} tie for the fastest, at 1,008 to 1,010 samples/s."
+    assert (points["Lead"], "Unsure" in points) == ("None of those that tie is over 2% ahead of the others.", False)
+    headline, points = said(*cases([1000, 1100, 1200], [900, 1000, 1100]))
+    assert f"too noisy to tell which of {both} is the fastest" in headline
+    assert points["Unsure"].endswith("bench dataset=tiny loader.chunk_size=8,64 store=auto,zarr repeats=13 -m")
+    headline, points = said(*cases([1000], [10]))
+    assert ("single trials cannot tell" in headline, points["Unsure"].endswith("repeats=5 -m")) == (True, True)
 
 
 def test_a_case_from_two_campaigns_is_pooled_unless_the_code_differs():
@@ -103,14 +122,15 @@ def test_a_faster_case_that_shuffles_badly_is_passed_over_and_marked():
     ]
     assert ranks(*cases) == ["mixes poorly", "repeats its batches", "1"]
     headline, points = said(*cases)
-    assert headline == "best is the fastest that still shuffles well: 505 samples/s."
+    assert headline == "best is the only case that can be ranked: 505 samples/s."
     assert points["Passed over"] == "blocky gave 905 samples/s, but it mixes poorly."
-    assert said(*cases[:2])[0].startswith("No case shuffles well. The fastest is blocky")
+    assert "best is the fastest that shuffles well" in said(*cases, made_up([5, 5.1], "slow"))[0]
+    assert said(*cases[:2])[0].startswith("No case shuffles well. ")
 
 
 def test_a_window_that_was_too_short_supports_no_claim():
-    brief, steady = made_up([9840, 9850], "brief", warnings=[TOO_SHORT]), made_up([100, 101], "steady")
-    for cases in [brief, steady], [made_up([1, 1.1], "brief", warnings=[TOO_SHORT]), steady]:
+    brief, steady = made_up([9840, 9850], "brief", too_short=True), made_up([100, 101], "steady")
+    for cases in [brief, steady], [made_up([1, 1.1], "brief", too_short=True), steady]:
         headline, points = said(*cases)
         assert ranks(*cases) == ["window too short", "1"]
         assert (headline.startswith("steady is the only case that can be ranked"), "Lead" in points) == (True, False)
@@ -123,7 +143,7 @@ def test_a_searchs_report_goes_by_its_finals_and_not_by_a_lucky_first_trial():
     finals = [made_up([rate], own.loader, repeat_of=own.key) for own, rate in [(lucky, 300), (steady, 400)] * 2]
     found = findings_of(lucky, steady, unproven, *finals)
     [answer] = answers(found)
-    assert (len(found.cases), answer.best.loader, answer.best.rates) == (3, "steady", [400, 400])
+    assert (len(found.cases), answer.first.loader, answer.first.rates) == (3, "steady", [400, 400])
     assert found.groups[0].note(unproven) == "not a finalist"
 
 
@@ -142,16 +162,15 @@ def test_the_answer_has_the_winners_cost_warnings_and_distance_from_the_limit():
         ({"cache": "asis", "metrics": {"store_size_mb": 1e6}}, True),
         ({"cache": "out_of_core"}, True),
         ({"cache": "remote"}, True),
-        (
-            {"cache": "out_of_core", "warnings": ["9 rows are too few to stand for a dataset larger than memory."]},
-            False,
-        ),
+        ({"cache": "out_of_core", "least_n_obs": 9000}, False),
     ],
 )
 def test_an_epoch_is_projected_only_from_a_rate_that_holds_at_that_size(fields, projected):
+    least_n_obs = fields.pop("least_n_obs", None)
     result = made_up([100_000], arguments=["loader=annbatch", "page_cache=auto"], **fields)
+    result.conditions.least_n_obs = least_n_obs
     assert ("17 min" in page.render(findings_of(result)).partition("<script>")[0]) == projected
-    if not projected and not result.warnings:
+    if not projected and not least_n_obs:
         assert said(result)[1]["At scale"].endswith("bench loader=annbatch page_cache=out_of_core")
 
 
@@ -162,10 +181,10 @@ def test_a_winner_that_holds_the_dataset_is_not_sent_to_a_case_that_would_be_ski
 
 
 def test_converting_pays_once_the_time_saved_covers_it():
-    converted, in_place, slow = made_up([6000]), made_up([2000], "plain"), made_up([1000], "slow")
-    converted.metrics["conversion_seconds"], in_place.conditions.in_place = 10, True
-    del in_place.metrics["conversion_seconds"]
-    [group] = findings_of(converted, in_place, slow).groups  # An epoch of 6,000 rows takes 1 s instead of 3.
+    converted, slow = made_up([6000] * 2, metrics={"conversion_seconds": 10}), made_up([1000] * 2, "slow")
+    [group] = findings_of(
+        converted, in_place(made_up([2000] * 2, "plain")), slow
+    ).groups  # An epoch of 6,000 rows takes 1 s instead of 3.
     expected = ["5 epochs, against plain", "no conversion", "never: plain is faster"]
     assert [payback(group, result) for result in group.cases] == expected
 
@@ -195,9 +214,11 @@ def random_cases(rng):
     cases, conditions = [], {}
     for number in range(rng.integers(2, 14)):
         rates = rng.choice([1000, 1100, 5000]) * rng.lognormal(0, rng.choice([0.01, 0.1, 1]), rng.integers(1, 5))
-        warnings = [TOO_SHORT] if rng.random() < 0.15 else []
-        result = made_up(rates, f"case{number}x", metrics={"mixing": rng.choice([1, 1, 1, 0.3])}, warnings=warnings)
-        conditions[result.loader] = rng.choice([*UNLIKE]) if rng.random() < 0.2 else rng.choice(["", "cache"])
+        mixing = {"mixing": rng.choice([1, 1, 1, 0.3])}
+        result = made_up(rates, f"case{number}x", metrics=mixing, too_short=rng.random() < 0.15)
+        conditions[result.loader] = (
+            rng.choice(sorted(UNLIKE.keys() - {"epochs"})) if rng.random() < 0.2 else rng.choice(["", "cache"])
+        )
         cases.append(changed(result, UNLIKE.get(conditions[result.loader], lambda _: None)))
     return cases, conditions
 
@@ -225,6 +246,7 @@ def test_the_headline_the_page_the_terminal_and_markdown_agree_and_never_rank_un
         assert tables == rankings_in(markdown, r"^\| (\d+=?|-) \| (case\d+x)", r"\| --- ")
         assert tables == rankings_in(html, r">(\d+=?|-)</td><td>(case\d+x)<", "<table")
         headlines = [unescape(line) for line in re.findall(r'class="answer.*?<h2>(.*?)</h2>', html, re.DOTALL)]
+        headlines = headlines[sum(len(group.eligible) > 1 for group in found.across_batch_sizes) :]
         assert len(headlines) == len(set(conditions.values()))
         assert all(f"**{line}**" in markdown and f"\n{line}\n" in terminal for line in headlines)
 
@@ -232,9 +254,11 @@ def test_the_headline_the_page_the_terminal_and_markdown_agree_and_never_rank_un
             [condition] = {conditions[loader] for _, loader in table}
             assert len(table) == [*conditions.values()].count(condition)
             ranked = [(rank, by_loader[loader]) for rank, loader in table if rank != "-"]
-            assert re.findall(r"case\d+x", headline) == [case.loader for _, case in ranked[:1]]
-            assert ("ties for" in headline) == ("No case" not in headline and ("1=" in dict(ranked)))
-            assert not any(case.warnings for _, case in ranked)
+            leaders = [case.loader for rank, case in ranked if rank in ("1", "1=")]
+            on_rates = headline.rpartition("For many epochs")[2].rpartition(" epochs on")[2]
+            assert list(dict.fromkeys(re.findall(r"case\d+x", on_rates))) == leaders[:3]
+            assert ("tie for" in on_rates or "too noisy" in on_rates) == (len(leaders) > 1)
+            assert not any(case.trials[0].too_short for _, case in ranked)
             assert len({case.metrics["mixing"] for _, case in ranked}) <= 1
             for (rank, case), (later_rank, later) in itertools.combinations(ranked, 2):
                 if rank == later_rank:

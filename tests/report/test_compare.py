@@ -1,39 +1,11 @@
-import numpy as np
+import json
+import shlex
+from pathlib import Path
+
 import pytest
-import scipy.stats
 
-from bench.results.comparison import changes
 from support import QUICK
-from support.results import TOO_SHORT, made_up, saved
-
-
-def campaigns(slowdown, count=2000):
-    """Ten cases of three repeats with 5% noise, twice. The first case is slowed."""
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        old, new = 10 ** rng.uniform(2, 6, (10, 1)) * rng.normal(1, 0.05, (2, 10, 3))
-        new[0] *= 1 - slowdown
-        yield changes(list(zip(old, new, strict=True)))
-
-
-def test_identical_campaigns_seldom_raise_an_alarm():
-    assert np.mean([any(change.verdict != "no clear difference" for change in found) for found in campaigns(0)]) <= 0.05
-
-
-def test_a_slowdown_of_30_percent_is_found():
-    assert np.mean([found[0].is_regression(0.05) for found in campaigns(0.3)]) >= 0.8
-
-
-def test_one_case_gets_students_interval():
-    old, new = [100, 104, 97], [80, 85, 79, 83]
-    expected = np.exp(scipy.stats.ttest_ind(np.log(new), np.log(old)).confidence_interval())
-    assert changes([(old, new)])[0].interval == pytest.approx(expected)
-
-
-def test_sides_that_took_turns_get_the_interval_of_the_paired_test():
-    old, new = [100, 204, 57], [80, 171, 44]
-    expected = np.exp(scipy.stats.ttest_rel(np.log(new), np.log(old)).confidence_interval())
-    assert changes([(old, new)], paired=True)[0].interval == pytest.approx(expected)
+from support.results import by_turns, made_up, saved
 
 
 @pytest.mark.slow
@@ -51,7 +23,7 @@ def test_a_loader_that_was_slowed_on_purpose_is_flagged(mine, bench):
 
 def test_cases_match_by_their_settings_and_one_that_broke_fails_the_gate(bench):
     def case(size, **fields):
-        return made_up([size, size + 1], varied={"loader.chunk_size": size}, **fields)
+        return made_up([size, size + 0.01], varied={"loader.chunk_size": size}, **fields)
 
     saved("old", [case(8), case(64, versions={"annbatch": "1"}), case(256)])
     saved("new", [case(256, status="invalid", reason="Wrong labels"), case(64, versions={"annbatch": "2"})])
@@ -59,7 +31,7 @@ def test_cases_match_by_their_settings_and_one_that_broke_fails_the_gate(bench):
     assert outcome.status == 1
     assert "no clear difference" in next(line for line in outcome.out.splitlines() if "chunk_size=64" in line)
     for line in (
-        "Only in old: annbatch chunk_size=8",
+        "Lost: annbatch chunk_size=8",
         "version.annbatch: 1 -> 2",
         "chunk_size=256 is now invalid: Wrong labels",
     ):
@@ -69,18 +41,28 @@ def test_cases_match_by_their_settings_and_one_that_broke_fails_the_gate(bench):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (made_up([1_001_825]), made_up([10_151]), "Use repeats=3"),
-        (made_up([100]), made_up([100]), "Use repeats=3"),
+        (made_up([1_001_825]), made_up([10_151]), "bench loader=annbatch repeats=5"),
+        (made_up([100]), made_up([100]), "bench loader=annbatch repeats=5"),
         (made_up([1000, 3000]), made_up([400, 1100]), "seems 62% slower"),
-        (made_up([100, 101]), made_up([900, 901], warnings=[TOO_SHORT]), "window was too short"),
+        (made_up([1000, 3000]), made_up([1000, 3000]), "could be 96% slower"),
+        (made_up([1000, 1010]), made_up([940, 950]), "seems 6% slower"),
+        (made_up([100, 101]), made_up([900, 901], too_short=True), "window was too short"),
         (made_up([100, 101], cache="cold"), made_up([900, 901]), "cache cold against warm"),
     ],
-    ids=["a fall with one trial", "one trial", "a fall amid noise", "a short window", "unlike conditions"],
+    ids=[
+        "a fall with one trial",
+        "one trial",
+        "a fall amid noise",
+        "only noise",
+        "near the threshold",
+        "a short window",
+        "unlike conditions",
+    ],
 )
 def test_a_gate_that_cannot_judge_does_not_pass(bench, old, new, words):
     saved("old", [old]), saved("new", [new])
     outcome = bench("compare", "old", "new")
-    assert (outcome.status, words in outcome.out, "No significant" in outcome.out) == (1, True, False), outcome.out
+    assert (outcome.status, words in outcome.out, "No case was" in outcome.out) == (3, True, False), outcome.out
 
 
 def test_a_case_matches_whatever_its_automatic_setting_came_to(bench):
@@ -96,3 +78,42 @@ def test_wrong_input_is_refused(bench):
     saved("old", [made_up([1, 2])]), saved("other", [made_up([1, 2], loader="scdataset")])
     assert bench("compare", "old", "other").refused("No case is in both")
     assert bench("compare", "old", "old", "--threshold", "10").refused("10%")
+
+
+@pytest.mark.parametrize(
+    ("side", "harm", "status", "words"),
+    [
+        ("new", Path.unlink, 1, "Lost: other has no result in new"),
+        ("new", lambda file: file.write_text("{}"), 1, "new/1: its result is damaged"),
+        ("old", lambda file: file.write_text("{}"), 3, "old/1: its result is damaged"),
+        ("old", Path.unlink, 0, "Only in new: other"),
+    ],
+    ids=["missing", "damaged", "its baseline damaged", "added"],
+)
+def test_a_case_that_was_lost_never_passes(bench, side, harm, status, words):
+    for folder in "old", "new":
+        saved(folder, [made_up([100, 100.1]), made_up([50, 50.1], "other")])
+    harm(Path(side, "1/result.json"))
+    outcome = bench("compare", "old", "new", "--json", "gate.json")
+    assert (outcome.status, words in outcome.out) == (status, True), outcome.out
+    assert json.loads(Path("gate.json").read_text())["passed"] == (status == 0)
+
+
+def test_the_command_that_would_settle_two_builds_measures_both_by_turns(bench):
+    def build(name, rates):
+        variables = {"hydra": {"job": {"env_set": {"PYTHONPATH": name}}}}
+        arguments = ["--config-dir", "a=b", "loader=annbatch", f"+hydra.job.env_set.PYTHONPATH={name}", "repeats=3"]
+        return made_up(rates, varied=variables, arguments=arguments)
+
+    saved("builds", by_turns(build("release", [100, 110, 90]), build("branch", [110, 90, 95])))
+    outcome = bench("compare", "builds", "--threshold", "10%", "--json", "gate.json")
+    gate = json.loads(Path("gate.json").read_text())
+    assert (outcome.status, gate["outcome"], gate["command_to_settle"] in outcome.out) == (3, "unknown", True)
+    assert shlex.split(gate["command_to_settle"])[1:] == [
+        *("--config-dir", "a=b", "loader=annbatch", "+hydra.job.env_set.PYTHONPATH=release,branch", "repeats=17", "-m")
+    ]
+
+
+def test_the_ends_of_an_interval_have_the_same_decimals_and_differ(bench):
+    saved("old", [made_up([1000, 1000.5, 1001])]), saved("new", [made_up([1000, 1000.5, 1001])])
+    assert " 0.999-1.001 " in bench("compare", "old", "new").out

@@ -8,10 +8,10 @@ import pytest
 
 from bench.cli import main
 from bench.report.export import write_report
-from bench.report.ranking import remarks
 from bench.report.terminal import print_results
+from support import QUICK, counts, write
 from support.browser import chromium_page, open_report
-from support.results import findings_of, made_up, saved
+from support.results import by_turns, findings_of, in_place, made_up, saved
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def show(browser_page, tmp_path):
 def case(rate, loader="annbatch", cache="warm", **varied):
     """A double underscore stands for the dot in a setting's name."""
     varied = {key.replace("__", "."): value for key, value in varied.items()}
-    return made_up([rate, rate * 1.01, rate * 0.99], loader, varied, cache=cache)
+    return made_up([rate, rate * 1.01, rate / 1.01], loader, varied, cache=cache)
 
 
 def five_groups():
@@ -93,7 +93,7 @@ def joined(page):
     traces = page.locator('.figure[id^="by-"], .figure[id^="map-"]').evaluate_all("all => all.flatMap(one => one.data)")
     lines = [trace["y"] for trace in traces if "lines" in trace.get("mode", "")]
     maps = [[rate for row in trace["z"] for rate in row if rate] for trace in traces if "z" in trace]
-    return sorted(map(sorted, lines + maps))
+    return sorted(sorted(map(round, rates)) for rates in lines + maps)
 
 
 def column(page, title, within="#cases"):
@@ -134,9 +134,7 @@ def test_neither_the_costs_nor_a_figure_names_a_winner_of_a_tie(show):
     rates = {1: [950, 1020, 1100], 2: [900, 990, 1090], 4: [100, 101, 102]}
     cases = [made_up(own, varied={"loader.chunk_size": size}) for size, own in rates.items()]
     unranked, plain = made_up([890, 980, 1080], "blocky", metrics={"mixing": 0.1}), made_up([920, 1000, 1080], "plain")
-    plain.conditions.in_place = True
-    del plain.metrics["conversion_seconds"]
-    page = show([*cases, unranked, plain])
+    page = show([*cases, unranked, in_place(plain)])
     assert column(page, "#") == ["1=", "1=", "1=", "-", "4"]
     tie = "no clear gain: it ties with plain"
     assert column(page, "converting pays after", "#costs") == [tie, "no conversion", tie, tie, "never: plain is faster"]
@@ -163,12 +161,22 @@ def test_a_heat_map_and_its_note_hold_in_a_dark_theme(show):
 def test_the_filter_finds_conditions_that_stand_above_a_table(show):
     page = show([*five_groups()[:4], case(5, "alone", "remote")])
     found = {}
-    for words in ("cold", "cache cold scdataset", "cache remote", "device CPU", "GPU"):
+    for words in (
+        "cold",
+        "cache cold scdataset",
+        "page_cache=cold",
+        "page_cache=cold batch_size=8",
+        "cache remote",
+        "device CPU",
+        "GPU",
+    ):
         page.get_by_role("searchbox").fill(words)
         found[words] = column(page, "samples/s"), len(column(page, "case", "#costs"))
     assert found == {
         "cold": (["8,000", "2,400"], 2),
         "cache cold scdataset": (["2,400"], 1),
+        "page_cache=cold": (["8,000", "2,400"], 2),
+        "page_cache=cold batch_size=8": ([], 0),
         "cache remote": (["5"], 1),
         "device CPU": (["9,000", "2,700", "8,000", "2,400", "5"], 5),
         "GPU": ([], 0),
@@ -210,16 +218,99 @@ def test_an_automatic_setting_shows_the_value_that_was_chosen(show):
     assert not re.search(r"(?<!\()auto", page.locator("body").inner_text().replace("automatic", ""))
 
 
-def test_under_a_model_the_first_epoch_is_said_to_be_timed_without_it():
-    kept = {"first_epoch_samples_per_sec": 50}
-    model = {"model_limit_samples_per_sec": 200, "busy_cpus": 1, "job_memory_mb": 100}
-    for metrics, is_said in (kept, False), (kept | model, True):
-        assert ("without the model" in " ".join(remarks(findings_of(made_up([100], metrics=metrics))))) == is_said
-
-
 def test_one_wide_interval_does_not_push_the_other_rates_together(show):
     limit = {"copy_limit_samples_per_sec": 130_000}
     rates = {"steady": [127_000, 127_100], "noisy": [80_000, 160_000], "slow": [52_000, 53_000]}
     page = show([made_up(own, loader, metrics=limit) for loader, own in rates.items()])
     places = [point.bounding_box()["x"] for point in page.locator('.figure[id^="ranking"] .point').all()[:3]]
     assert max(places) - min(places) > 40
+
+
+def test_after_back_the_filter_does_what_its_text_says(show):
+    page = show(five_groups()[:4])
+    page.get_by_role("searchbox").fill("page_cache=cold")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_function("document.querySelector('#cases input').value && document.querySelector('tr[hidden]')")
+    assert column(page, "samples/s") == ["8,000", "2,400"]
+
+
+def test_the_wait_for_a_batch_leaves_out_the_step(browser_page, mine):
+    settings = ["loader=faulty", "step_ms=50", "batch_size=20", "n_samples=400", "hydra.sweep.dir=out"]
+    [result] = mine(*QUICK, *settings).all_ok(1)
+    assert not open_report(browser_page, "out/report.html")
+    [trace] = browser_page.locator("#latency").evaluate("figure => figure.data")
+    assert trace["x"][0] <= result["metrics"]["latency_p50_ms"] - 50
+    assert "1 case from out." in " ".join(browser_page.locator("p.note").first.inner_text().split())
+
+
+def test_a_sweep_of_the_batch_size_names_its_best_value(show):
+    page = show(by_turns(*(case(rate, batch_size=size) for size, rate in {8: 100, 64: 300, 512: 200}.items())))
+    assert "annbatch batch_size=64 is the fastest" in page.locator(".answer h2").first.inner_text()
+    figure = page.locator("#by-batch_size")
+    assert figure.locator(".textpoint").all_text_contents() == ["best"]
+    assert figure.evaluate("figure => figure.data.at(-1).x") == [64]
+
+
+def test_the_figure_by_page_cache_has_every_case_under_the_state_that_it_reached(show):
+    states = {"auto": "warm", "warm": "warm", "cold": "cold"}
+    cases = [case(100, "scdataset", reached, page_cache=asked) for asked, reached in states.items()]
+    cases += [
+        case(size, cache=states[asked], page_cache=asked, loader__chunk_size=size)
+        for asked in states
+        for size in (8, 64)
+    ]
+    figure = show(cases).locator('.figure[id^="by-page_cache"]')
+    assert figure.locator(".scatterlayer .point").count() == len(cases)
+    assert sorted(figure.locator(".xtick").all_text_contents()) == ["cold", "warm"]
+
+
+def test_only_cases_that_did_not_take_turns_are_said_not_to_and_on_their_card_too(show):
+    warm, cold = by_turns(case(9, "a"), case(5, "b")), [case(9, "a", "cold"), case(5, "b", "cold")]
+    page = show([*warm, *cold])
+    for part in ".answer", "#cases .table":
+        assert ["did not take turns" in text for text in page.locator(part).all_inner_texts()] == [False, True]
+    assert page.locator("body").inner_text().count("did not take turns") == 2
+
+
+def test_cases_on_different_nodes_are_told_how_to_take_turns(show):
+    host = made_up([1]).host
+    cases = [made_up([9, 10], f"on_{node}", host=host | {"name": node}, job_id="7") for node in ("node1", "node2")]
+    card = show(cases).locator(".answer")
+    assert "node1; node2" in card.inner_text()
+    assert "hardware.by_turns=true -m" in card.locator("pre").first.inner_text()
+
+
+def test_the_command_at_scale_takes_enough_rows_if_there_are_so_many(browser_page, bench):
+    [result] = bench(*QUICK, "hydra.sweep.dir=out").all_ok(1)
+    assert not open_report(browser_page, "out/report.html")
+    command = browser_page.locator('dt:text("At scale") + dd pre').inner_text().split()
+    [larger] = bench(*command[1:]).all_ok(1)
+    assert larger["dataset"]["n_obs"] > 10 * result["dataset"]["n_obs"]
+    assert "too few to stand for" not in str(larger["warnings"])
+
+    write("a.h5ad", counts())
+    bench(*QUICK[1:], "dataset=files", "dataset.path=a.h5ad", "hydra.sweep.dir=own").all_ok(1)
+    assert not open_report(browser_page, "own/report.html")
+    assert "too small to tell" in browser_page.locator('dt:text("At scale") + dd').inner_text()
+
+
+def test_the_ends_of_an_interval_cannot_be_read_in_one_unit_unless_they_are(show):
+    rates = {"wide": [350, 1270], "usual": [10_000, 11_000, 12_000], "narrow": [50_000, 50_001, 50_002]}
+    intervals = column(show([made_up(own, loader) for loader, own in rates.items()]), "95% interval")
+    assert intervals == ["49,999-50,003", "8.75k-13.8k", "0.185-2,398,799"]
+
+
+def test_with_epochs_the_table_and_the_first_figure_go_by_the_whole_job(show):
+    converted = made_up([6000] * 3, "converted", {"epochs": 2}, metrics={"conversion_seconds": 20})
+    page = show([converted, in_place(made_up([1000] * 3, "plain", {"epochs": 2}))])
+    assert (column(page, "loader"), column(page, "whole job")) == (["plain", "converted"], ["12 s", "22 s"])
+    bars = page.locator(".figure").first.evaluate("figure => figure.data.map(trace => trace.x)")
+    assert bars == [pytest.approx(seconds) for seconds in ([0, 20], [6, 1], [6, 1])]
+
+
+def test_files_with_the_same_genes_are_no_varied_setting(show):
+    cases = [case(rate, loader, genes=f"/sent/{rate}/saved-genes.csv") for loader, rate in (("a", 9), ("b", 5))]
+    for result in cases:
+        result.conditions.job = "2,000 genes #abcdef"
+    assert "saved-genes" not in show(cases).locator("#cases").inner_text()

@@ -5,20 +5,26 @@ import pytest
 from bench.report.answers import answers
 from bench.report.model_answer import job_line
 from bench.report.ranking import tables
-from support.results import TOO_SHORT, findings_of, made_up
+from support.results import findings_of, made_up
 
 
 def with_step(loader, rate, limit=1000, busy_cpus=1.0, memory_mb=500, mixing=1.0, cpus=None, **fields):
     metrics = {"model_limit_samples_per_sec": limit, "busy_cpus": busy_cpus, "job_memory_mb": memory_mb}
     metrics |= {"mixing": mixing, "epoch_repeat": 0, "store_size_mb": 100}
-    result = made_up([rate] * 3, loader, {"step_ms": 5, "hardware.cpus": cpus}, metrics=metrics, **fields)
+    result = made_up(
+        rate if isinstance(rate, list) else [rate] * 3,
+        loader,
+        {"step_ms": 5, "hardware.cpus": cpus},
+        metrics=metrics,
+        **fields,
+    )
     result.host = result.host | {"cpus": 16}
     return result
 
 
 def said(*results):
     [answer] = answers(findings_of(*results))
-    return answer.headline, {point.topic: point.text for point in answer.on_model}
+    return answer.headline, {point.topic: point.text for point in answer.verdicts}
 
 
 def test_among_cases_at_the_limit_the_cheapest_wins():
@@ -29,10 +35,10 @@ def test_among_cases_at_the_limit_the_cheapest_wins():
         with_step("lean", 960, busy_cpus=1.5),
         with_step("slow", 600, busy_cpus=0.1),
         with_step("unshuffled", 995, busy_cpus=0.1, mixing=0.1),
-        with_step("unsure", 995, busy_cpus=0.1, warnings=[TOO_SHORT]),
+        with_step("unsure", 995, busy_cpus=0.1, too_short=True),
     ]
     headline, points = said(*results)
-    assert headline == "lean keeps the model busy at the lowest cost, at 960 samples/s."
+    assert headline == "lean and twin keep the model busy at the same cost, at 960 samples/s."
     assert "unshuffled (mixes poorly)" in points["Busy"]
     assert points["Waiting"] == "It waits 40% with slow."
     [table] = tables(findings_of(*results))
@@ -53,7 +59,7 @@ def test_if_none_reaches_it_the_fastest_wins_and_the_gain_is_named():
 def test_fewer_cpus_do_not_win_by_slowing_the_model():
     headline, points = said(with_step("a", 990, cpus=2), with_step("a", 499, limit=500, cpus=1))
     assert headline.startswith("a hardware.cpus=2 keeps the model busy,")
-    assert "slows the model itself" in points["Busy"]
+    assert "at only 50% of the highest rate" in points["Busy"]
 
 
 @pytest.mark.parametrize(
@@ -70,3 +76,28 @@ def test_the_job_asks_for_all_that_the_rate_depends_on(cache, whole, busy_cpus, 
     cpus, _, _, gigabytes, _ = expected.split()
     assert job_line(result).startswith(f"Ask for {expected} for each GPU")
     assert job_line(result).endswith(f"--cpus-per-gpu={cpus} --mem-per-gpu={gigabytes}G")
+
+
+def test_trials_on_both_sides_of_busy_give_no_verdict_but_a_command():
+    [answer] = answers(findings_of(with_step("direct", [1000, 140], arguments=["loader=direct"])))
+    assert (
+        answer.headline
+        == "It is too noisy to tell whether direct keeps the model busy. It waits 0% to 100% of the time."
+    )
+    assert [point.command for point in answer.verdicts if point.topic == "Unsure"] == ["bench loader=direct repeats=37"]
+    assert said(with_step("direct", [990]))[0].startswith("A single trial cannot tell")
+
+
+def test_a_case_is_the_cheapest_only_if_no_other_could_be():
+    lean, large = with_step("lean", 990, busy_cpus=2), with_step("large", 990, busy_cpus=6)
+    assert said(lean, large)[0] == "lean keeps the model busy at the lowest cost, at 990 samples/s."
+    assert said(lean, large, with_step("open", [999, 900, 950]))[0] == "lean keeps the model busy, at 990 samples/s."
+
+
+def test_a_loader_that_keeps_its_rows_is_not_praised_for_its_later_epochs_alone():
+    keeping = with_step("keeping", 990)
+    for trial in keeping.trials:
+        trial.metrics["first_epoch_samples_per_sec"] = keeping.metrics["first_epoch_samples_per_sec"] = 100
+    headline, points = said(keeping, with_step("streaming", 500))
+    assert headline.startswith("keeping keeps the model busy after the first epoch")
+    assert points["Time"].startswith("For one epoch, streaming is the quickest")

@@ -5,7 +5,7 @@ import pytest
 from bench.cli import main
 from support import until
 from support.browser import chromium_page, open_report
-from support.results import TOO_SHORT, made_up, saved
+from support.results import made_up, saved
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ def report(tmp_path_factory):
     cases[0].conditions.loader_settings = {"chunk_size": 64}
     cases[2].warnings = ["Something else kept 1.0 of the CPUs busy."]
     cases[2].arguments = ["dataset=files", f"dataset.path='{'/a long path' * 12}/*.h5ad'"]
-    cases.append(made_up([10**6], "brief", warnings=[TOO_SHORT], campaign="one"))
+    cases.append(made_up([10**6], "brief", too_short=True, warnings=["It was brief."], campaign="one"))
     cases.append(made_up([], "broken", status="failed", reason="x" * 200, campaign="one"))
     cases += [made_up([70, 71], "direct", cache="cold", campaign=campaign) for campaign in ("two", "three")]
     cases.append(made_up([30, 31], "scdataset", cache="cold", campaign="two"))
@@ -46,7 +46,7 @@ def test_each_set_of_conditions_has_its_own_ranking_and_its_answer_is_first_in_i
     assert column(warm, "varied")[2:4] == ["chunk_size=256", "chunk_size=64 (auto)"]
     assert column(cold, "loader") == ["direct", "scdataset"]
     first, second = report.locator(".answer").all_inner_texts()
-    assert first.startswith("annbatch chunk_size=256 is the fastest")
+    assert "annbatch chunk_size=256 is the fastest that shuffles well" in first
     assert ("4 trials" in second, "the next, scdataset" in second) == (True, True)
     text = report.locator("body").inner_text()
     assert not [word for word in ("null", "_target_", "'\"'\"'", "projected)") if word in text]
@@ -66,9 +66,9 @@ def test_tables_sort_by_value_and_filter(report):
     table.get_by_role("button", name="#").click()
     assert column(table, "#") == ["1", "2=", "2=", "-", "-"]
     table.get_by_role("button", name="samples/s").dblclick()
-    assert column(table, "samples/s") == ["1,200", "9,100", "21,000", "90,500", "1,000,000"]
+    assert column(table, "samples/s") == ["1,174", "9,100", "20,984", "90,499", "1,000,000"]
     report.get_by_role("searchbox").fill("ANNBATCH poorly")
-    assert column(report.locator("#cases"), "samples/s") == ["90,500"]
+    assert column(report.locator("#cases"), "samples/s") == ["90,499"]
     report.get_by_role("searchbox").fill("")
     table.get_by_role("button", name="samples/s").click()
     assert column(table, "samples/s")[0] == "1,000,000"
@@ -77,7 +77,7 @@ def test_tables_sort_by_value_and_filter(report):
 def test_a_sweeps_figure_shows_the_trials_and_marks_the_best_that_shuffles_well(report):
     figure = report.locator("#by-loader-chunk_size-cache-warm")
     trials, _, best = figure.evaluate("figure => figure.data")
-    assert (len(trials["y"]), best["x"], best["y"]) == (11, ["256"], [21_000])
+    assert (len(trials["y"]), best["x"], best["y"]) == (11, ["256"], [pytest.approx(20_984, abs=1)])
     assert figure.locator(".xtick").all_text_contents() == ["8", "64 (auto)", "256", "1024"]
     assert (figure.locator(".errorbar").count(), figure.get_by_text("best", exact=True).count()) == (0, 1)
 

@@ -47,9 +47,7 @@ def test_a_campaign_ends_with_a_report_that_draws_offline_and_goes_to_mlflow(ben
         "latency",
         "memory",
     } <= {*figures}
-    assert all(
-        words in text for words in ("fastest that still shuffles well", "out_of_core", results[0]["versions"]["torch"])
-    )
+    assert all(words in text for words in ("the fastest", "out_of_core", results[0]["versions"]["torch"]))
 
     frame = load_results("out")
     assert frame["samples_per_sec"].tolist() == [result["metrics"]["samples_per_sec"] for result in results]
@@ -141,7 +139,7 @@ def test_wrong_input_is_refused(bench):
 
 @pytest.mark.slow
 def test_report_and_compare_import_neither_torch_nor_hydra():
-    saved("out", [made_up([1, 2])])
+    saved("out", [made_up([1, 1.01, 1])])
     code = (
         "import sys; from bench.cli import main; assert main(['report', 'out']) == main(['compare', 'out', 'out']) == "
         "0;"

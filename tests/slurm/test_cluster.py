@@ -73,6 +73,27 @@ def test_cases_take_turns_in_one_job_in_which_a_failure_ends_only_its_own_case(s
     assert "take turns" not in outcome.out
 
 
+def test_a_job_of_turns_with_several_tasks_ends_its_cases_once_they_are_settled(submit):
+    command = ["--config-dir", CONF, "loader=clocked", "loader.name=c,d,e", "loader.wobble=1e-9", "repeats=null", "-m"]
+    outcome = submit(*SLURM, *command, "hardware.ranks=2", "hardware.cpus=1", "hardware.by_turns=true").finish()
+    assert [(len(result["trials"]), result["settled"]) for result in outcome.all_ok(3)] == [(3, True)] * 3
+
+
+def test_a_campaign_can_be_submitted_from_inside_a_gpu_allocation_to_a_hidden_partition(cluster, launch):
+    """As root, sinfo lists a hidden partition anyway. So this one hides it as it would from a user."""
+    sinfo = f'{shutil.which("sinfo")} "$@"'
+    hiding = f'case " $* " in *" -a "*) exec {sinfo};; esac\n{sinfo} | grep -v urgent'
+    Path("sinfo").write_text(f"#!/bin/sh\n{hiding}\n")
+    Path("sinfo").chmod(0o755)
+    allocation = ["srun", "--gpus-per-task=1", "--ntasks=1", "--cpus-per-task=1", "--mem-per-gpu=1G", "--nodelist=n2"]
+    settings = ["hardware.partition=urgent", "+hydra.launcher.additional_parameters.nodelist=n1"]
+    path = f"{Path.cwd()}:{os.environ['PATH']}"
+    outcome = launch(*SLURM, *settings, prefix=[*cluster.prefix, *allocation], PATH=path).finish()
+    cluster.cancel_all()
+    [result] = outcome.all_ok(1)
+    assert cluster.ask("sacct", "-nXPj", result["job_id"], "-o", "Partition") == "urgent"
+
+
 def test_a_node_without_a_working_gpu_fails_clearly(submit, cluster):
     """It gets that far in spite of sbatch's variables, and with its CPUs counted by the GPU."""
     variables = {"SBATCH_EXPORT": "NONE", "SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "1", "SBATCH_QOS": "two"}

@@ -12,7 +12,7 @@ from support.browser import chromium_page
 
 
 def check_links(printed, results, swept, **browser_options):
-    """`results` are those of the latest campaign, in which the setting `swept` varies, for some or all loaders."""
+    """`results` are those of the campaign, in which the setting `swept` varies, for some or all loaders."""
     expect = need_module("playwright.sync_api").expect
     expect.set_options(timeout=90_000)
     links = dict(re.findall(r"^(.+?): +(http\S+)$", printed, re.MULTILINE))
@@ -27,6 +27,20 @@ def check_links(printed, results, swept, **browser_options):
                 expect(row.get_by_text(str(result["varied"][swept]), exact=True)).to_be_visible()
         expect(page.get_by_text(f"{len(results)} matching runs")).to_be_visible()
 
+        # What is said beside the link: a reload drops the rates, unless the view is first made one's own.
+        assert 'first click "Override saved view"' in printed
+        table, rate = page.locator(".ag-center-cols-container"), int(fastest_first[0]["metrics"]["samples_per_sec"])
+        page.reload()
+        expect(page.get_by_text(f"{len(results)} matching runs")).to_be_visible()
+        expect(table).not_to_contain_text(str(rate))
+        page.goto("about:blank")
+        page.goto(links["Runs"])
+        page.get_by_role("button", name="Override saved view").click()
+        expect(page.get_by_role("button", name="Override saved view")).to_be_hidden()
+        page.reload()
+        expect(table).to_contain_text(str(rate))
+
+        page.goto("about:blank")
         page.goto(links["Comparison"])
         axes = page.locator(".parcoords").first
         expect(axes).to_contain_text(swept[:12])

@@ -1,21 +1,20 @@
 """Results of campaigns that never ran, with rates that a test chooses."""
 
-import copy
 import uuid
 from pathlib import Path
 
-from bench.report.findings import Findings
+from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
 from bench.results.schema import Trial
-from bench.results.stats import summarise
+from bench.results.summary import summarised
 
-TOO_SHORT = "The window holds too few refills of the loader's buffer to trust the rate."  # As release 0.1.0 saved it.
-_TEMPLATE = CaseFolder(Path(__file__).parents[1] / "released" / "v1" / "campaign" / "0")
+_TEMPLATE = CaseFolder(Path(__file__).parents[1] / "released" / "v1" / "campaign" / "0").read()
 
 
-def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, cache="warm", **fields):
-    """A recorded result, with these changes."""
-    result = _TEMPLATE.read()
+def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, cache="warm", too_short=False, **fields):
+    """A recorded result, with these changes. It takes no time to open."""
+    result = _TEMPLATE.model_copy(deep=True)
+    usual = result.trials[0].metrics | {"open_seconds": 0, "first_batch_seconds": 0}
     trials = [
         Trial(
             samples=1,
@@ -23,26 +22,34 @@ def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, ca
             seed=0,
             basis="epochs",
             cycles=1,
-            metrics=result.trials[0].metrics | {"samples_per_sec": rate} | (metrics or {}),
+            too_short=too_short,
+            metrics=usual | {"samples_per_sec": rate} | (metrics or {}),
         )
         for rate in rates
     ]
-    config = copy.deepcopy(result.config)
     for key, value in (varied or {}).items():
         section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
+        (result.config[section] if section else result.config)[name] = value
     result.conditions.loader_settings, result.conditions.page_cache = {}, cache
-    summary = result.metrics | summarise(trials) if status == "ok" else {}
-    changes = {
-        "id": uuid.uuid4().hex,
-        "key": uuid.uuid4().hex,
-        "loader": loader,
-        "varied": varied or {},
-        "config": config,
-    }
-    return result.model_copy(
-        update=changes | {"status": status, "trials": trials, "metrics": summary, "warnings": []} | fields
-    )
+    result.metrics = {name: result.metrics[name] for name in ("store_size_mb", "conversion_seconds")} | (metrics or {})
+    changes = {"id": uuid.uuid4().hex, "key": uuid.uuid4().hex, "loader": loader, "varied": varied or {}}
+    result.arguments = [f"loader={loader}"]
+    result = result.model_copy(update=changes | {"status": status, "trials": trials, "warnings": []} | fields)
+    return summarised(result) if status == "ok" else result.model_copy(update={"metrics": {}})
+
+
+def in_place(result):
+    """The same case, as if it needed no conversion."""
+    result.conditions.in_place = True
+    del result.metrics["conversion_seconds"]
+    return summarised(result)
+
+
+def by_turns(*cases):
+    for case in cases:
+        for number, trial in enumerate(case.trials):
+            trial.round = str(number)
+    return cases
 
 
 def saved(root, results):

@@ -32,8 +32,12 @@ def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(benc
             "result.json",
         }
 
-    ui = launch("ui", "--port", port := free_port(), mlflow=True)
-    links = "".join(ui.stdout.readline() for _ in range(5))
+    [folder] = Path().glob("multirun/*/*")
+    bench(*QUICK, "hydra.sweep.dir=later").all_ok(1)
+    ui = launch("ui", folder, "--port", port := free_port(), mlflow=True)
+    links = "".join(ui.stdout.readline() for _ in range(10))
+    assert links.startswith(f"Campaign {folder.relative_to('multirun')}\n")
+    assert links.splitlines()[-1].startswith("later: http://127.0.0.1")
     servers = psutil.Process(ui.pid).children(recursive=True)
     try:
         with forwarded(port) as near_port:
@@ -42,6 +46,13 @@ def test_a_sweep_gives_flat_runs_that_the_ui_shows_through_a_forwarded_port(benc
         ui.terminate()
     assert ui.finish().status == 0
     until(lambda: all(is_gone(server.pid) for server in servers), 30)
+
+
+def test_the_ui_refuses_a_folder_that_is_not_one_logged_campaign(bench):
+    bench(*QUICK).all_ok(1)
+    saved("several/one", [made_up([1], campaign="one")]), saved("several/two", [made_up([1], campaign="two")])
+    assert bench("ui", "several").refused("holds 2 campaigns")
+    assert bench("ui", "several/one").refused("bench sync")
 
 
 def test_ctrl_c_stops_the_ui_and_its_server(bench, launch):

@@ -95,6 +95,25 @@ def test_work_between_epochs_is_off_the_clock():
     assert run(epochs_of([4, 4]), device, Window(samples=20), before_epoch=evict).ends[-1] == 5
 
 
+@pytest.mark.parametrize(("keeps_rows", "step_seconds"), [(False, 0), (False, 2), (True, 0), (True, 2), (True, 90)])
+def test_the_first_epoch_is_timed_under_the_model_even_if_that_takes_only_part_in_it(keeps_rows, step_seconds):
+    device, steps = Lagging(), []
+
+    def epochs(epoch):
+        for rows in np.split(np.arange(40), 10):
+            device.now += 1 if epoch else 5
+            yield Batch(torch.ones(4, 3), rows)
+
+    def step(batch):
+        device.now += step_seconds if steps else 1000  # The first step compiles the model.
+        steps.append(batch)
+
+    device.apply = lambda x: x
+    loop = Loop(epochs, Delivery(device, device, with_labels=False), Hooks(), step_seconds and step, device.clock)
+    record = loop.run(Window(seconds=100), warmup_seconds=0, keeps_rows=keeps_rows)
+    assert (record.first_epoch_seconds, record.keeps_rows) == (10 * 5 + 9 * step_seconds, keeps_rows)
+
+
 def test_a_whole_epoch_starts_only_once_the_work_of_the_abandoned_one_is_done():
     def work():
         hashlib.pbkdf2_hmac("sha256", b"", b"", 1_000_000)

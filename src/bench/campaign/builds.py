@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.cells.errors import InputError
 from bench.plan import PlannedCase
-from bench.results.comparison import BUILD
+from bench.results.matching import BUILD
 from bench.trial.python_path import build_folders
 from bench.versions import module_of
 

@@ -31,14 +31,15 @@ from bench.cells.listing import digest
 from bench.datasets.outline import Outline
 from bench.io.cache import Cache
 from bench.plan import PlannedCase
+from bench.results.estimator import LEAST_ROUNDS
 from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
-from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying
+from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying, with_gene_lists
 from bench.tracking.tracker import tracking_uri
 
 # The values of the settings that release 0.1.0 lacked, at which a case is what it was there.
-_AS_RELEASED = NO_JOB | {
-    f"loader.{key}": None for key in ("direct_io", "in_memory", "zarr_threads", "zarr_concurrency")
-}
+_AS_RELEASED = NO_JOB | dict.fromkeys(
+    ["epochs", "loader.direct_io", "loader.in_memory", "loader.zarr_threads", "loader.zarr_concurrency"]
+)
 _GROUPS = ("loader", "dataset", "store", "hardware", "workload")
 
 
@@ -167,6 +168,7 @@ def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: 
         campaign=campaign,
         state="queued",
         status=None,
+        until_sure=config["repeats"] is None,
         loader=names["loader"],
         workload=names["workload"],
         arguments=arguments,
@@ -181,12 +183,13 @@ def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: 
             n_files=outline.n_files,
             whole_n_obs=outline.whole.n_obs if outline.whole else None,
         ),
-        config=_as_saved(config),
+        config=_as_saved({"epochs": None} | config),
     )
 
 
 def _set_varied(cases: Sequence[PlannedCase], asked: Sequence[Settings]) -> None:
-    for planned, varied in zip(cases, varying(asked), strict=True):
+    named = with_gene_lists(asked, [planned.result for planned in cases])
+    for planned, varied in zip(cases, varying(named), strict=True):
         for key in OF_THE_CAMPAIGN:
             if key in varied:
                 raise InputError(f"{key} holds for the whole campaign, and cannot be swept.")
@@ -202,6 +205,7 @@ def _set_keys(cases: Sequence[PlannedCase]) -> None:
         notes = flatten(notes_in(planned.config))
         settings = {key: value for key, value in measured(planned.result).items() if key not in notes}
         settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
+        settings["repeats"] = settings["repeats"] or LEAST_ROUNDS  # Measuring until sure goes on from so many.
         settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
         settings = {key: value for key, value in settings.items() if (key, value) not in _AS_RELEASED.items()}
         if planned.result.conditions.job:  # A file of genes counts by the names in it.

@@ -25,9 +25,10 @@ from bench.plan import Plan, PlannedCase
 from bench.redact import redact
 from bench.report.formatting import duration, rate
 from bench.report.terminal import outcome
+from bench.results.estimator import MOST_ROUNDS
 from bench.results.folder import SCRATCH, CaseFolder
+from bench.results.rounds import rounds
 from bench.results.schema import Result
-from bench.results.turns import rounds
 from bench.runner import Runner
 from bench.trial.cuda import probe_cuda
 from bench.trial.lock import lock_folder
@@ -75,12 +76,17 @@ class LocalRunner(Runner):
 
     def finish(self, plan: Plan) -> Iterator[CaseFolder]:
         cases = {plan.folder(planned): planned for planned in plan.to_run("local")}
-        repeats = {folder: planned.case.settings.repeats for folder, planned in cases.items()}
         by_turns = len(plan.cases) > 1
+        others = [plan.folder(planned) for planned in plan.cases if planned.kept]
         turn_seconds: dict[CaseFolder, float] = {}
-        for number, folders in rounds(list(cases)):
-            if by_turns and max(repeats.values()) > 1:
-                say(_title_of_round(number, {folder: repeats[folder] for folder in folders}, turn_seconds))
+        for number, folders, settled in rounds(list(cases), others):
+            if settled:
+                for folder in folders:
+                    self._run(cases[folder], folder, turn=number)
+                yield from folders
+                continue
+            if by_turns and max(planned.least_trials for planned in cases.values()) > 1:
+                say(_title_of_round(number, {folder: cases[folder] for folder in folders}, turn_seconds))
             for position, folder in enumerate(folders, 1):
                 counter = f"[{position}/{len(folders)}] " if len(cases) > 1 else ""
                 say(f"{counter}{redact(cases[folder].result.name)} ", end="")
@@ -135,12 +141,17 @@ def write_stores(plan: Plan) -> Plan:
     return plan
 
 
-def _title_of_round(number: int, repeats: Mapping[CaseFolder, int], turn_seconds: Mapping[CaseFolder, float]) -> str:
+def _title_of_round(
+    number: int, cases: Mapping[CaseFolder, PlannedCase], turn_seconds: Mapping[CaseFolder, float]
+) -> str:
     """Once each case has had a turn, it says how long the rest will take. A plan cannot know how long opening takes."""
-    title = f"Round {number + 1} of {max(repeats.values())}"
-    if not repeats.keys() <= turn_seconds.keys():
+    planned_rounds = max(planned.least_trials for planned in cases.values())
+    if number >= planned_rounds:
+        return f"Round {number + 1} of at most {MOST_ROUNDS}, for the cases that are too close to call"
+    title = f"Round {number + 1} of {planned_rounds}"
+    if not cases.keys() <= turn_seconds.keys():
         return title
-    seconds_left = sum(turn_seconds[folder] * (count - number) for folder, count in repeats.items())
+    seconds_left = sum(turn_seconds[folder] * max(1, case.least_trials - number) for folder, case in cases.items())
     return f"{title}, with about {duration(seconds_left)} to go"
 
 

@@ -76,7 +76,7 @@ def _check_room(to_prepare: list[PlannedCase]) -> None:
 
 
 def _check_room_for_results(plan: Plan) -> None:
-    needed = _REPORT_BYTES + _TRIAL_BYTES * sum(planned.case.settings.repeats for planned in plan.to_run())
+    needed = _REPORT_BYTES + _TRIAL_BYTES * sum(planned.result.most_trials for planned in plan.to_run())
     if needed > (free := free_bytes(plan.root)):
         raise InputError(
             f"The results need about {human_size(needed)}, and the disk of {plan.root} has {human_size(free)} free. "

@@ -12,6 +12,7 @@ from bench.io.disk import human_size
 from bench.plan import Plan, PlannedCase, bytes_to_write, recipes_of
 from bench.redact import redact
 from bench.report.formatting import duration
+from bench.results.estimator import MOST_ROUNDS
 
 GUESSED_SAMPLES_PER_SEC = 20_000
 _MOST_UNASKED_BYTES = 20 * 10**9
@@ -23,14 +24,16 @@ def announce(plan: Plan) -> str:
     seconds = 0.0
     for planned in to_run:
         at_once = min(planned.case.hardware.max_jobs, len(to_run))
-        seconds += planned.case.expected_seconds(GUESSED_SAMPLES_PER_SEC) / at_once
+        seconds += planned.least_trials * planned.case.trial_seconds(GUESSED_SAMPLES_PER_SEC) / at_once
     count = "1 case" if len(plan.cases) == 1 else f"{len(plan.cases)} cases"
     if len(to_run) < len(plan.cases):
         count += f", {len(to_run)} to run"
     length = duration(round(seconds))
     if any(planned.case.window.seconds == math.inf for planned in to_run):
         length += f", if loaders give {GUESSED_SAMPLES_PER_SEC:,} samples/s"
-    return f"{count}: measuring takes about {length}."
+    may_go_on = any(planned.result.until_sure and (len(to_run) > 1 or planned.case.has_step) for planned in to_run)
+    more = f" Cases that are too close to call get up to {MOST_ROUNDS} trials." if may_go_on else ""
+    return f"{count}: measuring takes about {length}.{more}"
 
 
 def describe(plan: Plan, runners: Runners, *, measuring: bool = True) -> str:

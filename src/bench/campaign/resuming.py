@@ -16,7 +16,7 @@ from bench.versions import Versions, changed, has_digest
 
 type VersionsNow = Callable[[PlannedCase, Result], dict[str, str]]
 
-_MEASURED = ("trials", "audit", "metrics", "warnings", "conditions", "host", "versions")
+_MEASURED = ("trials", "audit", "metrics", "warnings", "conditions", "dataset", "host", "versions", "commit")
 
 
 def beside_earlier(cases: Sequence[PlannedCase], earlier: Earlier, live_jobs: Sequence[str]) -> list[PlannedCase]:

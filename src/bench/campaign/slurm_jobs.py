@@ -24,7 +24,7 @@ from bench.datasets.lamin import Lamin
 from bench.datasets.outline import Outline
 from bench.plan import Plan, PlannedCase
 from bench.results.folder import CaseFolder
-from bench.results.turns import rounds
+from bench.results.rounds import rounds
 from bench.trial.tasks import Tasks
 
 
@@ -75,7 +75,7 @@ def _take_turns(launchers: Mapping[CaseFolder, Any], hydras_state: Any) -> None:
     tasks.scratch.mkdir(exist_ok=True)
     if tasks.is_leader:
         reopen_if_requeued(folders)
-    schedule = (folders.index(folder) for _, own in rounds(folders) for folder in own)
+    schedule = (folders.index(folder) for own in rounds(folders) for folder in own.folders)
     for turn in itertools.count(1):
         position = tasks.gather(f"turn{turn}", next(schedule, None) if tasks.is_leader else None, time_limit=False)[0]
         if position is None:

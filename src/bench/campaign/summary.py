@@ -6,10 +6,10 @@ from pathlib import Path
 
 from bench.campaign.folders import earlier_cases
 from bench.console import say, show, shown
-from bench.report.findings import Findings
 from bench.report.terminal import print_results
 from bench.results.claims import MIN_MIXING
-from bench.results.comparison import builds_of
+from bench.results.findings import Findings
+from bench.results.matching import builds_of
 from bench.results.schema import Result
 from bench.tracking.lamin_run import track_in_lamin
 from bench.tracking.publish import publish
@@ -17,12 +17,12 @@ from bench.tracking.tracker import Tracker
 
 
 def conclude(
-    root: Path, tracker: Tracker, min_mixing: float = MIN_MIXING, allows: Callable[[Result], bool] = lambda _: True
+    root: Path, tracker: Tracker, min_mixing: float = MIN_MIXING, bars: Callable[[Result], str] = lambda _: ""
 ) -> Findings:
     """This covers all that the campaign's folder holds, from before a resume too."""
     cases = dict(earlier_cases(root).values())
     all_logged = tracker.log_all([folder for folder in cases if folder.ended])
-    findings = Findings(cases, min_mixing, allows)
+    findings = Findings(cases, min_mixing, bars)
     print_results(findings)
     report = publish(findings, root, tracker)
     show(f"\nResults: {_quoted(root)}")
@@ -31,7 +31,7 @@ def conclude(
     track_in_lamin(cases)
     sync = f"bench sync {_quoted(root)}"
     if all_logged:
-        show(f"MLflow:  {tracker.how_to_view()}")
+        show(f"MLflow:  {tracker.how_to_view(root)}")
     elif tracker.is_installed:
         show(f"MLflow:  not all is logged. Once that warning is dealt with, run: {sync}")
     else:

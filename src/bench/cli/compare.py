@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cells.errors import InputError
+from bench.console import shown
 from bench.report.comparison import gate_as_json, gate_as_markdown, print_gate
-from bench.results.comparison import BUILD, builds_of
-from bench.results.folder import load_cases
+from bench.results.folder import find_cases, load_cases
 from bench.results.gate import Side, judge
+from bench.results.matching import BUILD, builds_of
+
+_EXIT_STATUS = {"passed": 0, "failed": 1, "unknown": 3}
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="bench compare",
         description="Compare two campaigns, or the two builds of one. "
-        "Exits 1 if a case got slower, stopped being ok, or cannot be judged.",
+        "Exits 1 if a case got slower, stopped being ok or was lost, and 3 if one cannot be judged.",
     )
     parser.add_argument("old", type=Path, metavar="OLD")
     parser.add_argument("new", type=Path, metavar="NEW", nargs="?", help="leave it out if OLD swept PYTHONPATH=old,new")
@@ -35,15 +38,16 @@ def main(arguments: Sequence[str]) -> int:
                 file.write_text(write(gate), encoding="utf-8")
         except OSError as error:
             raise InputError(f"Cannot write {file}: {error.strerror}. Give another file.") from None
-    return 1 if gate.failures else 0
+    return _EXIT_STATUS[gate.outcome]
 
 
 def _side(folder: Path) -> Side:
     """Its cases are in the order in which they were given. Only numbered folders have that order themselves."""
     cases = load_cases([folder])
-    if all(case.path.name.isdigit() for case in cases):
-        return Side(str(folder), list(cases.values()))
-    return Side(str(folder), sorted(cases.values(), key=lambda result: result.started or math.inf))
+    results = list(cases.values())
+    if not all(case.path.name.isdigit() for case in cases):
+        results.sort(key=lambda result: result.started or math.inf)
+    return Side(str(folder), results, [shown(case.path) for case in find_cases([folder]) if case not in cases])
 
 
 def _two_builds(campaign: Side) -> list[Side]:
@@ -52,7 +56,7 @@ def _two_builds(campaign: Side) -> list[Side]:
         raise InputError(
             f"{campaign.name} does not have exactly two builds. Give a second folder, or sweep +{BUILD}=old,new."
         )
-    return [Side(name or "the installed build", results) for name, results in builds.items()]
+    return [Side(name or "the installed build", results, campaign.damaged) for name, results in builds.items()]
 
 
 def _share(text: str) -> float:

@@ -8,9 +8,9 @@ from bench.cells.errors import InputError, suggest
 from bench.console import show, shown
 from bench.report.answers import answers
 from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report
-from bench.report.findings import Findings
 from bench.report.terminal import print_answer
 from bench.results.claims import MIN_MIXING
+from bench.results.findings import Findings
 from bench.results.folder import load_cases
 
 

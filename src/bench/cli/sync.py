@@ -9,8 +9,8 @@ from pathlib import Path
 from bench.cells.errors import InputError
 from bench.console import say, show, shown, warn
 from bench.redact import HIDDEN
-from bench.report.findings import Findings
 from bench.report.terminal import print_results
+from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands

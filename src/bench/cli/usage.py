@@ -12,9 +12,9 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
        bench tune [key=value ...]         find the best settings: tune.budget_seconds=600 tune.min_mixing=0.8
        bench rerun DIR [key=value ...]    measure a saved campaign's cases again, on this machine
        bench report DIR... [--format F]   write report.html, results.csv and results.parquet
-       bench compare OLD [NEW]            exit 1 if anything got slower, or cannot be judged
+       bench compare OLD [NEW]            exit 1 if anything got slower, and 3 if that cannot be told
        bench sync DIR...                  collect a campaign's jobs, and log what MLflow lacks
-       bench ui | doctor | cache          browse the runs | check this machine | list or remove stores
+       bench ui [DIR] | doctor | cache    browse the runs | check this machine | list or remove stores
 
   bench loader=annbatch loader.chunk_size=64,256 -m
   bench sweep=shootout dataset=files 'dataset.path=atlas/*.h5ad' dataset.label=cell_type
@@ -23,7 +23,7 @@ usage: bench [key=value ...] [-m] [--config-dir DIR] [--cfg job]       measure; 
 
 {groups}
 
-  batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=3  step_ms=0
+  batch_size=1024  shuffle=true  drop_last=false  seed=0  repeats=N (default: until sure)  epochs=N  step_ms=0
   genes=2000|FILE  'where.donor=[a,b]'  'extras=[obs/age]'  balance=COLUMN  group_by=COLUMN  cut_store=true
   max_seconds=S  n_samples=N (-1: one epoch)     the timed window ends at whichever comes first
   page_cache=warm|cold|out_of_core|asis  output=native|sparse|dense  data_dir=DIR  mlflow.tracking_uri=URI

@@ -25,9 +25,17 @@ class Finish:
     def __init__(
         self, device: torch.device, output: str, dtype: torch.dtype = torch.float32, exact: Collection[str] = ()
     ) -> None:
-        self._output, self._dtype, self._exact = output, dtype, exact
+        self._device, self._output, self._dtype, self._exact = device, output, dtype, exact
         self._kernel = _working_kernel(device, dtype) if device.type == "cuda" and output == "dense" else None
         self.densifier = ""
+
+    def compile_all(self) -> None:
+        """Compile now whatever a batch of any dtypes could need. Otherwise the first such batch waits for that."""
+        if self._kernel:
+            from bench.delivery.kernel import compile_all
+
+            with torch.cuda.device(self._device):
+                compile_all(self._device, self._dtype)
 
     def apply(self, x: Array) -> Tensor:
         """The batch as the model gets it. `x` must be on the device already."""

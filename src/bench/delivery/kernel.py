@@ -1,6 +1,8 @@
 """A Triton kernel that makes a CSR batch dense. It takes values and indices as narrow as they were stored."""
 
 # mypy: disable-error-code="untyped-decorator"
+import itertools
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,9 @@ from bench.delivery.tensors import Csr
 TILE_COLUMNS = 8192
 VALUES_AT_ONCE = 1024
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # Nothing here can be fused, and Triton 3.9 warns unless told.
+# Triton compiles a kernel for each set of dtypes. Any other dtype is first converted to the last of its kind here.
+_INDICES = (torch.uint16, torch.int32, torch.int64)
+_VALUES = (torch.uint8, torch.uint16, torch.float32)
 
 
 def densify(x: Csr, dtype: torch.dtype) -> Tensor:
@@ -21,14 +26,25 @@ def densify(x: Csr, dtype: torch.dtype) -> Tensor:
     if not x.values.numel():
         return torch.zeros(x.shape, dtype=dtype, device=x.values.device)
     out = torch.empty(x.shape, dtype=dtype, device=x.values.device)
-    parts = x.indptr.contiguous(), x.indices.contiguous(), x.values.contiguous()
+    parts = _as_one_of(x.indptr, _INDICES[1:]), _as_one_of(x.indices, _INDICES), _as_one_of(x.values, _VALUES)
     programs = n_rows * triton.cdiv(n_columns, TILE_COLUMNS)
     write_tile[(programs,)](*parts, out, x.values.numel(), n_columns, TILE_COLUMNS, VALUES_AT_ONCE, **OPTIONS)
     return out
 
 
+def compile_all(device: torch.device, dtype: torch.dtype) -> None:
+    """Launch every kernel that `densify` can need for this `dtype`, so that no batch waits for the compiler."""
+    for indptr, indices, values in itertools.product(_INDICES[1:], _INDICES, _VALUES):
+        parts = torch.tensor([0, 1], dtype=indptr), torch.tensor([0], dtype=indices), torch.tensor([1], dtype=values)
+        densify(Csr(parts[0].to(device), parts[1].to(device), parts[2].to(device), (1, 2)), dtype)
+
+
+def _as_one_of(tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    return (tensor if tensor.dtype in dtypes else tensor.to(dtypes[-1])).contiguous()
+
+
 # Triton compiles anew for a number or an address that 16 does or does not divide. That must not happen in mid-epoch.
-@triton.jit(do_not_specialize=["n_values"], do_not_specialize_on_alignment=["indptr", "indices", "values"])
+@triton.jit(do_not_specialize=["n_values", "n_columns"], do_not_specialize_on_alignment=["indptr", "indices", "values"])
 def write_tile(
     indptr: tl.tensor,
     indices: tl.tensor,

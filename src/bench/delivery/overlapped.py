@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bench.cells.batch import Batch
@@ -21,6 +23,8 @@ from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
 from bench.delivery.pool import Pool, aligned
 from bench.delivery.tensors import Array, as_array, as_numpy, as_tensor, parts_of, with_parts
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -47,8 +51,9 @@ class OverlappedDelivery(Delivery):
     What a loader has pinned itself is copied from where it lies, and held until the copy is done.
     """
 
-    def __init__(self, device: Device, finish: Finish, *, with_labels: bool) -> None:
+    def __init__(self, device: Device, finish: Finish, *, with_labels: bool, fresh_batches: bool) -> None:
         super().__init__(device, finish, with_labels=with_labels)
+        self._fresh_batches = fresh_batches
         self._side: Any = torch.cuda.Stream(device.torch_device)  # type: ignore[no-untyped-call]
         self._pool = Pool(pinned_for=str(device.torch_device))
 
@@ -67,7 +72,7 @@ class OverlappedDelivery(Delivery):
             while sent:
                 self._wait_for_oldest()
                 # A loader may write its next batch over its own memory on the device, once this one's work is queued.
-                self.is_ahead = self.look_ahead and not sent.uses_loaders_memory
+                self.is_ahead = self.look_ahead and (self._fresh_batches or not sent.uses_loaders_memory)
                 following = thread.submit(self._send, iterator) if self.is_ahead else None
                 yield self._hand_over(sent)
                 sent = following.result() if following else self._send(iterator)
@@ -129,7 +134,9 @@ class OverlappedDelivery(Delivery):
             start = 0
             for index in to_pin:
                 part = parts[index]
-                parts[index] = buffer[start : start + part.nbytes].view(part.dtype).view(part.shape).copy_(part)
+                parts[index] = buffer[start : start + part.nbytes].view(part.dtype).view(part.shape)
+                # torch's copy would take its whole team of threads from the loader. Its own pinning thread uses one.
+                np.copyto(_bits(parts[index]), _bits(part))
                 start += aligned(part.nbytes)
         return parts
 
@@ -147,3 +154,8 @@ class OverlappedDelivery(Delivery):
         labels = None if sent.labels is None else as_tensor(sent.labels)
         times = (sent.fetch_seconds, sent.pin_seconds, sent.copy_began, sent.copy_ended, finish_began, finish_ended)
         return Delivered(x, labels, extras, sent.rows, sent.given_labels, times)
+
+
+def _bits(tensor: Tensor) -> NDArray[Any]:
+    """A view for NumPy, which lacks some of torch's dtypes."""
+    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype)).numpy()

@@ -102,6 +102,7 @@ class Annbatch(Loader):
     requires: ClassVar[tuple[str, ...]] = ("annbatch", "zarr", "zarrs")
     streams: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("annbatch",)
+    fresh_batches: ClassVar[bool] = True  # It gathers each batch from its buffer.
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         n_chunks = self._choose_buffer_chunks(stored, request)

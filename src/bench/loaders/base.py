@@ -31,6 +31,10 @@ class Loader(ABC):
         Whether it can align files whose genes differ, as `Stored.join` then asks. Otherwise they are converted first.
     settling_seconds
         How long it takes to settle into its rate, if that is longer than `workload.warmup_seconds`.
+    fresh_batches
+        Whether each batch that it puts on a GPU has memory of its own. Only then is the next one fetched ahead.
+    own_choices
+        The settings that the library works out for itself. A printed script leaves them to it, unless they were given.
     changes_values
         Whether it changes the values on purpose, as by log1p. The audit then leaves them out, and the result says so.
     """
@@ -42,6 +46,8 @@ class Loader(ABC):
     streams: ClassVar[bool] = False
     joins: ClassVar[bool] = False
     settling_seconds: ClassVar[float] = 0
+    fresh_batches: ClassVar[bool] = False
+    own_choices: ClassVar[tuple[str, ...]] = ()
     changes_values: bool = False
 
     @abstractmethod

@@ -36,6 +36,7 @@ class Direct(Loader):
     streams: ClassVar[bool] = True
     joins: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("bench.direct.host",)
+    own_choices: ClassVar[tuple[str, ...]] = ("block_size", "buffer_size", "threads", "direct_io", "in_memory")
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         if request.batch_size == 1 and stored.shape[0] % request.world_size and not request.drop_last:
@@ -113,7 +114,8 @@ class Direct(Loader):
 
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""
-        arguments = self._arguments(request) | _job_arguments(stored, request.job)
+        arguments = {name: value for name, value in self._arguments(request).items() if value is not None}
+        arguments |= _job_arguments(stored, request.job)
         arguments |= {"label": stored.label, "device": request.device} | ({"dense": True} if request.dense else {})
         genes = [] if request.job.genes is None else [f"genes={snippets.genes_of(request)}"]
         return f"""\

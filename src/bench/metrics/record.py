@@ -53,7 +53,9 @@ class Record:
     layout: str
     first_batch_seconds: float
     open_seconds: float = 0.0
-    first_epoch_seconds: float = 0.0  # Or 0, if it was not timed apart.
+    first_epoch_seconds: float = 0.0  # From the end of opening. It is 0 if that epoch did not end in the trial.
+    keeps_rows: bool = False  # Whether the first epoch was timed apart, since it has another rate.
+    compiled: bool = False  # Whether numba compiled a function that was not in its cache.
     model_limit: float = 0.0  # The samples a second of the training step alone, or 0 without one.
     # How the batches reached the device, as in `Delivery` and `Finish`.
     passed_through: bool = True

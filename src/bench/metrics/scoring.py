@@ -21,7 +21,7 @@ from bench.metrics.record import Record
 from bench.metrics.shuffle import shuffle_metrics
 from bench.metrics.timing import time_trial
 from bench.results.schema import Conditions, Result, Trial, distinct_share
-from bench.results.stats import summarise
+from bench.results.summary import summarised
 from bench.stores.prepare import Prepared
 
 type Metrics = dict[str, float]
@@ -30,8 +30,8 @@ type Metrics = dict[str, float]
 def add_conditions(result: Result, case: Case, selection: Selection) -> None:
     """Note what is known before the first trial."""
     conditions = result.conditions
-    conditions.in_place = case.data.in_place
-    conditions.writer_stood_in_for = None if case.data.in_place else case.data.store.stands_in_for
+    conditions.in_place = case.data.in_place or case.data.only_copies_sample
+    conditions.writer_stood_in_for = None if conditions.in_place else case.data.store.stands_in_for
     conditions.holds_dataset = case.loader is not None and case.loader.holds_dataset()
     conditions.changes_values = case.loader is not None and case.loader.changes_values
     conditions.staged = bool(case.hardware.stage_dir)
@@ -65,7 +65,7 @@ def add_trial(
         result.audit[name] = result.audit.get(name, 0) + count
     timing = time_trial(records, fixed_work=settings.n_samples is not None)
 
-    # Every metric of a trial is gathered here. The case's value is the median over its trials.
+    # Every metric of a trial is gathered here. `results/summary.py` makes the case's from them.
     own_metrics = _reported(artifacts / "metrics.json").items()
     metrics = {name: float(value) for name, value in own_metrics if math.isfinite(value)}
     metrics |= timing.metrics | _combined_usage(usages)
@@ -97,6 +97,7 @@ def add_trial(
             seed=case.trial_seed(len(result.trials)),
             basis=timing.basis,
             cycles=timing.cycles,
+            too_short=timing.too_short,
             metrics=metrics,
             node=str(result.host["name"]),
             warnings=found,
@@ -123,21 +124,21 @@ def _add_reported(conditions: Conditions, reported: dict[str, Any]) -> None:
 
 def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits, cache_attempted: str) -> None:
     """Work out the case's figures and warnings anew, from its trials so far."""
-    result.metrics = {"store_size_mb": prepared.size_bytes / 1e6, **summarise(result.trials)}
-    result.warnings = list(dict.fromkeys(warning for trial in result.trials for warning in trial.warnings))
-    if prepared.conversion_seconds is not None:
+    conditions = result.conditions
+    out_of_memory = str(conditions.page_cache).startswith(("out_of_core", "remote"))
+    holds_in_memory = case.whole_fits(node) if result.dataset.whole_n_obs else case.has_step
+    conditions.holds_for_whole = case.loader is not None and (out_of_memory or holds_in_memory)
+    conditions.least_n_obs = warnings.least_n_obs(result, _stored_row_mb(prepared), case.rows_held)
+    result.metrics = {"store_size_mb": prepared.size_bytes / 1e6}
+    if prepared.conversion_seconds is not None and not conditions.in_place:
         result.metrics["conversion_seconds"] = prepared.conversion_seconds
+    result.metrics = summarised(result).metrics
+    result.warnings = list(dict.fromkeys(warning for trial in result.trials for warning in trial.warnings))
     if case.streams:
         result.warnings += warnings.of_streaming(result, _stored_row_mb(prepared))
     result.warnings += warnings.of_case(result, case.settings.page_cache, cache_attempted)
-    if case.request.out_of_core and not result.conditions.holds_dataset:
-        result.warnings += warnings.of_sample_size(result, _stored_row_mb(prepared), case.rows_held)
-    whole_rows = result.dataset.whole_n_obs
-    out_of_memory = str(result.conditions.page_cache).startswith(("out_of_core", "remote"))
-    holds_for_whole = case.whole_fits(node) if whole_rows else case.has_step
-    if case.loader is not None and (out_of_memory or holds_for_whole):
-        epoch_rows = result.dataset.epoch_rows * (whole_rows or result.dataset.n_obs) / result.dataset.n_obs
-        result.metrics["epoch_hours"] = epoch_rows / result.metrics["samples_per_sec"] / 3600
+    if case.request.out_of_core and not conditions.holds_dataset:
+        result.warnings += warnings.of_sample_size(result)
 
 
 def disk_read_share(result: Result, prepared: Prepared) -> float | None:

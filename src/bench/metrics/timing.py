@@ -8,6 +8,8 @@ import numpy as np
 from bench.metrics.record import Record
 from bench.metrics.steady import Steady, cuts_between, find_steady
 
+_PERCENTILES = (50, 95, 99)
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -33,7 +35,7 @@ def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing
     """
     stretches = [_steady(record) for record in records]
     seconds = max(record.ends[-1] for record in records)
-    latencies_by_rank = []
+    latencies_by_rank, waits_by_rank = [], []
     rates = []
     total_rate = 0.0
     spent = dict.fromkeys(("fetch", "transfer", "densify", "step"), 0.0)
@@ -41,6 +43,7 @@ def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing
         batches = slice(steady.start, steady.stop)
         rank_latencies = np.diff(record.ends, prepend=0)[batches]
         latencies_by_rank.append(rank_latencies)
+        waits_by_rank.append(np.maximum(0, rank_latencies - record.step[batches]))
         rate = record.sizes[record.window][batches].sum() / rank_latencies.sum()
         rates.append(rate)
         busy_share = record.ends[-1] / seconds if fixed_work else 1
@@ -57,8 +60,10 @@ def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing
     }
     if all(record.first_epoch_seconds for record in records):
         first_seconds = max(record.open_seconds + record.first_epoch_seconds for record in records)
-        metrics["first_epoch_samples_per_sec"] = sum(len(record.rows_of(0)) for record in records) / first_seconds
-    for percent in (50, 95, 99):
+        metrics["first_epoch_seconds"] = first_seconds
+        if records[0].keeps_rows:
+            metrics["first_epoch_samples_per_sec"] = sum(len(record.rows_of(0)) for record in records) / first_seconds
+    for percent in _PERCENTILES:
         metrics[f"latency_p{percent}_ms"] = 1000 * np.percentile(latencies, percent)
     for phase in ("fetch", "transfer", "densify"):
         metrics[f"{phase}_ms"] = 1000 * spent[phase] / len(latencies)
@@ -68,6 +73,8 @@ def time_trial(records: Sequence[Record], *, fixed_work: bool = False) -> Timing
         metrics["compute_ms"] = 1000 * spent["step"] / len(latencies)
         metrics["compute_share"] = total_rate / limit
         metrics["wait_share"] = 1 - metrics["compute_share"]
+        for percent in _PERCENTILES:
+            metrics[f"wait_p{percent}_ms"] = 1000 * np.percentile(np.concatenate(waits_by_rank), percent)
     if len(records) > 1:
         metrics["slowest_rank_samples_per_sec"] = min(rates)
     least_certain = min(stretches, key=lambda steady: (steady.basis == "epochs", steady.cycles))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bench.cells.source import Source
 from bench.metrics.record import Record
 from bench.metrics.timing import Timing
-from bench.results.claims import SHORT_WINDOW, SMALL_SAMPLE
+from bench.results.claims import has_small_sample
 from bench.results.schema import Result
 
 _MOST_SPREAD = 0.10
@@ -20,7 +20,9 @@ _LEAST_BATCH_READS = 20  # If one batch reads more of the store, reading ahead f
 def of_timing(timing: Timing) -> list[str]:
     if not timing.too_short:
         return []
-    return [f"{SHORT_WINDOW} of the loader's buffer to trust the rate. Raise max_seconds or n_samples."]
+    return [
+        "The window holds too few refills of the loader's buffer to trust the rate. Raise max_seconds or n_samples."
+    ]
 
 
 def of_batches(records: Sequence[Record], source: Source) -> list[str]:
@@ -51,17 +53,23 @@ def of_streaming(result: Result, row_mb: float) -> list[str]:
     return []
 
 
-def of_sample_size(result: Result, row_mb: float, rows_held: int) -> list[str]:
-    """For a store that is to stand for one far larger than memory. `rows_held` are in the loader's buffers."""
+def least_n_obs(result: Result, row_mb: float, rows_held: int) -> int:
+    """The rows with which a store can stand for one far larger than memory. `rows_held` are in the loader's buffers."""
     read_mb_per_row = statistics.median(trial.metrics.get("disk_read_mb", 0) / trial.samples for trial in result.trials)
-    batch_read_mb = read_mb_per_row * min(result.config["batch_size"], result.dataset.n_obs)
+    batch_read_mb = max(row_mb, read_mb_per_row) * min(result.config["batch_size"], result.dataset.n_obs)
     least_mb = max(_LEAST_OUT_OF_CORE_MB, _LEAST_BATCH_READS * batch_read_mb)
     least_rows = max(rows_held, math.ceil(least_mb / row_mb))
-    if result.dataset.n_obs >= least_rows:
+    step: int = 10 ** max(0, len(str(least_rows)) - 2)
+    return least_rows if result.dataset.n_obs >= least_rows else least_rows + -least_rows % step
+
+
+def of_sample_size(result: Result) -> list[str]:
+    if not has_small_sample(result):
         return []
-    step = 10 ** max(0, len(str(least_rows)) - 2)
-    rounded_up = least_rows + -least_rows % step
-    return [f"{result.dataset.n_obs:,} rows are {SMALL_SAMPLE}. Use dataset.n_obs={rounded_up} or more."]
+    return [
+        f"{result.dataset.n_obs:,} rows are too few to stand for a dataset larger than memory. "
+        f"Use dataset.n_obs={result.conditions.least_n_obs} or more."
+    ]
 
 
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:

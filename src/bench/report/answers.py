@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from bench.console import command_line
-from bench.report import model_answer
+from bench.report import model_answer, races
 from bench.report.costs import ATLAS_ROWS, atlas_epoch, cost_in_words
-from bench.report.findings import Findings
-from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, rate, some_of, times
-from bench.report.groups import WINDOW_TOO_SHORT, Group
-from bench.report.points import Answer, Point
-from bench.results.claims import has_model_limit
+from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, some_of, speed_in_words
+from bench.report.points import Answer, Point, command_for
+from bench.report.ranking import unfairness
+from bench.results.claims import has_model_limit, has_small_sample
 from bench.results.comparable import listed, worth_saying
+from bench.results.findings import Findings
 from bench.results.limits import nearest
+from bench.results.ranking import WINDOW_TOO_SHORT, Group, speed
 from bench.results.schema import Result
 
 _LIMITS = {
@@ -20,89 +21,96 @@ _LIMITS = {
     "disk": "this machine's disk can read these rows",
     "bus": "the bus can carry these rows to the GPU",
 }
+_NOT_AT_SCALE = "This rate need not hold for data that is larger than memory. Measure that:"
 
 
 def answers(findings: Findings) -> list[Answer]:
-    """An answer for each group, or a single one that says that nothing was measured."""
+    """An answer for each sweep of the batch size and for each group, or one that says that nothing was measured."""
     if findings.groups:
-        return [_answer(findings, group) for group in findings.groups]
+        swept = [_on_batch_sizes(findings, group) for group in findings.across_batch_sizes if len(group.eligible) > 1]
+        return [*swept, *(_answer(findings, group) for group in findings.groups)]
     statuses = Counter(result.outcome for result in findings.cases.values())
     return [Answer(f"Nothing was measured ({', '.join(f'{count} {status}' for status, count in statuses.items())}).")]
 
 
 def _answer(findings: Findings, group: Group) -> Answer:
-    own = {name: describe(group.cases[0]) for name, describe in findings.unshared.items()}
-    if own.get("data") == group.cases[0].dataset.name:  # Here there is room for its shape.
-        del own["data"]
-    conditions = capitalised(listed(worth_saying(group.cases[0]) | own))
+    conditions = _conditions(findings, group)
     if not group.ranked:
         all_too_short = set(group.barred.values()) == {WINDOW_TOO_SHORT}
         headline = "No rate can be trusted yet." if all_too_short else "No case kept to the limits that it was given."
-        return Answer(headline, conditions, list(_not_ranked(group)))
-    best = group.ranked[0]
-    points = [
-        Point("Measured", _measured(best)),
-        *(() if group.busy else (*_lead(group), *_passed_over(group))),
+        return Answer(headline, conditions, details=list(_not_ranked(group)))
+    first, is_race = group.ranked[0], len(group.ranked) > 1
+    headline, verdicts = _verdict(group), list(races.doubts(group)) if not group.busy else []
+    if has_model_limit(first) and group.epochs:
+        verdicts += [Point("Later epochs" if group.epochs > 1 else "Once running", model_answer.verdict(group))]
+    elif has_model_limit(first):
+        verdicts = [*([Point("Time", headline)] if is_race else []), *verdicts]
+        headline = model_answer.verdict(group)
+    if has_model_limit(first):
+        verdicts += model_answer.points(group)
+    if first.config["epochs"] and not group.epochs:
+        verdicts.append(Point("Whole job", races.NO_JOB_TIME))
+    details = [
+        Point("Measured", _measured(first)),
+        *([races.parts_of_job(first, group.epochs or 1)] if group.has_job_times else []),
+        *(() if group.busy else (*races.lead(group), *_passed_over(group))),
         *_not_ranked(group),
-        *(Point("Warning", warning) for warning in best.warnings),
-        Point("Cost", cost_in_words(best)),
-        *_headroom(best),
-        *_at_scale(best),
-        Point("To repeat it", "", command_line(["bench", *best.arguments])),
+        *_cautions(group),
+        *(Point("Warning", warning) for warning in first.warnings),
+        Point("Cost", cost_in_words(first)),
+        *_headroom(first),
+        *_at_scale(first),
+        Point("To repeat it", "", command_line(["bench", *first.arguments])),
     ]
-    if has_model_limit(best):
-        return Answer(model_answer.headline(group), conditions, points, best, list(model_answer.points(group)))
-    return Answer(f"{_verdict(group)}: {_rate(best)}.", conditions, points, best)
+    return Answer(headline, conditions, verdicts, details, first)
+
+
+def _on_batch_sizes(findings: Findings, group: Group) -> Answer:
+    note = Point("Batch size", "This goes by speed alone. The batch size also changes what a model learns.")
+    conditions = _conditions(findings, group, besides="batch")
+    return Answer(_verdict(group), conditions, [note, *races.doubts(group)], list(_cautions(group)), group.ranked[0])
+
+
+def _conditions(findings: Findings, group: Group, besides: str = "") -> str:
+    own = {name: describe(group.cases[0]) for name, describe in findings.unshared.items() if name != besides}
+    if own.get("data") == group.cases[0].dataset.name:  # Here there is room for its shape.
+        del own["data"]
+    return capitalised(listed(worth_saying(group.cases[0], [besides]) | own))
 
 
 def _verdict(group: Group) -> str:
-    best = group.ranked[0]
-    if best.id in group.shuffle_faults:
-        return f"No case shuffles well. The fastest is {best.name}, which {group.shuffle_faults[best.id]}"
-    if len(group.cases) == 1:
-        return f"{best.name} is the only case that was measured{' like this' if group.title else ''}"
-    if len(group.ranked) == 1 and WINDOW_TOO_SHORT in group.barred.values():
-        return f"{best.name} is the only case that can be ranked"
-    place = "ties for the fastest" if len(group.tiers[0]) > 1 else "is the fastest"
-    return f"{best.name} {place}{' that still shuffles well' if 'mixing' in best.metrics else ''}"
+    first = group.ranked[0]
+    if len(group.ranked) > 1:
+        verdict = races.verdict(group)
+    elif len(group.cases) == 1:
+        verdict = f"{first.name} is the only case that was measured{' like this' if group.title else ''}"
+    else:
+        verdict = f"{first.name} is the only case that can be ranked"
+    if len(group.ranked) == 1:
+        verdict += f": {speed_in_words(first)}."
+    if first.id in group.shuffle_faults:
+        return f"No case shuffles well. {verdict} {first.name} {group.shuffle_faults[first.id]}."
+    return verdict
 
 
-def _rate(result: Result) -> str:
-    return f"{rate(result.metrics['samples_per_sec'])} samples/s"
+def _measured(result: Result) -> str:
+    cells = {name: METRIC_COLUMNS[name].cell(result) for name in ("samples/s", "95% interval", "MB/s", "mixing")}
+    facts = {"store": result.conditions.store, "layout": result.conditions.layout or "", **cells}
+    trials = f"{len(result.trials)} trials" if len(result.trials) > 1 else "a single trial"
+    text = f"{result.name}, in {trials}: {listed({name: fact for name, fact in facts.items() if fact})}."
+    return f"{text} {NOT_AUDITED}" if result.conditions.changes_values else text
 
 
-def _measured(best: Result) -> str:
-    cells = {name: METRIC_COLUMNS[name].cell(best) for name in ("95% interval", "MB/s", "mixing")}
-    facts = {"store": best.conditions.store, "layout": best.conditions.layout or "", **cells}
-    trials = f"the median of {len(best.trials)} trials" if len(best.trials) > 1 else "a single trial"
-    text = f"{capitalised(trials)}, with {listed({name: fact for name, fact in facts.items() if fact})}."
-    return f"{text} {NOT_AUDITED}" if best.conditions.changes_values else text
-
-
-def _lead(group: Group) -> Iterator[Point]:
-    """Whether the best case's lead is more than noise."""
-    best, *ties = group.tiers[0]
-    if ties:
-        yield Point(
-            "Lead",
-            f"It is within the noise of {some_of([result.name for result in ties])}. "
-            f"A lead would take {times(group.margin(best, ties[0]))} the rate, or less with more repeats.",
-        )
-    elif len(group.ranked) > 1:
-        second = group.ranked[1]
-        ratio = times(best.metrics["samples_per_sec"] / second.metrics["samples_per_sec"])
-        lead = f"That is {ratio} the next, {second.name} ({second.conditions.store}, {second.conditions.layout})"
-        if min(len(best.trials), len(second.trials)) > 1:
-            yield Point("Lead", f"{lead}, and beyond the noise.")
-        else:
-            yield Point("Lead", f"{lead}. With a single trial the noise is unknown: use repeats=3.")
+def _cautions(group: Group) -> Iterator[Point]:
+    if text := unfairness(group):
+        yield Point("Warning", text)
 
 
 def _passed_over(group: Group) -> Iterator[Point]:
-    """The fastest case that shuffles badly, if it is faster than the best."""
-    for result in group.cases[: group.cases.index(group.ranked[0])]:
-        if group.note(result) == group.shuffle_faults.get(result.id):
-            yield Point("Passed over", f"{result.name} gave {_rate(result)}, but it {group.note(result)}.")
+    """The fastest case that shuffles badly, if it is faster than the first."""
+    for result in sorted(group.cases, key=speed, reverse=True):
+        if speed(result) > speed(group.ranked[0]) and group.note(result) == group.shuffle_faults.get(result.id):
+            yield Point("Passed over", f"{result.name} gave {speed_in_words(result)}, but it {group.note(result)}.")
             return
 
 
@@ -115,10 +123,10 @@ def _not_ranked(group: Group) -> Iterator[Point]:
         )
 
 
-def _headroom(best: Result) -> Iterator[Point]:
-    if "wait_share" in best.metrics and not has_model_limit(best):  # As results were saved before there was a limit.
-        yield Point("Waiting", f"The training step waited for data {percent(best.metrics['wait_share'])} of the time.")
-    if limit := nearest(best):
+def _headroom(result: Result) -> Iterator[Point]:
+    if not has_model_limit(result) and (waiting := result.metrics.get("wait_share")):  # The earliest have no limit.
+        yield Point("Waiting", f"The training step waited for data {percent(waiting)} of the time.")
+    if limit := nearest(result):
         name, share = limit
         if name in _LIMITS:  # The answer has opened with the model's.
             yield Point("Limit", f"It reaches {percent(share)} of the rate at which {_LIMITS[name]}.")
@@ -126,18 +134,31 @@ def _headroom(best: Result) -> Iterator[Point]:
         yield Point("Limit", "Not measured. The machine's limits are unknown for small data, and for some jobs.")
 
 
-def _at_scale(best: Result) -> Iterator[Point]:
-    if best.workload != "epoch":
+def _at_scale(result: Result) -> Iterator[Point]:
+    if result.workload != "epoch":
         return
-    if epoch := atlas_epoch(best):
+    if epoch := atlas_epoch(result):
         yield Point("At scale", f"At this rate, an epoch of {ATLAS_ROWS // 10**6} million rows would take {epoch}.")
-    elif str(best.conditions.page_cache).startswith("out_of_core"):
+    elif str(result.conditions.page_cache).startswith("out_of_core"):
         yield Point(
             "At scale", "This sample is too small to tell the rate on an atlas. The warning says what would do."
         )
-    elif best.conditions.holds_dataset and "kept_mb" not in best.metrics:
+    elif result.conditions.holds_dataset and "kept_mb" not in result.metrics:
         yield Point("At scale", "It holds the whole dataset in memory, so it cannot read one that is larger.")
+    elif not has_small_sample(result):
+        yield Point("At scale", _NOT_AT_SCALE, command_for([result], {"page_cache": "out_of_core"}))
+    elif _could_have(result, n_obs := result.conditions.least_n_obs or 0):
+        larger = command_for([result], {"page_cache": "out_of_core", "dataset.n_obs": n_obs} | _all_files(result))
+        yield Point("At scale", _NOT_AT_SCALE, larger)
     else:
-        arguments = [argument for argument in best.arguments if not argument.startswith("page_cache=")]
-        command = command_line(["bench", *arguments, "page_cache=out_of_core"])
-        yield Point("At scale", "This rate need not hold for data that is larger than memory. Measure that:", command)
+        yield Point("At scale", f"This dataset is too small to tell the rate on an atlas. That takes {n_obs:,} rows.")
+
+
+def _could_have(result: Result, n_obs: int) -> bool:
+    """Generated data can have any number of rows, and a sample as many as the whole has."""
+    is_generated = "seed" in result.config["dataset"]
+    return is_generated or n_obs <= (result.dataset.whole_n_obs or 0)
+
+
+def _all_files(result: Result) -> dict[str, object]:
+    return {"dataset.n_files": None} if result.dataset.whole_n_obs and result.config["dataset"].get("n_files") else {}

@@ -1,17 +1,21 @@
 """The verdict of `bench compare`, for the terminal, as Markdown and as JSON."""
 
 import json
+import textwrap
 from typing import Any
 
 from bench.console import show
 from bench.report.formatting import rate
 from bench.report.markdown import escape_markdown, markdown_table
+from bench.report.points import command_for
 from bench.report.ranking import Cell, Table
 from bench.report.terminal import print_table
+from bench.results.estimator import Estimate
 from bench.results.gate import Gate, Judged
 from bench.results.schema import Result
 
 _COLUMNS = ("case", "old", "new", "new / old", "95% interval", "verdict")
+_WIDE = 100
 
 
 def print_gate(gate: Gate) -> None:
@@ -21,10 +25,14 @@ def print_gate(gate: Gate) -> None:
     if gate.differences:
         show("\n  ".join(["What differed:", *gate.differences]))
     show("\n".join(_conclusions(gate)))
+    if command := _command_to_settle(gate):
+        show(f"  {command}")
 
 
 def gate_as_markdown(gate: Gate) -> str:
     blocks = [f"**{escape_markdown(line)}**" for line in _conclusions(gate)]
+    if command := _command_to_settle(gate):
+        blocks.append(textwrap.indent(command, " " * 4))
     blocks += [markdown_table(_table(gate)), *map(escape_markdown, _notes(gate))]
     if gate.differences:
         blocks += ["What differed:", "\n".join(f"- {escape_markdown(line)}" for line in gate.differences)]
@@ -33,14 +41,17 @@ def gate_as_markdown(gate: Gate) -> str:
 
 def gate_as_json(gate: Gate) -> str:
     fields = {
-        "passed": not gate.failures,
+        "passed": gate.outcome == "passed",
+        "outcome": gate.outcome,
         "threshold": gate.threshold,
-        "old": gate.old_name,
-        "new": gate.new_name,
+        "old": gate.old.name,
+        "new": gate.new.name,
         "by_turns": gate.by_turns,
         "same_data": gate.same_data,
         "same_code": gate.same_code,
         "cases": [_case_fields(case) for case in gate.cases],
+        "failures": gate.failures,
+        "command_to_settle": _command_to_settle(gate) or None,
         "only_old": gate.only_old,
         "only_new": gate.only_new,
         "differences": gate.differences,
@@ -55,8 +66,9 @@ def _case_fields(case: Judged) -> dict[str, Any]:
 
     return {
         "name": case.new.name,
-        "ratio": case.change and case.change.ratio,
-        "interval": case.change and case.change.interval,
+        "ratio": case.change and case.change.value,
+        "interval": [case.change.low, case.change.high] if case.change and case.change.has_interval else None,
+        "outcome": case.outcome,
         "verdict": case.verdict or None,
         "failure": case.failure or None,
         "old": side(case.old),
@@ -67,11 +79,19 @@ def _case_fields(case: Judged) -> dict[str, Any]:
 def _table(gate: Gate) -> Table:
     rows = []
     for case in gate.cases:
-        ratio = f"{case.change.ratio:.2f}" if case.change else ""
-        interval = "{:.2f}-{:.3g}".format(*case.change.interval) if case.change and case.change.interval else ""
+        ratio = f"{case.change.value:.2f}" if case.change else ""
+        interval = _interval(case.change) if case.change and case.change.has_interval else ""
         texts = case.new.name, _rate_or_outcome(case.old), _rate_or_outcome(case.new), ratio, interval, case.verdict
         rows.append([Cell(text) for text in texts])
     return Table("", _COLUMNS, range(1, 5), rows)
+
+
+def _interval(change: Estimate) -> str:
+    """Both ends have the same number of decimals: two, or up to four if that tells them apart."""
+    if change.high >= _WIDE:
+        return f"{change.low:.2f} or more"
+    digits = next((digits for digits in (2, 3) if round(change.low, digits) != round(change.high, digits)), 4)
+    return f"{change.low:.{digits}f}-{change.high:.{digits}f}"
 
 
 def _rate_or_outcome(result: Result) -> str:
@@ -81,8 +101,8 @@ def _rate_or_outcome(result: Result) -> str:
 def _notes(gate: Gate) -> list[str]:
     data, code = ("the same" if is_same else "different" for is_same in (gate.same_data, gate.same_code))
     turns = "took turns" if gate.by_turns else "did not take turns, so a drift of the machine could pass for a change"
-    notes = [f"From {gate.old_name} to {gate.new_name}: they have {data} data and {code} code, and {turns}."]
-    for side, names in ((gate.old_name, gate.only_old), (gate.new_name, gate.only_new)):
+    notes = [f"From {gate.old.name} to {gate.new.name}: they have {data} data and {code} code, and {turns}."]
+    for side, names in ((gate.old.name, gate.only_old), (gate.new.name, gate.only_new)):
         if names:
             notes.append(f"Only in {side}: {'; '.join(names)}")
     if not gate.differences:
@@ -91,4 +111,23 @@ def _notes(gate: Gate) -> list[str]:
 
 
 def _conclusions(gate: Gate) -> list[str]:
-    return gate.failures or [f"No significant slowdown past {100 * gate.threshold:g}%."]
+    if gate.outcome == "passed":
+        within, ruled_out = (f"{100 * share:g}%" for share in (gate.threshold, min(1, 2 * gate.threshold)))
+        return [f"No case was measured as over {within} slower, and the noise rules out {ruled_out}."]
+    if not _command_to_settle(gate):
+        return gate.failures
+    how = "run this, and compare its folder" if _is_one_campaign(gate) else "run this for each side, and compare those"
+    return [*gate.failures, f"To settle it, {how}:"]
+
+
+def _is_one_campaign(gate: Gate) -> bool:
+    """Whether the sides are the two builds of one."""
+    return all(case.old.campaign == case.new.campaign and case.old.key != case.new.key for case in gate.cases)
+
+
+def _command_to_settle(gate: Gate) -> str:
+    """For the cases that more trials would decide, or nothing if there are none."""
+    if not (noisy := [case for case in gate.cases if case.repeats]):
+        return ""
+    sides = [case.old for case in noisy if _is_one_campaign(gate)] + [case.new for case in noisy]
+    return command_for(sides, {"repeats": max(case.repeats for case in noisy)})

@@ -1,10 +1,11 @@
 """What a case costs in time, disk and memory, and when converting has paid for itself."""
 
 from bench.io.disk import human_size
-from bench.report.formatting import duration, rate
-from bench.report.groups import WINDOW_TOO_SHORT, Group
+from bench.report.formatting import duration, plural
 from bench.results.claims import holds_beyond_memory
+from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
+from bench.results.summary import epochs_to_overtake, job_seconds
 
 ATLAS_ROWS = 100_000_000
 
@@ -46,17 +47,6 @@ def best_in_place(group: Group) -> Result | None:
     return next((case for case in in_place if case.id not in group.shuffle_faults), in_place[0] if in_place else None)
 
 
-def epochs_to_pay(result: Result, rival: Result) -> float | None:
-    """The epochs after which a case's conversion has saved its own time against a rival, or None if it never does."""
-    own_rate, rival_rate = (case.metrics["samples_per_sec"] for case in (result, rival))
-    return epochs_to_save(result.metrics["conversion_seconds"], result.dataset.epoch_rows, own_rate, rival_rate)
-
-
-def epochs_to_save(seconds: float, epoch_rows: int, own_rate: float, rival_rate: float) -> float | None:
-    saved_in_an_epoch = epoch_rows * (1 / rival_rate - 1 / own_rate)
-    return seconds / saved_in_an_epoch if saved_in_an_epoch > 0 else None
-
-
 def payback(group: Group, result: Result) -> str:
     """When converting has paid for itself, against the group's best case that needs no conversion."""
     if "conversion_seconds" not in result.metrics:
@@ -65,9 +55,13 @@ def payback(group: Group, result: Result) -> str:
         return WINDOW_TOO_SHORT
     if (rival := best_in_place(group)) is None:
         return "every case needs a conversion"
-    if rival in group.busy:
-        return f"never: {rival.name} keeps the model busy"
+    if not group.has_job_times:
+        return "unknown for the whole dataset"
+    is_ahead_at_first = job_seconds(result, 1) < job_seconds(rival, 1) and not group.ties(result, rival, epochs=1)
     if group.ties(result, rival):
-        return f"no clear gain: it ties with {rival.name}"
-    epochs = epochs_to_pay(result, rival)
-    return f"never: {rival.name} is faster" if epochs is None else f"{rate(epochs)} epochs, against {rival.name}"
+        return f"1 epoch, against {rival.name}" if is_ahead_at_first else f"no clear gain: it ties with {rival.name}"
+    if result.metrics["samples_per_sec"] > rival.metrics["samples_per_sec"]:
+        return f"{plural(epochs_to_overtake(result, rival), 'epoch')}, against {rival.name}"
+    if is_ahead_at_first:
+        return f"only below {epochs_to_overtake(rival, result):,} epochs, against {rival.name}"
+    return f"never: {rival.name} is faster"

@@ -14,11 +14,11 @@ import yaml
 from bench.cells.errors import InputError, one_line
 from bench.report import page
 from bench.report.answers import answers
-from bench.report.findings import Findings
 from bench.report.formatting import capitalised
 from bench.report.markdown import escape_markdown, markdown_table
 from bench.report.points import Answer
 from bench.report.ranking import problems, remarks, tables
+from bench.results.findings import Findings
 from bench.results.table import as_frame
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")
@@ -77,7 +77,7 @@ def write_report(findings: Findings, folder: Path, formats: Sequence[str] = DEFA
 
 def as_markdown(answer: Answer) -> str:
     blocks = [f"**{escape_markdown(answer.headline)}**", escape_markdown(answer.conditions)]
-    for point in answer.all_points:
+    for point in answer.points:
         blocks.append(f"- {point.topic}: {escape_markdown(point.text)}".rstrip())
         if point.command:
             blocks.append(textwrap.indent(point.command, " " * 6))
@@ -88,7 +88,11 @@ def _markdown(findings: Findings) -> str:
     blocks = ["# loaderbench report", *map(as_markdown, answers(findings))]
     blocks += ["## All cases", escape_markdown(capitalised(findings.shared))]
     for table in tables(findings):
-        blocks += [f"### {escape_markdown(table.heading)}" if table.heading else "", markdown_table(table)]
+        blocks += [
+            f"### {escape_markdown(table.heading)}" if table.heading else "",
+            markdown_table(table),
+            escape_markdown(table.note),
+        ]
     blocks += remarks(findings)
     for kind, text, names in problems(findings):
         cases = [f"  - {escape_markdown(name)}" for name in names]

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench.report.findings import Findings
 from bench.report.formatting import rate
-from bench.report.groups import WINDOW_TOO_SHORT, Group
 from bench.report.plotting import (
     LABEL_WIDTH,
     LEGEND_WIDTH,
@@ -19,8 +17,10 @@ from bench.report.plotting import (
     scale,
     text,
 )
+from bench.results.findings import Findings
 from bench.results.limits import applying
 from bench.results.metrics import METRICS
+from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
 
 _MOST_RANKED = 24
@@ -48,7 +48,7 @@ def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
         figure = layout_with_rows(x_axis, labels, showlegend=bool(limit_traces))
         figure["annotations"] += [_rate_label(result, row) for row, result in enumerate(shown)]
         figure["margin"]["r"] = 80  # Room for those.
-        explanation = "Each mark is the median of a case's trials, and its bar is the 95% interval."
+        explanation = "Each mark is the geometric mean of a case's trials, and its bar is the 95% interval."
         if limit_traces:
             explanation += " A limit is the most that this machine could do with that case's bytes, or the model."
         yield Figure("ranking", "Throughput", explanation + note, traces + limit_traces, figure, group.title)
@@ -138,17 +138,16 @@ def pareto_front(fastest_first: Sequence[Result], metric: str) -> list[Result]:
 
 def _interval(result: Result) -> tuple[float, float]:
     """The ends of the rate's 95% interval. With a single trial, both are the rate itself."""
-    median = result.metrics["samples_per_sec"]
-    return result.metrics.get("samples_per_sec_low", median), result.metrics.get("samples_per_sec_high", median)
+    mean = result.metrics["samples_per_sec"]
+    return result.metrics.get("samples_per_sec_low", mean), result.metrics.get("samples_per_sec_high", mean)
 
 
 def _error_bars(results: Sequence[Result]) -> Json:
     above, below = [], []
     for result in results:
-        median = result.metrics["samples_per_sec"]
         low, high = _interval(result)
-        above.append(abs(high - median))
-        below.append(abs(low - median))
+        above.append(high - result.metrics["samples_per_sec"])
+        below.append(result.metrics["samples_per_sec"] - low)
     return {"type": "data", "array": above, "arrayminus": below, "thickness": 1.2, "width": 3}
 
 

@@ -51,6 +51,20 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2g} s"
 
 
+def job_time(seconds: float) -> str:
+    """As `duration`, but with three digits, so that a lead shows."""
+    if seconds > 90 * 60:
+        return f"{rate(seconds / 3600)} h"
+    return f"{rate(seconds / 60)} min" if seconds > 90 else f"{rate(seconds)} s"
+
+
+def speed_in_words(result: Result) -> str:
+    """What a case is ranked by, such as "12,345 samples/s", or "3.5 min for 10 epochs"."""
+    if "job_seconds" in result.metrics:
+        return f"{job_time(result.metrics['job_seconds'])} for {plural(result.config['epochs'], 'epoch')}"
+    return f"{rate(result.metrics['samples_per_sec'])} samples/s"
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "<1%"
 
@@ -72,18 +86,37 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return "; ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def all_of(names: Sequence[str]) -> str:
+    """Such as "a", "a, b and c", or "a; b; c and 3 more"."""
+    if not 1 < len(names) <= 3:
+        return some_of(names)
+    between = "; " if any("," in name for name in names) else ", "
+    return f"{between.join(names[:-1])} and {names[-1]}"
+
+
 def _interval(metrics: dict[str, float]) -> str:
-    return f"{short(metrics['samples_per_sec_low'])}-{short(metrics['samples_per_sec_high'])}"
+    """If only the upper end had a "k", a reader would give it to both."""
+    low, high = metrics["samples_per_sec_low"], metrics["samples_per_sec_high"]
+    write = short if short(low)[-1] in "kM" and short(low) != short(high) else rate
+    return f"{write(low)}-{write(high)}"
+
+
+def _waiting(metrics: dict[str, float]) -> str:
+    share = f"{metrics['wait_share']:.0%}"
+    if "wait_share_low" not in metrics:
+        return share
+    return f"{share} ({100 * metrics['wait_share_low']:.0f}-{metrics['wait_share_high']:.0%})"
 
 
 METRIC_COLUMNS = {
+    "whole job": _column("job_seconds", job_time),
     "samples/s": _column("samples_per_sec", rate),
     "MB/s": _column("mb_per_sec", rate),
     "spread": _column("samples_per_sec_spread", "{:.0%}".format),
     "95% interval": MetricColumn("samples_per_sec_low", _interval),
     "first epoch": _column("first_epoch_samples_per_sec", rate),
     "slowest rank": _column("slowest_rank_samples_per_sec", rate),
-    "waiting": _column("wait_share", "{:.0%}".format),
+    "waiting": MetricColumn("wait_share", _waiting),
     "mixing": _column("mixing", "{:.2f}".format),
     "memory": _column("peak_memory_mb", "{:,.0f} MB".format),
     "job memory": _column("job_memory_mb", "{:,.0f} MB".format),

@@ -4,49 +4,69 @@ from collections.abc import Iterator
 
 from bench.console import command_line
 from bench.io.disk import human_size
-from bench.report.formatting import duration, percent, plural, rate, some_of, times
-from bench.report.groups import WINDOW_TOO_SHORT, Group
-from bench.report.points import Point
-from bench.results.claims import has_model_limit, keeps_model_busy
+from bench.report import races
+from bench.report.formatting import all_of, duration, percent, plural, rate, some_of, times
+from bench.report.points import Point, command_for
+from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy
 from bench.results.needs import cached_bytes, needs_of
+from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
+from bench.results.summary import compute_share
+from bench.waiting import BUSY_WAIT_SHARE
+
+_FINEST_SHARE = 0.02
 
 
-def headline(group: Group) -> str:
-    best = group.ranked[0]
-    speed = f"{rate(best.metrics['samples_per_sec'])} samples/s"
-    fault = f", but it {group.shuffle_faults[best.id]}" if best.id in group.shuffle_faults else ""
-    if not group.busy:
-        waiting = percent(best.metrics["wait_share"])
-        return f"No case keeps the model busy. With {best.name} it waits {waiting} of the time, at {speed}{fault}."
-    cheapest = " at the lowest cost" if len(group.busy) > 1 else ""
-    return f"{best.name} keeps the model busy{cheapest}, at {speed}{fault}."
+def verdict(group: Group) -> str:
+    """Whether a case keeps the model busy: yes, no, or too noisy to tell."""
+    first, tie = group.ranked[0], group.tiers[0]
+    speed = f"{rate(first.metrics['samples_per_sec'])} samples/s"
+    fault = f", but it {group.shuffle_faults[first.id]}" if first.id in group.shuffle_faults else ""
+    if group.busy or keeps_model_busy(first):
+        names = [case.name for case in tie if keeps_model_busy(case)]
+        keeps_rows = any("first_epoch_samples_per_sec" in case.metrics for case in tie)
+        when = " after the first epoch" if keeps_rows else ""
+        return f"{all_of(names)} keep{'s' * (len(names) == 1)} the model busy{when}{_cost(group)}, at {speed}{fault}."
+    if busy := [case.name for case in group.ranked if keeps_model_busy(case)]:
+        return f"The model is kept busy by {all_of(busy)}, but runs faster with {first.name}, at {speed}{fault}."
+    if unsure := next(filter(has_unsure_waiting, group.ranked), None):
+        cause = "It is too noisy to tell" if len(unsure.trials) > 1 else "A single trial cannot tell"
+        return f"{cause} whether {unsure.name} keeps the model busy. It waits {_waiting(unsure)} of the time{fault}."
+    among = " that shuffles well" if group.shuffle_faults and not fault else ""
+    who = all_of([case.name for case in tie]) + (", which tie," if len(tie) > 1 else "")
+    return f"No case{among} keeps the model busy. With {who} it waits {_waiting(first)} of the time, at {speed}{fault}."
 
 
 def points(group: Group) -> Iterator[Point]:
-    best, metrics = group.ranked[0], group.ranked[0].metrics
+    first, metrics = group.ranked[0], group.ranked[0].metrics
     limit = metrics["model_limit_samples_per_sec"]
     alone = f"On batches that are on the device already, it takes {rate(limit)} samples/s."
-    if not group.busy:
+    if keeps_model_busy(first) is False:
         alone += f" A faster loader could make training up to {times(limit / metrics['samples_per_sec'])} as fast."
     yield Point("Model", alone)
     others = [
         case
         for case in group.cases
-        if case is not best and has_model_limit(case) and group.note(case) != WINDOW_TOO_SHORT
+        if case is not first and has_model_limit(case) and group.note(case) != WINDOW_TOO_SHORT
     ]
-    if busy := [_noted(group, case) for case in others if keeps_model_busy(case)]:
-        yield Point("Busy", f"It is {'also ' if group.busy else ''}kept busy by {some_of(busy)}.")
-    if slow := [case for case in others if not keeps_model_busy(case)]:
-        shares = [f"{percent(case.metrics['wait_share'])} with {case.name}" for case in slow]
-        yield Point("Waiting", f"It waits {some_of(shares)}.")
-    yield Point("Epoch", _epoch(best))
+    in_headline = {case.id for case in group.tiers[0]}
+    if busy := [_noted(group, case) for case in others if keeps_model_busy(case) and case.id not in in_headline]:
+        yield Point("Busy", f"It is {'also ' if keeps_model_busy(first) else ''}kept busy by {some_of(busy)}.")
+    if slow := [f"{_waiting(case)} with {case.name}" for case in others if not keeps_model_busy(case)]:
+        yield Point("Waiting", f"It waits {some_of(slow)}.")
+    if unsure := list(filter(has_unsure_waiting, group.ranked)):
+        text = f"More trials would tell on which side of {BUSY_WAIT_SHARE:.0%} the waiting lies:"
+        yield Point("Unsure", text, command_for(unsure, {"repeats": max(map(_trials_to_settle, unsure))}))
+    if not group.epochs:
+        yield Point("Epoch", _epoch(first))
     if not group.is_search and "job_memory_mb" in metrics:
         memory = human_size(1e6 * metrics["job_memory_mb"])
-        yield Point("Job", f"It kept {metrics['busy_cpus']:.1f} CPUs busy, and used {memory} of memory in all.")
+        yield Point(
+            "Job", f"{first.name} kept {metrics['busy_cpus']:.1f} CPUs busy, and used {memory} of memory in all."
+        )
     if not group.is_search:
-        aim = "fewest CPUs that keep it busy" if group.busy else "settings with which it waits least"
-        yield Point("Next", f"Find the {aim}:", command_line(["bench", "tune", *best.arguments]))
+        aim = "fewest CPUs that keep it busy" if keeps_model_busy(first) else "settings with which it waits least"
+        yield Point("Next", f"Find the {aim}:", command_line(["bench", "tune", *first.arguments]))
 
 
 def job_line(result: Result) -> str:
@@ -61,17 +81,44 @@ def job_line(result: Result) -> str:
     return f"{line}: {flags.format(needs.cpus, needs.memory_gb)}"
 
 
+def _cost(group: Group) -> str:
+    """The cheapest is named only if it is so alone, and no case whose waiting is open could be as cheap."""
+    if len(group.busy) < 2:
+        return ""
+    if len(group.tiers[0]) > 1:
+        return " at the same cost"
+    rivals = filter(has_unsure_waiting, group.eligible)
+    return "" if any(needs_of(case) <= needs_of(group.busy[0]) for case in rivals) else " at the lowest cost"
+
+
+def _waiting(result: Result) -> str:
+    """The share of the time, or its interval if that lies on both sides of what counts as busy."""
+    metrics = result.metrics
+    if keeps_model_busy(result) is None and "wait_share_low" in metrics:
+        return f"{metrics['wait_share_low']:.0%} to {metrics['wait_share_high']:.0%}"
+    return percent(metrics["wait_share"])
+
+
+def _trials_to_settle(result: Result) -> int:
+    computing = compute_share(result)
+    assert computing is not None
+    distance = abs(result.metrics["wait_share"] - BUSY_WAIT_SHARE)
+    return computing.trials_to_resolve(max(_FINEST_SHARE, distance), len(result.trials))
+
+
 def _noted(group: Group, case: Result) -> str:
-    note = group.note(case) or ("" if case in group.busy else "which slows the model itself")
+    share = case.metrics["samples_per_sec"] / group.eligible[0].metrics["samples_per_sec"]
+    is_slower = not group.epochs and case not in group.busy
+    note = group.note(case) or (f"at only {percent(share)} of the highest rate" if is_slower else "")
     return f"{case.name} ({note})" if note else case.name
 
 
-def _epoch(best: Result) -> str:
-    if "epoch_hours" not in best.metrics:
-        return "Unknown: this sample was in memory, and the whole dataset would not be. Use page_cache=out_of_core."
-    seconds, whole = 3600 * best.metrics["epoch_hours"], best.dataset.whole_n_obs
-    n_rows = round(best.dataset.epoch_rows * (whole or best.dataset.n_obs) / best.dataset.n_obs)
-    text = f"{duration(seconds)} for the whole dataset, which has {'about ' if whole else ''}{n_rows:,} such rows."
-    if not keeps_model_busy(best):
-        text += f" Without waiting it would take {duration(seconds * best.metrics['compute_share'])}."
+def _epoch(result: Result) -> str:
+    if "epoch_hours" not in result.metrics:
+        return races.NO_JOB_TIME
+    seconds, dataset = 3600 * result.metrics["epoch_hours"], result.dataset
+    n_rows = f"{'about ' if dataset.whole_n_obs else ''}{round(dataset.epoch_rows * dataset.scale):,}"
+    text = f"{duration(seconds)} for the whole dataset, which has {n_rows} such rows."
+    if keeps_model_busy(result) is False:
+        text += f" Without waiting it would take {duration(seconds * result.metrics['compute_share'])}."
     return text

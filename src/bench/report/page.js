@@ -26,21 +26,28 @@ for (const table of document.querySelectorAll("table.sortable")) {
   });
 }
 
-// The filter keeps the rows that hold all its words. A row also holds the conditions that stand above its table.
-document.querySelector("#cases input").oninput = (event) => {
-  const words = event.target.value.toLowerCase().split(/\s+/);
+// The filter keeps the rows that hold all its words. A row also holds the conditions that stand above its table,
+// and each of its settings as key=value.
+const filter = document.querySelector("#cases input");
+function applyFilter() {
+  const words = filter.value.toLowerCase().split(/\s+/);
   const withTitle = (cell) => `${CONDITIONS.includes(cell.dataset.title) ? cell.dataset.title : ""} ${cell.textContent}`;
   for (const table of document.querySelectorAll(".table")) {
     const above = [document.getElementById("shared"), table.querySelector("h3")].map((line) => line?.textContent);
     const rows = [...table.querySelectorAll("tbody tr")];
     for (const row of rows) {
-      const text = [...above, ...[...row.cells].map(withTitle)];
-      row.hidden = !words.every((word) => text.join(" ").toLowerCase().includes(word));
+      const text = [...above, ...[...row.cells].map(withTitle)].join(" ").toLowerCase();
+      const settings = row.dataset.settings.split(" ");
+      const hasSetting = (word) => settings.some((setting) => setting === word || setting.endsWith(`.${word}`));
+      row.hidden = !words.every((word) => text.includes(word) || (word.includes("=") && hasSetting(word)));
     }
     table.hidden = rows.every((row) => row.hidden);
   }
   document.getElementById("no-match").hidden = Boolean(document.querySelector("#cases .table:not([hidden])"));
-};
+}
+filter.oninput = applyFilter;
+// After Back, a browser puts the text in again once the page has loaded, and sends no event for it.
+addEventListener("pageshow", () => setTimeout(applyFilter));
 
 // MLflow shows the page in a sandboxed frame, which may neither follow a link nor save a file.
 const isSandboxed = window.self !== window.top && window.origin === "null";

@@ -10,18 +10,21 @@ import jinja2
 from bench.console import warn
 from bench.report import costs, figures, sweep_figures, time_figures
 from bench.report.answers import answers
-from bench.report.findings import Findings
-from bench.report.formatting import capitalised, duration
+from bench.report.formatting import capitalised, duration, job_time
 from bench.report.plotting import DARK, Figure, Json, Palette, leading, text, with_room_for_legend
 from bench.report.ranking import Cell, Table, problems, remarks, tables
+from bench.results.findings import Findings
 from bench.results.schema import Result, flatten
+from bench.results.summary import has_job_time, job_seconds
 
 # The report's figures, from the top of the page down. To add one, write a function that takes the findings and the
 # palette and yields a `Figure`, or none if the results lack its data, and list it here.
 FIGURES = [
+    time_figures.whole_job,
     figures.ranked,
     figures.trade_offs,
     sweep_figures.swept,
+    sweep_figures.by_page_cache,
     time_figures.batch_time,
     time_figures.latency_tails,
     time_figures.over_time,
@@ -86,8 +89,9 @@ def render(findings: Findings) -> str:
     costed, costs_note = leading(findings.groups, _MOST_COSTED)
     return environment.get_template("page.html").render(
         answers=answers(findings),
-        campaigns=sorted({result.campaign for result in findings.unpooled.values()}),
+        campaigns=sorted(findings.campaigns.values()),
         n_cases=len(results),
+        n_groups=len(findings.groups),
         n_unmeasured=len(findings.unmeasured),
         n_warned=sum(bool(result.warnings) for result in findings.measured),
         shared=capitalised(findings.shared),
@@ -107,19 +111,22 @@ def render(findings: Findings) -> str:
 def _costs(findings: Findings, shown: list[Result]) -> Table:
     def row(result: Result) -> dict[str, Cell]:
         metrics, converting = result.metrics, result.metrics.get("conversion_seconds")
+        one_epoch = job_seconds(result, 1) if has_job_time(result) else None
         return {
             "case": Cell(findings.label(result)),
             "memory": Cell(costs.size(result, "peak_memory_mb"), metrics.get("peak_memory_mb")),
             "GPU memory": Cell(costs.size(result, "peak_gpu_memory_mb"), metrics.get("peak_gpu_memory_mb")),
             "store size": Cell(costs.size(result, "store_size_mb"), metrics.get("store_size_mb")),
             "conversion": Cell("" if converting is None else duration(converting), converting),
+            "all for one epoch": Cell("" if one_epoch is None else job_time(one_epoch), one_epoch),
             "epoch of 100M rows (projected)": Cell(costs.atlas_epoch(result), 1 / metrics["samples_per_sec"]),
             "converting pays after": Cell(costs.payback(findings.group_of(result), result)),
         }
 
     rows = [row(result) for result in shown]
     columns = [title for title in (rows[0] if rows else ()) if any(cells[title].text for cells in rows)]
-    return Table("", columns, range(1, len(columns) - 1), [[cells[title] for title in columns] for cells in rows])
+    cells = [[row[title] for title in columns] for row in rows]
+    return Table("", columns, range(1, len(columns) - 1), cells, cases=shown)
 
 
 def _facts(findings: Findings) -> list[list[str]]:

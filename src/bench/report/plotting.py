@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bench.report.groups import Group
 from bench.results.metrics import METRICS
+from bench.results.ranking import Group
 from bench.results.schema import Result
 
 type Json = dict[str, Any]

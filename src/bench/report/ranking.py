@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bench.console import shown
-from bench.report.findings import Findings
 from bench.report.formatting import (
     METRIC_COLUMNS,
     NOT_AUDITED,
@@ -18,11 +17,13 @@ from bench.report.formatting import (
     share_of_limit,
     some_of,
 )
-from bench.report.groups import Group
 from bench.results.claims import has_model_limit
+from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
 from bench.results.limits import nearest
-from bench.results.schema import Result, took_turns
+from bench.results.ranking import Group
+from bench.results.schema import Result, as_typed
+from bench.results.settings import INCIDENTAL
 from bench.waiting import BUSY_WAIT_SHARE
 
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
@@ -47,16 +48,28 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`numbers` are the positions of the columns that hold numbers."""
+    """`numbers` are the positions of the columns that hold numbers. `note` stands below the table.
+
+    `cases` are those of its rows, if the page's filter is to find them by their settings.
+    """
 
     heading: str
     columns: Sequence[str]
     numbers: Sequence[int]
     rows: Sequence[Sequence[Cell]]
+    note: str = ""
+    cases: Sequence[Result] = ()
 
     @property
     def texts(self) -> list[list[str]]:
         return [[cell.text for cell in row] for row in self.rows]
+
+    @property
+    def settings(self) -> list[str]:
+        """For each row, its settings as one would type them, in lower case. The cache also counts as it was reached."""
+        return [
+            " ".join(f"{key}={as_typed(value)}" for key, value in _settings_of(result)).lower() for result in self.cases
+        ]
 
 
 def tables(findings: Findings) -> list[Table]:
@@ -64,9 +77,9 @@ def tables(findings: Findings) -> list[Table]:
     groups = findings.groups
     if len(groups) <= 1:
         cases = [result for group in groups for result in group.rows]
-        return [_table(findings, "", [*cases, *findings.unmeasured], {})]
+        return [_table(findings, "", [*cases, *findings.unmeasured], {}, "".join(map(unfairness, groups)))]
     compared = [group for group in groups if len(group.cases) > 1]
-    found = [_table(findings, capitalised(group.title), group.rows, {}) for group in compared]
+    found = [_table(findings, capitalised(group.title), group.rows, {}, unfairness(group)) for group in compared]
     if alone := [group.cases[0] for group in groups if len(group.cases) == 1]:
         found.append(_table(findings, "Not ranked: each ran under conditions of its own", alone, findings.unshared))
     if findings.unmeasured:
@@ -74,7 +87,7 @@ def tables(findings: Findings) -> list[Table]:
     return found
 
 
-def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions: Texts) -> Table:
+def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions: Texts, note: str = "") -> Table:
     """It has only the columns that some case fills. With `conditions` as columns, the cases get no rank."""
 
     def rank(result: Result) -> Cell:
@@ -94,6 +107,8 @@ def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions
         **conditions,
     }
     numbers = [_numbers(result) for result in cases]
+    if len({len(result.trials) for result in cases if result.status == "ok"}) < 2:
+        numbers = [row | {"trials": Cell("")} for row in numbers]
     columns = {
         "#": [rank(result) for result in cases],
         **{title: [Cell(text(result)) for result in cases] for title, text in texts.items()},
@@ -101,7 +116,12 @@ def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions
     }
     filled = {title: cells for title, cells in columns.items() if any(cell.text for cell in cells)}
     positions = [position for position, title in enumerate(filled) if title in numbers[0]]
-    return Table(heading, list(filled), positions, list(zip(*filled.values(), strict=True)))
+    return Table(heading, list(filled), positions, list(zip(*filled.values(), strict=True)), note, cases)
+
+
+def _settings_of(result: Result) -> list[tuple[str, object]]:
+    known = [*result.parameters.items(), *result.varied.items(), ("page_cache", result.conditions.page_cache)]
+    return [(key, value) for key, value in known if key not in INCIDENTAL and not key.endswith("_target_")]
 
 
 def _numbers(result: Result) -> dict[str, Cell]:
@@ -110,7 +130,7 @@ def _numbers(result: Result) -> dict[str, Cell]:
         status = result.outcome
         if result.state != "ended" and result.metrics:
             status += f" ({rate(result.metrics['samples_per_sec'])} so far)"
-        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit"], Cell("")) | {"samples/s": Cell(status)}
+        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit", "trials"], Cell("")) | {"samples/s": Cell(status)}
     metrics, limit = result.metrics, nearest(result)
     # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
     left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")
@@ -119,6 +139,7 @@ def _numbers(result: Result) -> dict[str, Cell]:
         **dict.fromkeys(left_out, Cell("")),
         "read": Cell(bytes_read(result), metrics.get("bytes_read_per_byte")),
         "of limit": Cell(share_of_limit(result), limit[1] if limit else None),
+        "trials": Cell(str(len(result.trials)), len(result.trials)),
     }
 
 
@@ -127,19 +148,21 @@ def remarks(findings: Findings) -> Iterator[str]:
     measured, groups = findings.measured, findings.groups
     if any(len(group.busy) > 1 for group in groups):
         yield (
-            f"A case keeps the model busy if it waits {BUSY_WAIT_SHARE:.0%} of the time or less. "
+            f"A case keeps the model busy if it surely waits {BUSY_WAIT_SHARE:.0%} of the time or less. "
             "Such cases rank by the CPUs and then the GB that a job needs, and tie (=) if those are the same."
         )
     if any(len(tier) > 1 and tier[0] not in group.busy for group in groups for tier in group.tiers):
         yield "= marks a tie: the difference is within the noise."
-    yield from dict.fromkeys(filter(None, map(_unfairness, groups)))
+    if any(group.eligible and group.race.lacks_repeats for group in groups):
+        yield "With a single trial of each case the noise is unknown, so their order may be chance."
+    if any(group.epochs for group in groups):
+        yield "`whole job` is the time to convert, to open, and for all epochs of the whole dataset. Cases rank by it."
     if any(len(group.ranked) < len(group.cases) for group in groups):
         yield f"{NO_RANK} marks a case with no rank, and its note says why."
     if any(group.shuffle_faults for group in groups):
         yield f"To shuffle well, a case needs a mixing of {findings.min_mixing:g} or more, and new batches each epoch."
-    if keeping := [result for result in measured if "first_epoch_samples_per_sec" in result.metrics]:
-        remark = "A case with a `first epoch` keeps its rows in memory, and its samples/s are those of later epochs."
-        yield remark + (" The first epoch is timed without the model." if any(map(has_model_limit, keeping)) else "")
+    if any("first_epoch_samples_per_sec" in result.metrics for result in measured):
+        yield "A case with a `first epoch` keeps its rows in memory, and its samples/s are those of later epochs."
     if any(map(bytes_read, measured)):
         yield "`read` is the bytes read from disk for each byte delivered."
     for n_obs in sorted({result.dataset.whole_n_obs or 0 for result in measured if "epoch_hours" in result.metrics}):
@@ -156,15 +179,14 @@ def remarks(findings: Findings) -> Iterator[str]:
         yield "No GPU was found, so these are CPU figures. `bench doctor` says why."
 
 
-def _unfairness(group: Group) -> str:
+def unfairness(group: Group) -> str:
     """What could pass for a difference between the group's cases, if they did not take turns on one machine."""
     on_slurm = any(result.job_id for result in group.ranked)
     cure = "Add hardware.by_turns=true to run them by turns in one job." if on_slurm else "Measure them in one command."
     if len(nodes := sorted({str(result.host.get("name")) for result in group.ranked})) > 1:
         return f"These cases ran on different nodes ({some_of(nodes)}), which may differ in speed. {cure}"
-    campaigns = {result.campaign for result in group.ranked}
-    is_unpaired = len(group.ranked) > 1 and not group.is_search and not took_turns(group.ranked)
-    if is_unpaired and (len(campaigns) > 1 or not all(result.trials[0].round for result in group.ranked)):
+    rounds = [{trial.round for trial in result.trials if trial.round} for result in group.ranked]
+    if len(rounds) > 1 and not group.is_search and not set.intersection(*rounds):
         return f"These cases did not take turns, so a drift of the machine could pass for a difference. {cure}"
     return ""
 
@@ -179,7 +201,7 @@ def problems(findings: Findings) -> list[Problem]:
             campaigns = [part.campaign for part in parts if text in part.warnings]
             if not campaigns and n_named[name] > 1:
                 campaigns = [result.campaign]
-            names = [f"{name}, in campaign {campaign}" for campaign in campaigns] or [name]
+            names = [f"{name}, in campaign {findings.campaigns[campaign]}" for campaign in campaigns] or [name]
             names_by_problem.setdefault((kind, text), []).extend(names)
     found = [Problem(kind, text, names) for (kind, text), names in names_by_problem.items()]
     return sorted(found, key=lambda problem: problem.kind == "Warning")

@@ -1,18 +1,17 @@
 """A line or a heat map over whichever settings were swept."""
 
 import itertools
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bench.report.findings import Findings
 from bench.report.formatting import rate, short
 from bench.report.plotting import (
     DASHES,
     FASTEST,
     INK,
+    LABEL_WIDTH,
     LEGEND_WIDTH,
     SLOWEST,
     Figure,
@@ -24,6 +23,8 @@ from bench.report.plotting import (
     text,
 )
 from bench.results.comparable import listed
+from bench.results.estimator import centre
+from bench.results.findings import Findings
 from bench.results.schema import NO_JOB, Result
 
 _MOST_MAPS_FOR_A_LOADER = 4
@@ -79,6 +80,31 @@ def swept(findings: Findings, palette: Palette) -> Iterator[Figure]:
     yield from maps
 
 
+def by_page_cache(findings: Findings, palette: Palette) -> Iterator[Figure]:
+    """Every case's rate, by the state of the cache that it reached. Unlike states are not joined."""
+    if "cache" not in findings.unshared:
+        return
+    traces = []
+    for loader in dict.fromkeys(result.loader for result in findings.measured):
+        cases = [result for result in findings.measured if result.loader == loader]
+        rates = [result.metrics["samples_per_sec"] for result in cases]
+        labels = [text(findings.label(result), LABEL_WIDTH) for result in cases]
+        trace = {
+            "name": text(loader, LEGEND_WIDTH),
+            "x": [text(result.conditions.page_cache, _VALUE_WIDTH) for result in cases],
+            "y": rates,
+            "mode": "markers",
+            "marker": palette.marker(loader),
+            "hovertext": [f"{label}<br>{rate(speed)} samples/s" for label, speed in zip(labels, rates, strict=True)],
+            "hoverinfo": "text",
+        }
+        traces.append(trace)
+    y_axis = axis("samples_per_sec", **scale(result.metrics["samples_per_sec"] for result in findings.measured))
+    note = "Each mark is a case, under the state of the cache that it reached."
+    figure = layout(axis("page_cache", type="category"), y_axis)
+    yield Figure("by-page_cache", "Throughput by page_cache", note, traces, figure)
+
+
 def _series(findings: Findings, cases: Sequence[Result]) -> list[_Series]:
     """One loader's cases, split by their conditions.
 
@@ -120,8 +146,11 @@ def _values(results: Sequence[Result], key: str) -> list[str]:
 
 
 def _swept_keys(results: Sequence[Result]) -> list[str]:
-    """The settings that vary, with the most values first. One whose value follows from the others is left out."""
-    keys = dict.fromkeys(key for result in results for key in result.varied)
+    """The settings that vary, with the most values first. One whose value follows from the others is left out.
+
+    So is `page_cache`. The state that a case reached is a condition, and has a figure of its own.
+    """
+    keys = dict.fromkeys(key for result in results for key in result.varied if key != "page_cache")
     chosen: list[str] = []
     n_points = 1
     for key in sorted(keys, key=lambda key: -len(_values(results, key))):
@@ -133,9 +162,11 @@ def _swept_keys(results: Sequence[Result]) -> list[str]:
 
 
 def _best(findings: Findings, cases: Sequence[Result]) -> list[Result]:
-    """Those of these cases that share the highest rank. Cases under unlike conditions have no best."""
-    group, ids = findings.group_of(cases[0]), {result.id for result in cases}
-    if len(cases) < 2 or any(findings.group_of(result) is not group for result in cases):
+    """Those of these cases that share the highest rank. Only the batch size may differ among their conditions."""
+    ids = {result.id for result in cases}
+    groups = [findings.group_of(cases[0]), *findings.across_batch_sizes]
+    group = next((group for group in groups if ids <= {result.id for result in group.cases}), None)
+    if len(cases) < 2 or group is None or not group.eligible or group.race.lacks_repeats:
         return []
     best = next(filter(None, (ids.intersection(result.id for result in tier) for tier in group.tiers)), set())
     return [result for result in cases if result.id in best]
@@ -171,7 +202,7 @@ def _line_figure(findings: Findings, key: str, all_lines: Sequence[_Series], pal
             "marker": {"color": marker["color"], "size": 5, "opacity": 0.5},
             "showlegend": False,
         }
-        medians = {
+        means = {
             "x": [places[result.id] for result in in_order],
             "y": [result.metrics["samples_per_sec"] for result in in_order],
             "hovertext": [
@@ -182,12 +213,12 @@ def _line_figure(findings: Findings, key: str, all_lines: Sequence[_Series], pal
             "marker": marker | {"symbol": [marker["symbol"] + ("-open" if note else "") for note in notes]},
             "line": {"color": marker["color"], "dash": DASHES[n_drawn[loader] % len(DASHES)]},
         }
-        traces += [shared | trials, shared | medians]
+        traces += [shared | trials, shared | means]
         n_drawn[loader] += 1
         best = _best(findings, cases)
         praised += [(result, _praise(best)) for result in best]
 
-    note = "A line joins the medians, and each small dot is a trial."
+    note = "A line joins the cases, and each small dot is a trial."
     if len({line.conditions for line in lines}) > 1:
         note += " Cases under other conditions are not joined."
     if praised:
@@ -195,8 +226,8 @@ def _line_figure(findings: Findings, key: str, all_lines: Sequence[_Series], pal
         words = [word if len(lines) <= _MOST_PRAISED_LINES else "" for _, word in praised]
         traces.append(_best_marks([places[result.id] for result, _ in praised], rates, words))
         note += " A ring marks a line's best case, or those that tie for it."
-    if len(lines) < len(all_lines):
-        note += f" It shows {len(lines)} of {len(all_lines)} lines."
+    if len(results) < len(findings.measured):
+        note += f" It shows {len(results)} of the {len(findings.measured):,} cases."
     if any(findings.group_of(result).note(result) for result in results):
         note += " A hollow mark has a note against it in the table."
     if is_numeric:
@@ -250,7 +281,7 @@ def _maps(findings: Findings, series: _Series) -> Iterator[Figure]:
         if len(facet) < 2:
             continue
         xs, ys = _values(facet, x_key), _values(facet, y_key)
-        rates = _median_rates(facet, [x_key, y_key])
+        rates = _mean_rates(facet, [x_key, y_key])
         labels = {point: short(value) for point, value in rates.items()}
         best = _best(findings, facet)
         for point in {_settings(result, [x_key, y_key]) for result in best}:
@@ -281,9 +312,9 @@ def _maps(findings: Findings, series: _Series) -> Iterator[Figure]:
         yield Figure(f"map-{name}", f"Throughput of {name}", note, [heat_map], figure, series.conditions, width)
 
 
-def _median_rates(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, ...], float]:
-    """The median rate of the cases at each combination of these settings."""
+def _mean_rates(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, ...], float]:
+    """The mean rate of the cases at each combination of these settings."""
     rates: dict[tuple[str, ...], list[float]] = {}
     for result in results:
         rates.setdefault(_settings(result, keys), []).append(result.metrics["samples_per_sec"])
-    return {point: statistics.median(values) for point, values in rates.items()}
+    return {point: centre(values) for point, values in rates.items()}

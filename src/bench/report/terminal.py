@@ -9,10 +9,10 @@ from rich.text import Text
 
 from bench.console import printable, show
 from bench.report.answers import answers
-from bench.report.findings import Findings
 from bench.report.formatting import capitalised, rate
 from bench.report.points import Answer, Point
 from bench.report.ranking import Problem, problems, remarks, tables
+from bench.results.findings import Findings
 from bench.results.schema import Result
 
 _LEAST_WRAPPED_WIDTH = 24
@@ -25,21 +25,23 @@ def outcome(result: Result) -> str:
 
 
 def print_results(findings: Findings) -> None:
-    """Print whether a model was kept busy, the ranked tables, and below them the remarks, reasons and warnings."""
+    """Print the verdicts, the ranked tables, and below them the remarks, reasons and warnings."""
     if not findings.cases:
         return
     for answer in answers(findings):
-        if answer.on_model:
+        if answer.verdicts or (answer.first and len(findings.group_of(answer.first).cases) > 1):
             show(f"\n{answer.headline}")
             if findings.unshared:
                 show(f"  {answer.conditions}.")
-            _print_points(answer.on_model)
+            _print_points(answer.verdicts)
     if findings.shared:
         show(f"\n{capitalised(findings.shared)}")
     for table in tables(findings):
         show(f"\n{table.heading}:\n" if table.heading else "")
         wrap = table.columns.index("varied") if "varied" in table.columns else None
         print_table(table.columns, table.texts, table.numbers, wrap)
+        if table.note:
+            show(table.note)
     notes = [*remarks(findings), *map(_problem, problems(findings))]
     if notes:
         show("\n" + "\n".join(notes))
@@ -53,7 +55,6 @@ def _problem(problem: Problem) -> str:
 
 
 def print_answer(answer: Answer) -> None:
-    """Without the points on the model, which `print_results` has printed."""
     show(answer.headline)
     if answer.conditions:
         show(f"  {answer.conditions}.")

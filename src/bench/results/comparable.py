@@ -35,6 +35,7 @@ CONDITIONS: dict[str, Describe] = {
     "workload": _workload,
     "data": _data,
     "job": lambda result: result.conditions.job or "plain",
+    "epochs": lambda result: str(result.config["epochs"] or "any"),
     "output": _output,
     "step": _step,
     "device": lambda result: str(result.host.get("gpu", "CPU")),
@@ -43,12 +44,12 @@ CONDITIONS: dict[str, Describe] = {
     "batch": lambda result: str(result.config["batch_size"]),
     "cache": lambda result: result.conditions.page_cache or "",
 }
-_USUAL = {"workload": "epoch", "job": "plain", "output": "default", "step": "none", "ranks": "1"}
+_USUAL = {"workload": "epoch", "job": "plain", "epochs": "any", "output": "default", "step": "none", "ranks": "1"}
 
 
-def conditions_of(result: Result) -> tuple[str, ...]:
-    """What is equal for two cases exactly if they are comparable."""
-    return result.dataset.identity, *(describe(result) for describe in CONDITIONS.values())
+def conditions_of(result: Result, besides: str = "") -> tuple[str, ...]:
+    """What is equal for two cases exactly if they are comparable, or would be but for the condition `besides`."""
+    return result.dataset.identity, *(describe(result) for name, describe in CONDITIONS.items() if name != besides)
 
 
 def differing(results: Sequence[Result]) -> dict[str, Describe]:

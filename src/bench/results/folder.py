@@ -18,6 +18,7 @@ from bench.console import warn
 from bench.io.disk import write_atomically
 from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status
+from bench.results.upgrade import upgrade
 
 RESULT = "result.json"
 PENDING = "pending.json"
@@ -67,6 +68,12 @@ class CaseFolder:
         return self.path.parent if self.path.name.isdigit() else self.path  # A copy may have lost the hidden files.
 
     @property
+    def campaign_name(self) -> str:
+        """The name of the campaign's folder, with the date before it if that name is a time of day."""
+        root = self.campaign_root
+        return f"{root.parent.name}/{root.name}" if re.match(r"\d\d-\d\d-\d\d", root.name) else root.name
+
+    @property
     def has_launcher(self) -> bool:
         """Whether the command that planned this case is still running."""
         lock = self.campaign_root / LAUNCHER_LOCK
@@ -93,9 +100,10 @@ class CaseFolder:
         """The result, or else the case as far as it has come."""
         for name in (RESULT if self.ended else PENDING, RESULT):  # The job may end in between.
             try:
-                return self._with_state(read_result(self.path / name), is_pending=name == PENDING)
+                result = read_result(self.path / name)
             except FileNotFoundError:
                 continue
+            return upgrade(result, is_pending=name == PENDING, has_job=bool(self.job_id))
         raise InputError(f"{self.path} holds no {RESULT}.")
 
     def begin(self, result: Result) -> None:
@@ -142,7 +150,7 @@ class CaseFolder:
         if not result.metrics:
             self.end_without_result("failed", INTERRUPTED)
         elif result.status != "ok":
-            if len(result.trials) < result.config["repeats"] and INTERRUPTED not in result.warnings:
+            if not result.has_all_trials and INTERRUPTED not in result.warnings:
                 result.warnings.append(INTERRUPTED)
             self._close(result.ended_as("ok", None))
 
@@ -152,17 +160,6 @@ class CaseFolder:
         if result.started and not result.ended:
             result.ended = time.time()
         self.save(result)
-
-    def _with_state(self, result: Result, *, is_pending: bool) -> Result:
-        """Release 0.1.0 saved neither `state` nor `collected`, and called a case that had not ended "failed"."""
-        if "state" in result.model_fields_set:
-            return result
-        if is_pending:
-            result.state = "running" if result.started else "queued"
-            result.status = result.reason = None
-        if self.job_id and result.overlapping_jobs is None:
-            result.collected = False
-        return result
 
     def _write(self, name: str, result: Result) -> None:
         fields = result.model_dump(mode="json")

@@ -2,49 +2,80 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from bench.cells.errors import InputError
 from bench.results.claims import has_short_window
 from bench.results.comparable import CONDITIONS
-from bench.results.comparison import Change, changes, match
-from bench.results.schema import Result, as_typed, flatten, took_turns
+from bench.results.estimator import Estimate
+from bench.results.matching import match
+from bench.results.ranking import comparison_of
+from bench.results.schema import Result, as_typed, flatten
 from bench.results.settings import INCIDENTAL
 from bench.versions import changed
+
+type Outcome = Literal["passed", "failed", "unknown"]
+
+_FINEST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class Side:
+    """`damaged` are the folders of its results that cannot be read."""
+
     name: str
     results: Sequence[Result]
+    damaged: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Judged:
-    """A case that both sides have. There is a `change` if both were ok. `failure` says why it fails the gate."""
+    """A case that both sides have. `change` is the new rate over the old, if both were ok.
+
+    `failure` says why it does not pass. If more trials would tell, `repeats` is about how many.
+    """
 
     old: Result
     new: Result
     verdict: str = ""
-    change: Change | None = None
+    change: Estimate | None = None
+    outcome: Outcome = "passed"
     failure: str = ""
+    repeats: int = 0
 
 
 @dataclass(frozen=True)
 class Gate:
-    """`only_old` and `only_new` name the cases that have no match. `differences` are those between matched ones."""
+    """`only_old` and `only_new` name the cases that have no match, and `lost` those of the first that had a rate.
 
-    old_name: str
-    new_name: str
+    `differences` are those between matched cases.
+    """
+
+    old: Side
+    new: Side
     threshold: float
     cases: Sequence[Judged]
     by_turns: bool
     only_old: Sequence[str]
     only_new: Sequence[str]
+    lost: Sequence[str]
     differences: Sequence[str]
 
     @property
+    def outcome(self) -> Outcome:
+        outcomes = {case.outcome for case in self.cases}
+        if self.lost or "failed" in outcomes:
+            return "failed"
+        return "unknown" if self.old.damaged or self.new.damaged or "unknown" in outcomes else "passed"
+
+    @property
     def failures(self) -> list[str]:
-        return [case.failure for case in self.cases if case.failure]
+        damaged = dict.fromkeys([*self.old.damaged, *self.new.damaged])
+        return [
+            *(f"Lost: {name} has no result in {self.new.name}. Measure it there too." for name in self.lost),
+            *(f"Cannot judge the case in {folder}: its result is damaged. Measure it again." for folder in damaged),
+            *(case.failure for case in self.cases if case.failure),
+        ]
 
     @property
     def same_data(self) -> bool:
@@ -64,19 +95,30 @@ def judge(before: Side, after: Side, threshold: float) -> Gate:
     if not any(old.status == "ok" for old, _ in pairs):
         raise InputError(f"None of the cases in both was ok in {before.name}, so there is nothing to compare with.")
     both_ok = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
-    by_turns = all(map(took_turns, both_ok))
-    found = changes([(old.rates, new.rates) for old, new in both_ok], paired=by_turns)
-    change_of = {new.id: change for (_, new), change in zip(both_ok, found, strict=True)}
+    changes, by_turns = {}, False
+    if both_ok:
+        comparison = comparison_of([side for pair in both_ok for side in pair])
+        changes = {new.id: comparison.ratio(2 * n + 1, 2 * n, len(both_ok)) for n, (_, new) in enumerate(both_ok)}
+        by_turns = comparison.by_turns
     return Gate(
-        old_name=before.name,
-        new_name=after.name,
+        old=before,
+        new=after,
         threshold=threshold,
-        cases=[_judged(old, new, change_of.get(new.id), threshold) for old, new in pairs],
+        cases=[_judged(old, new, changes.get(new.id), threshold) for old, new in pairs],
         by_turns=by_turns,
         only_old=[old.name for old, new in matched if old and not new],
         only_new=[new.name for old, new in matched if new and not old],
+        lost=[old.name for old, new in matched if old and old.status == "ok" and not new],
         differences=list(dict.fromkeys(line for old, new in both_ok for line in _differences(old, new))),
     )
+
+
+def outcome_of(change: Estimate, threshold: float) -> Outcome:
+    """A change passes if it is measured within the threshold, and its interval rules out twice the threshold."""
+    if change.high < 1 - threshold:
+        return "failed"
+    is_within = change.has_interval and change.value >= 1 - threshold and change.low >= 1 - 2 * threshold
+    return "passed" if is_within else "unknown"
 
 
 def _named_like(old: Result, new: Result) -> Result:
@@ -84,20 +126,30 @@ def _named_like(old: Result, new: Result) -> Result:
     return new.model_copy(update={"varied": old.varied})
 
 
-def _judged(old: Result, new: Result, change: Change | None, threshold: float) -> Judged:
+def _judged(old: Result, new: Result, change: Estimate | None, threshold: float) -> Judged:
     if old.status != "ok":
         return Judged(old, new)
     if change is None:
         failure = f"Regression: {new.name} is now {new.outcome}: {new.reason or 'it has not ended.'}"
-        return Judged(old, new, "stopped being ok", failure=failure)
-    if doubt := _doubt(old, new, change, threshold):
-        return Judged(old, new, "cannot be judged", change, f"Cannot judge {new.name}: {doubt}")
-    failure = f"Regression: {new.name} is {1 - change.ratio:.0%} slower." if change.is_regression(threshold) else ""
-    return Judged(old, new, change.verdict, change, failure)
+        return Judged(old, new, "stopped being ok", outcome="failed", failure=failure)
+    if doubt := _doubt(old, new):
+        return Judged(old, new, "cannot be judged", change, "unknown", f"Cannot judge {new.name}: {doubt}")
+    outcome = outcome_of(change, threshold)
+    if outcome == "failed":
+        return Judged(old, new, "slower", change, outcome, f"Regression: {new.name} is {1 - change.value:.0%} slower.")
+    if outcome == "passed":
+        verdict = "faster" if change.low > 1 else "slower" if change.high < 1 else "no clear difference"
+        return Judged(old, new, verdict, change)
+    failure = f"Cannot judge {new.name}: with one trial on each side, the noise is unknown."
+    if change.has_interval:
+        seems = f"{abs(1 - change.value):.0%} {'slower' if change.value < 1 else 'faster'}"
+        failure = f"Too noisy to judge {new.name}: it seems {seems}, and could be {1 - change.low:.0%} slower."
+    repeats = change.trials_to_resolve(max(_FINEST_SHARE, threshold), min(len(old.trials), len(new.trials)))
+    return Judged(old, new, "cannot be judged", change, outcome, failure, repeats)
 
 
-def _doubt(old: Result, new: Result, change: Change, threshold: float) -> str:
-    """Why a change cannot be judged, with the cure, or nothing if it can."""
+def _doubt(old: Result, new: Result) -> str:
+    """Why no number of trials could judge a change, with the cure, or nothing."""
     unlike = [
         f"{name} {describe(old)} against {describe(new)}"
         for name, describe in CONDITIONS.items()
@@ -107,10 +159,6 @@ def _doubt(old: Result, new: Result, change: Change, threshold: float) -> str:
         return f"it ran under unlike conditions ({'; '.join(unlike)}). Measure both sides alike."
     if has_short_window(old) or has_short_window(new):
         return "its timed window was too short. Raise max_seconds or n_samples."
-    if change.interval is None:
-        return "with one trial on each side, the noise is unknown. Use repeats=3."
-    if change.may_hide_regression(threshold) and not change.is_regression(threshold):
-        return f"it seems {1 - change.ratio:.0%} slower, but its trials vary too much to tell. Raise repeats."
     return ""
 
 

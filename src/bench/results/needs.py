@@ -28,7 +28,7 @@ def needs_of(result: Result) -> Needs:
     cpus = max(min(hardware["cpus"] or available, available), busy)
     n_bytes = _MEMORY_MARGIN * 1e6 * result.metrics.get("job_memory_mb", 0) + hardware["nodes"] * cached_bytes(result)
     if kept_bytes := 1e6 * result.metrics.get("kept_mb", 0):  # They are those of one rank, and of the sample.
-        of_whole = kept_bytes * (result.dataset.whole_n_obs or result.dataset.n_obs) / result.dataset.n_obs
+        of_whole = kept_bytes * result.dataset.scale
         n_bytes = max(n_bytes + ranks * (of_whole - kept_bytes), ranks * _ROOM_TO_KEEP * of_whole)
     return Needs(cpus, busy, math.ceil(n_bytes / ranks / _GB))
 
@@ -37,5 +37,4 @@ def cached_bytes(result: Result) -> float:
     """The page cache that the rate depends on. A scheduler charges it to the job, and evicts it at the job's limit."""
     if result.conditions.page_cache != "warm" or result.conditions.holds_dataset:
         return 0
-    dataset = result.dataset
-    return 1e6 * result.metrics["store_size_mb"] * (dataset.whole_n_obs or dataset.n_obs) / dataset.n_obs
+    return 1e6 * result.metrics["store_size_mb"] * result.dataset.scale

@@ -6,7 +6,7 @@ from bench.results.comparable import conditions_of
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.settings import measured
-from bench.results.stats import pooled
+from bench.results.summary import pooled
 
 # `conditions_of` has what these came to. And more repeats are only more trials.
 _MAY_DIFFER = ("page_cache", "output", "hardware.device", "repeats")

@@ -1,4 +1,4 @@
-"""The layout of `result.json`. Add only fields with defaults: every released version must keep opening."""
+"""The layout of `result.json`. `upgrade.py` lists its versions, and turns each earlier one into this."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat
 
 from bench.cells.job import TrainingJob, spelled
+from bench.results.estimator import MOST_ROUNDS
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 # The settings of a case with no training job. Results of release 0.1.0 lack them.
 NO_JOB: dict[str, Any] = {
     "genes": None,
@@ -26,7 +27,8 @@ type Status = Literal["ok", "skipped", "invalid", "failed", "timeout"]
 class Trial(BaseModel):
     """`samples` and `seconds` are the whole window. The rate covers `cycles` whole units of `basis` within it.
 
-    `round` is the same for the trials of cases that took turns. `node` is the name of the host.
+    `round` is the same for the trials of cases that took turns. `node` is the name of the host. `too_short`
+    says that the window held too few cycles: its rate may be wrong by any factor, and the case gets no rank.
     """
 
     samples: int
@@ -34,6 +36,7 @@ class Trial(BaseModel):
     seed: int
     basis: str
     cycles: int
+    too_short: bool = False
     metrics: dict[str, FiniteFloat]
     round: str | None = None
     node: str | None = None
@@ -66,6 +69,11 @@ class DatasetFacts(BaseModel):
     def epoch_rows(self) -> int:
         return self.n_selected or self.n_obs
 
+    @property
+    def scale(self) -> float:
+        """How many times as large the whole dataset is as the rows that were measured."""
+        return (self.whole_n_obs or self.n_obs) / self.n_obs
+
 
 class Conditions(BaseModel):
     """What happened, as opposed to what the config asked for. `loader_settings` has the automatic ones filled in."""
@@ -80,6 +88,8 @@ class Conditions(BaseModel):
     device: str | None = None
     layout: str | None = None
     page_cache: str | None = None
+    holds_for_whole: bool | None = None  # Whether the rate is known to be that of an epoch of the whole dataset.
+    least_n_obs: int | None = None  # The fewest rows that can stand for a dataset larger than memory.
     route: str | None = None  # For a loader with several ways to read a file, the one that it took.
     transfer: str | None = None  # To a GPU: "pinned", "sync", or "loader" if the batches were there already.
     densifier: str | None = None  # What made sparse batches dense, if anything did: "triton" or "torch".
@@ -102,6 +112,8 @@ class Result(BaseModel):
     collected
         False for a SLURM job until the side that submitted it has seen it leave the queue. Only then is it known
         whether the scheduler ended it, and how many jobs overlapped with it.
+    until_sure, settled
+        Whether its number of trials depends on what they show, and whether it has been found to need no more.
     varied, arguments
         The settings that set it apart within its campaign, and the command line that runs it alone.
     """
@@ -115,6 +127,8 @@ class Result(BaseModel):
     status: Status | None
     reason: str | None = None
     collected: bool = True
+    until_sure: bool = False
+    settled: bool = False
     loader: str
     workload: str = "epoch"
     varied: dict[str, Any] = Field(default_factory=dict)
@@ -142,9 +156,17 @@ class Result(BaseModel):
         self.trials, self.audit, self.metrics, self.warnings = [], {}, {}, []
 
     @property
+    def most_trials(self) -> int:
+        return int(self.config["repeats"] or MOST_ROUNDS)
+
+    @property
+    def has_all_trials(self) -> bool:
+        return self.settled or len(self.trials) >= self.most_trials
+
+    @property
     def is_complete(self) -> bool:
         """A case that was interrupted between two trials is ok, and yet has trials to come."""
-        return self.status == "ok" and len(self.trials) >= self.config["repeats"]
+        return self.status == "ok" and self.has_all_trials
 
     @property
     def outcome(self) -> str:
@@ -203,12 +225,6 @@ class Result(BaseModel):
     @property
     def rates(self) -> list[float]:
         return [trial.metrics["samples_per_sec"] for trial in self.trials]
-
-
-def took_turns(results: Iterable[Result]) -> bool:
-    """Whether these cases' trials are from the same rounds."""
-    rounds = {tuple(trial.round for trial in result.trials) for result in results}
-    return len(rounds) == 1 and None not in rounds.pop()
 
 
 def exit_status(results: Iterable[Result]) -> int:

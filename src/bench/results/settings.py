@@ -1,9 +1,10 @@
 """Which settings set cases apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+from bench.results.folder import GENES
 from bench.results.schema import NO_JOB, Result, flatten
 from bench.versions import ALWAYS_RECORDED, changed
 
@@ -67,13 +68,28 @@ def varying(cases: Sequence[Settings]) -> list[Settings]:
     ]
 
 
+def with_gene_lists(cases: Sequence[Settings], results: Sequence[Result]) -> list[Settings]:
+    """Copies in which files with the same genes have one name: the first that a user gave, or else a digest."""
+    lists = [
+        str(result.conditions.job).partition(" + ")[0] if isinstance(case.get("genes"), str) else None
+        for case, result in zip(cases, results, strict=True)
+    ]
+    names: dict[str, str] = {}
+    for case, genes in zip(cases, lists, strict=True):
+        if genes and not case["genes"].endswith(GENES):
+            names.setdefault(genes, case["genes"])
+    return [
+        case | {"genes": names.get(genes, genes)} if genes else case for case, genes in zip(cases, lists, strict=True)
+    ]
+
+
 def renamed(results: Sequence[Result]) -> list[Result]:
     """Copies that are named by what varies among them, which matters when they come from several campaigns."""
     stores: dict[str, set[str]] = {}
     for result in results:
         stores.setdefault(result.loader, set()).add(result.conditions.store)
     copies, other_code = [], _differing_code(results)
-    for result, varied in zip(results, varying([measured(result) for result in results]), strict=True):
+    for result, varied in zip(results, varying(with_gene_lists(list(map(measured, results)), results)), strict=True):
         if len(stores[result.loader]) == 1:  # The store has its own column, and does not tell these cases apart.
             varied.pop("store", None)
         builds = {f"{VERSION}{name}": result.versions[name] for name in other_code if name in result.versions}
@@ -94,7 +110,7 @@ def _differing_code(results: Sequence[Result]) -> list[str]:
     return names
 
 
-def told_apart(results: Sequence[Result]) -> list[Result]:
+def told_apart(results: Sequence[Result], campaigns: Mapping[str, str]) -> list[Result]:
     """Copies in which cases that had the same name also name their loader's class, or else their campaign."""
     namesakes: dict[str, list[Result]] = {}
     for result in results:
@@ -103,7 +119,8 @@ def told_apart(results: Sequence[Result]) -> list[Result]:
     for alike in (alike for alike in namesakes.values() if len(alike) > 1):
         classes = {result.id: result.config["loader"].get("_target_") for result in alike}
         by_class = len(set(classes.values())) == len(alike)
-        more |= {case.id: {"class": classes[case.id]} if by_class else {"campaign": case.campaign} for case in alike}
+        for case in alike:
+            more[case.id] = {"class": classes[case.id]} if by_class else {"campaign": campaigns[case.campaign]}
     return [
         result.model_copy(update={"varied": result.varied | more[result.id]}) if result.id in more else result
         for result in results

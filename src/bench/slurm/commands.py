@@ -36,7 +36,7 @@ type Queue = dict[str, QueueEntry]  # By job id.
 def partition(name: str | None, cluster: str | None) -> Partition | None:
     """The named partitions, separated by commas, or the default one. None if SLURM does not know them."""
     nodes = []
-    for line in _run(cluster, "sinfo", "-h", "-N", "-o", "%P|%c|%m|%l"):
+    for line in _run(cluster, "sinfo", "-h", "-a", "-N", "-o", "%P|%c|%m|%l"):
         label, cpus, memory_mb, time_limit = line.split("|")
         is_wanted = label.rstrip("*") in name.split(",") if name else label.endswith("*")  # A star marks the default.
         if is_wanted:
@@ -53,7 +53,7 @@ def partition(name: str | None, cluster: str | None) -> Partition | None:
 
 
 def partition_names(cluster: str | None) -> list[str]:
-    return sorted({line.rstrip("*") for line in _run(cluster, "sinfo", "-h", "-o", "%P")})
+    return sorted({line.rstrip("*") for line in _run(cluster, "sinfo", "-h", "-a", "-o", "%P")})
 
 
 def queue(cluster: str | None, expected: Sequence[str] = ()) -> Queue:

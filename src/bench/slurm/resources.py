@@ -40,7 +40,7 @@ def for_case(planned: PlannedCase) -> Resources:
     if case.workers > cpus:
         warn(f"{name} will have {case.workers} workers on {cpus} CPUs. Raise hardware.cpus if the nodes allow.")
 
-    least_minutes = case.expected_seconds(math.inf) / 60
+    least_minutes = planned.least_trials * case.trial_seconds(math.inf) / 60
     time_limit = hardware.timeout_min or partition.minutes or math.inf
     if least_minutes > time_limit:
         raise InputError(
@@ -56,8 +56,10 @@ def for_case(planned: PlannedCase) -> Resources:
     if will_be_warmed:  # The page cache counts towards a job's memory, and a store is warmed if it fits in half.
         memory += 2 * store_bytes
     # Time for a slow loader, and for a hang that must run into its timeout.
-    seconds = 2 * case.expected_seconds(_SLOW_SAMPLES_PER_SEC) + case.settings.timeout_seconds + _STARTUP_SECONDS
-    seconds += case.settings.repeats * max(0, case.window.grows_to_seconds - case.window.seconds)
+    seconds = case.settings.timeout_seconds + _STARTUP_SECONDS
+    trials = planned.result.most_trials if hardware.by_turns or case.has_step else planned.least_trials
+    growth = max(0, case.window.grows_to_seconds - case.window.seconds)
+    seconds += trials * (2 * case.trial_seconds(_SLOW_SAMPLES_PER_SEC) + growth)
     if will_be_warmed or hardware.stage_dir:
         seconds += store_bytes / _SLOW_BYTES_PER_SEC
     return Resources(

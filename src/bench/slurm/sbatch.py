@@ -15,7 +15,6 @@ from bench.slurm.variables import default_for, flattened
 type Options = dict[str, Any]
 
 _SETUP = (
-    "unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_MEM_PER_CPU",  # Inherited inside an allocation.
     "export SLURM_KILL_BAD_EXIT=1 SLURM_EXPORT_ENV=ALL",
     # srun 22.05 does not inherit this. With cpus_per_gpu there is none.
     'if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi',

@@ -1,9 +1,11 @@
-"""sbatch's environment variables, which win over the options in a script."""
+"""sbatch's environment variables, which win over the options in a script, and those of an allocation."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from submitit.helpers import clean_env
 
 from bench.console import warn
 
@@ -14,6 +16,9 @@ _HARMFUL = (
     "ARRAY_INX", "CPUS_PER_GPU", "ERROR", "EXPORT", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GRES", "JOB_NAME",
     "MEM_PER_CPU", "MEM_PER_GPU", "MEM_PER_NODE", "OPEN_MODE", "OUTPUT", "SIGNAL", "TIMELIMIT", "WAIT",
 )  # fmt: skip
+# These say how to reach the cluster, or are a user's own choices for sbatch.
+_PASSED_ON = ("SLURM_CONF", "SLURM_JWT", "SBATCH_")
+_OF_A_GPU_JOB = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
 
 
 def default_for(option: str) -> str | None:
@@ -38,14 +43,15 @@ def warn_of_ignored(options: Mapping[str, Any]) -> None:
 
 @contextmanager
 def options_hold(options: Mapping[str, Any]) -> Iterator[None]:
-    """Take the variables that would override these options out of the environment, which submitit gives to sbatch."""
-    taken = _overriding(options)
-    for name in taken:
-        del os.environ[name]
-    try:
+    """Take out of the environment, which a job inherits, whatever would override these options.
+
+    That includes the variables of an allocation from which the job is submitted. Its srun would go by them.
+    """
+    overriding = _overriding(options)
+    kept = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON) and name not in overriding}
+    with clean_env(_OF_A_GPU_JOB if "SLURM_JOB_ID" in os.environ else ()):
+        os.environ.update(kept)
         yield
-    finally:
-        os.environ.update(taken)
 
 
 def _overriding(options: Mapping[str, Any]) -> dict[str, str]:

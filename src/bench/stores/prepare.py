@@ -79,6 +79,12 @@ class Data:
         return self._reads_as_is(self.outline.formats + (self.outline.joined_formats if self.joins else ()))
 
     @property
+    def only_copies_sample(self) -> bool:
+        """Whether the store is written only because a sample ends inside a file. The whole would be read in place."""
+        whole = self.outline.whole
+        return whole is not None and not self.outline.cut and self._reads_as_is(whole.formats)
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """The columns of `obs` that a converted store gets."""
         return tuple(dict.fromkeys(self.outline.columns + self.job_columns))

@@ -10,13 +10,16 @@ from bench.results.settings import INCIDENTAL, varying
 
 REPORT = "campaign/report.html"  # Among a run's artifacts.
 KEEPS_MODEL_BUSY = "keeps_model_busy"  # A tag of each run that had a training step.
+FOLDER = "folder"  # A tag with the name of the campaign's folder. The tag `campaign` has its id.
 ALL_RUNS = "all-runs"  # The name of the view of every run. A campaign's view has the campaign's name.
 _ON_MODEL = ("wait_share", "epoch_hours", "busy_cpus", "job_memory_mb")
 _FOR_TRAINING = "workflowType=machine_learning"  # Otherwise an empty GenAI page opens.
 _OF_ANY_RUN = ("loader", "dataset", "store", "batch_size", "device", "page_cache_reached")
-_MOST_SETTINGS = 8
+_MOST_SETTINGS, _MOST_CAMPAIGNS = 8, 6
 _LONGEST_KEY = 250
-_RATE = "samples_per_sec"
+_RATE, _JOB = "samples_per_sec", "job_seconds"
+# MLflow 3.18 adds a view's filter to the address, and applies no view to an address that has a filter.
+RELOADING = 'After Back or a reload, MLflow drops the rates. Open the link again, or first click "Override saved view".'
 
 
 def as_key(text: str) -> str:
@@ -46,12 +49,31 @@ def runs_of_campaign(client: Any, experiment_id: str, campaign: str) -> list[Any
     return list(client.search_runs([experiment_id], _filter(campaign)))
 
 
+def recent_campaigns(client: Any, experiment_id: str) -> dict[str, str]:
+    """The names of the latest campaigns by their ids, the newest first."""
+    # A skipped case never started, so its run has the time at which it was logged.
+    ours = "tags.status != 'skipped' and tags.campaign LIKE '%' and tags.case_key LIKE '%'"
+    names: dict[str, str] = {}
+    while len(names) < _MOST_CAMPAIGNS:
+        others = "".join(f" and tags.campaign != '{as_key(campaign)}'" for campaign in names)
+        tags = [run.data.tags for run in client.search_runs([experiment_id], ours + others, max_results=1)]
+        if not tags or tags[0]["campaign"] in names:
+            break
+        names[tags[0]["campaign"]] = tags[0].get(FOLDER, tags[0]["campaign"])
+    return names
+
+
 def views(campaign: str, runs: Sequence[Any]) -> dict[str, str]:
     """By their names, the views of a campaign's runs and of all runs. Each is to be saved in the tag `view_tag`.
 
     This is what the UI's Share button saves, as of MLflow 3.18. The format is not documented.
     """
-    columns = ["metrics.`mixing`", f"metrics.`{_RATE}`", *(f"params.`{key}`" for key in _OF_ANY_RUN), "tags.`campaign`"]
+    columns = [
+        "metrics.`mixing`",
+        f"metrics.`{_RATE}`",
+        *(f"params.`{key}`" for key in _OF_ANY_RUN),
+        f"tags.`{FOLDER}`",
+    ]
     of_all = {
         "searchFilter": "",
         "orderByKey": "attributes.start_time",
@@ -62,7 +84,7 @@ def views(campaign: str, runs: Sequence[Any]) -> dict[str, str]:
 
 
 def _campaign_view(campaign: str, runs: Sequence[Any]) -> dict[str, Any]:
-    """Fastest first, with the settings that vary, and charts of the rate."""
+    """The fastest or quickest first, with the settings that vary, and charts of the rate."""
     measured = [run for run in runs if _RATE in run.data.metrics]
     settings = _swept(measured)
     charts: list[dict[str, Any]] = [{"type": "BAR", "metricKey": _RATE}]
@@ -70,12 +92,16 @@ def _campaign_view(campaign: str, runs: Sequence[Any]) -> dict[str, Any]:
     if any(KEEPS_MODEL_BUSY in run.data.tags for run in measured):
         charts.insert(0, {"type": "BAR", "metricKey": "wait_share"})
         columns += [f"tags.`{KEEPS_MODEL_BUSY}`", *(f"metrics.`{name}`" for name in _ON_MODEL)]
+    by_job = any(_JOB in run.data.metrics for run in measured)
+    if by_job:
+        charts.insert(0, {"type": "BAR", "metricKey": _JOB})
+        columns.append(f"metrics.`{_JOB}`")
     for axes in _axes(measured, settings):
         charts.append({"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [_RATE]})
     return {
         "searchFilter": _filter(campaign),
-        "orderByKey": f"metrics.`{_RATE}`",
-        "orderByAsc": False,
+        "orderByKey": f"metrics.`{_JOB if by_job else _RATE}`",
+        "orderByAsc": by_job,
         "selectedColumns": columns,
         "isAccordionReordered": True,  # Or the monitor's charts would come first.
         "runsHiddenMode": "SHOW_ALL",

@@ -17,13 +17,14 @@ from bench.redact import redact
 from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.folder import ARTIFACTS, RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
-from bench.tracking.mlflow_pages import KEEPS_MODEL_BUSY, REPORT, as_key
+from bench.tracking.mlflow_pages import FOLDER, KEEPS_MODEL_BUSY, REPORT, as_key
 
 _LACKS_FILES = "lacks_files"  # A run has this tag until its artifacts are logged.
 _REPLACED = "replaced"
 _MOST_POINTS = 300  # In one series of the monitor's readings, over all trials.
 _SECONDS_BETWEEN_TRIALS = 0.1
 _RUN_STATUS = {"ok": "FINISHED", "skipped": "KILLED"}  # Any other status is FAILED.
+_VERDICTS = {True: "true", False: "false", None: "unknown"}
 
 # Longer text is cut to these lengths, which MLflow accepts.
 _LONGEST_NAME = 250
@@ -66,7 +67,7 @@ def _log_figures(client: MlflowClient, experiment_id: str, folder: CaseFolder, r
     """Make a run with all that goes into MLflow's database, and return its id."""
     started_ms = round(1000 * (result.started or time.time()))
     ended_ms = round(1000 * (result.ended or time.time()))
-    tags = _tags(result) | {_LACKS_FILES: "true"}
+    tags = _tags(result) | {FOLDER: folder.campaign_name or result.campaign, _LACKS_FILES: "true"}
     run_id: str = client.create_run(experiment_id, started_ms, tags, result.name[:_LONGEST_NAME]).info.run_id
     metrics = [*_metrics(result, ended_ms), *_series(folder, result, started_ms)]
     client.log_batch(run_id, metrics=metrics, params=_params(result))
@@ -105,7 +106,7 @@ def _tags(result: Result) -> dict[str, str]:
         "case_key": result.key,
         "status": result.status,
         "reason": result.reason,
-        KEEPS_MODEL_BUSY: as_typed(keeps_model_busy(result)) if has_model_limit(result) else None,
+        KEEPS_MODEL_BUSY: _VERDICTS[keeps_model_busy(result)] if has_model_limit(result) else None,
         "warnings": " ".join(result.warnings) or None,
         "job_id": result.job_id,
         "overlapping_jobs": result.overlapping_jobs,

@@ -5,7 +5,7 @@ from pathlib import Path
 from bench.console import warn
 from bench.report.answers import answers
 from bench.report.export import as_markdown, write_report
-from bench.report.findings import Findings
+from bench.results.findings import Findings
 from bench.tracking.tracker import Tracker
 
 
@@ -16,10 +16,7 @@ def publish(findings: Findings, folder: Path, tracker: Tracker) -> Path | None:
     except OSError as error:  # A full disk must not hide the results.
         warn(f"Cannot write the report to {folder}: {error.strerror}. Try `bench report` with --output.")
         return None
-    if answer := next((answer for answer in answers(findings) if answer.on_model), None):
-        assert answer.best is not None
-        tracker.attach(answer.best, files, description=as_markdown(answer))
-    else:
-        fastest_first = findings.measured or list(findings.cases.values())
-        tracker.attach(fastest_first[0], files)
+    answer = answers(findings)[0]
+    first = answer.first or next(iter(findings.measured or findings.cases.values()))
+    tracker.attach(first, files, description=as_markdown(answer) if answer.verdicts else "")
     return files[0]

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -48,6 +48,14 @@ def tracking_uri(given: str | None) -> str:
 def database_of(uri: str) -> Path | None:
     """The file behind what `tracking_uri` returned, if it is a local database."""
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+
+
+class Links(NamedTuple):
+    """Within MLflow's UI: a campaign's name and its pages by their titles, and the name and runs of each recent one."""
+
+    name: str
+    pages: dict[str, str]
+    others: list[tuple[str, str]]
 
 
 class Tracker:
@@ -114,20 +122,20 @@ class Tracker:
         if not self.is_installed:
             raise InputError("MLflow is not installed. Run `pip install mlflow`, or use a machine that has it.")
 
-    def how_to_view(self) -> str:
-        """The URL of the runs on a server, or the command that shows a database's."""
+    def how_to_view(self, root: Path | None = None) -> str:
+        """The URL of the runs on a server, or the command that shows a database's, or those of one campaign in it."""
         if self.is_server:
             page = mlflow_pages.runs_table(self._experiment_id, self._campaign_with_view)
             return f"{self.shown_uri.rstrip('/')}/{page}"
-        command = ["bench", "ui"]
+        command = ["bench", "ui", *([shown(root)] if root else [])]
         if self.uri != tracking_uri(None):
             command += ["--tracking-uri", self.shown_uri]
         if self.experiment != "loaderbench":
             command += ["--experiment", self.experiment]
         return shlex.join(command)
 
-    def pages(self) -> dict[str, str]:
-        """The links within MLflow's UI, by title: to the latest campaign's runs, charts and report, and to all runs."""
+    def links(self, campaign: str | None = None) -> Links:
+        """To the runs, charts and report of the campaign with this id, or else of the latest, and to recent ones."""
         try:
             experiment = self._open().get_experiment_by_name(self.experiment)
             if experiment is None:
@@ -135,13 +143,15 @@ class Tracker:
                 raise InputError(
                     f"{self.shown_uri} has no experiment {self.experiment}. Give --experiment, one of: {names}."
                 )
-            experiment_id = experiment.experiment_id
-            # A skipped case never started, so its run has the time at which it was logged.
-            ours = "tags.status != 'skipped' and tags.campaign LIKE '%' and tags.case_key LIKE '%'"
-            newest = self._client.search_runs([experiment_id], ours, max_results=1)
-            if not newest:
-                return {"All runs": mlflow_pages.runs_table(experiment_id)}
-            return self._pages_of(experiment, newest[0].data.tags["campaign"])
+            recent = mlflow_pages.recent_campaigns(self._client, experiment.experiment_id)
+            if not (campaign := campaign or next(iter(recent), None)):
+                return Links("", {"All runs": mlflow_pages.runs_table(experiment.experiment_id)}, [])
+            others = [
+                (name, mlflow_pages.runs_table(experiment.experiment_id, other))
+                for other, name in recent.items()
+                if other != campaign and mlflow_pages.view_tag(other) in experiment.tags
+            ]
+            return Links(recent.get(campaign, ""), self._pages_of(experiment, campaign), others)
         except InputError:
             raise
         except Exception as error:
@@ -151,6 +161,8 @@ class Tracker:
         """A campaign that is still running, or that an earlier release logged, gets its views here."""
         experiment_id, pages = experiment.experiment_id, {}
         runs = mlflow_pages.runs_of_campaign(self._client, experiment_id, campaign)
+        if not runs:
+            raise InputError(f"{self.shown_uri} has no runs of that campaign. Log them first, with `bench sync`.")
         self._experiment_id = experiment_id
         tags = dict(experiment.tags)
         with self._left_out("a view of the runs", is_missed=False):

@@ -13,8 +13,8 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -103,7 +103,14 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
     request = spec.request
     allow_requests(spec.stored, default_concurrency(spec.stored))
     gpu = _start_cuda(request.device) if request.device != "cpu" else None
-    delivery = open_delivery(request.device, spec.output, pinned=request.pin_memory, with_labels=bool(spec.model))
+    delivery = open_delivery(
+        request.device,
+        spec.output,
+        pinned=request.pin_memory,
+        with_labels=bool(spec.model),
+        fresh_batches=spec.fresh_batches,
+    )
+    delivery.finish.compile_all()
     n_vars = count_genes(request.job, spec.stored.shape[1])
     step = make_step(spec.model, spec.step_ms, n_vars, len(spec.stored.categories), delivery.device)
 
@@ -129,15 +136,18 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
     if hooks.before_epoch:
         hooks.before_epoch()
     request.artifacts.mkdir(parents=True, exist_ok=True)
-    started = time.perf_counter()
-    with spec.open_epochs(spec.stored, request) as epochs:
+    with ExitStack() as stack:
+        compilations = stack.enter_context(_numba_compilations())
+        started = time.perf_counter()
+        epochs = stack.enter_context(spec.open_epochs(spec.stored, request))
         open_seconds = time.perf_counter() - started
         reported = request.artifacts / "conditions.json"
         keeps_rows = spec.holds_dataset or (
             reported.exists() and json.loads(reported.read_text()).get("in_memory", False)
         )
         loop = Loop(epochs, delivery, hooks, step)
-        record = replace(loop.run(spec.window, spec.warmup_seconds, keeps_rows=keeps_rows), open_seconds=open_seconds)
+        record = loop.run(spec.window, spec.warmup_seconds, keeps_rows=keeps_rows)
+        record = replace(record, open_seconds=open_seconds, compiled=bool(compilations))
     if step:
 
         def show_progress() -> None:
@@ -153,6 +163,16 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
         os.removedirs(request.artifacts)  # If it is empty.
     send_versions()
     parent.send((Event.DONE, None))  # Before `epochs` is released: a DataLoader would then wait for its workers.
+
+
+@contextmanager
+def _numba_compilations() -> Iterator[Sized]:
+    """What numba compiles meanwhile, if the loader has imported it. A function from its cache does not count."""
+    if (events := sys.modules.get("numba.core.event")) is None:
+        yield ()
+        return
+    with events.install_recorder("numba:compile") as recorder:
+        yield recorder.buffer
 
 
 def _start_cuda(device: str) -> str:

@@ -5,7 +5,8 @@ import math
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -63,7 +64,8 @@ class Loop:
         self._epoch = -1
         self._first_batch_of_epoch = 0
         self._finished_epochs: list[int] = []
-        self._paused_seconds = 0.0  # Spent in `before_epoch`, which is off the clock.
+        self._first_epoch_ended: float | None = None
+        self._paused_seconds = self._paused_before_window = 0.0  # Spent off the clock.
 
         self._counts = array("q")
         self._rows = Numbers()
@@ -75,7 +77,7 @@ class Loop:
     def run(self, window: Window, warmup_seconds: float, *, keeps_rows: bool = False) -> Record:
         """Warm up, time the window, and return all that was noted. Call it once.
 
-        A loader that `keeps_rows` has another rate in its first epoch, so that is timed apart, without the step.
+        A loader that `keeps_rows` has another rate in its first epoch, so that is timed apart.
         """
         try:
             return self._run(window, warmup_seconds, keeps_rows)
@@ -89,13 +91,13 @@ class Loop:
         self._sample_latest()
         assert self._latest is not None
         layout = "dense" if self._latest.x.layout == torch.strided else "sparse"
-        first_epoch_seconds = 0.0
-        if keeps_rows:
-            self._pull(Window(seconds=_MOST_FIRST_EPOCH_SECONDS, one_epoch=True))
-            first_epoch_seconds = self._now_synchronized() - opened if self._finished_epochs else 0.0
         if self._train:  # A model's first step may take minutes, which are not the loader's.
             self._step = self._train
-            self._step(_for_step(self._latest))
+            with self._off_the_clock():
+                self._step(_for_step(self._latest))
+        if keeps_rows:
+            self._finish_first_epoch(step_seconds=window.seconds)
+        is_timed_apart = bool(self._finished_epochs)
         gc.freeze()  # Later collections pass over all that was set up so far, and stay short.
         self._hooks.meet_ranks()
 
@@ -112,7 +114,7 @@ class Loop:
         starts_with_epoch = self._batches is None
         self._window_start = self._n_batches
         self._hooks.window_starts()
-        self._paused_seconds = 0.0
+        self._paused_before_window = self._paused_seconds
         started = self._now_synchronized()
         timeline = start_timeline(self._device)
         self._pull(window, timeline, look_ahead=True)
@@ -127,6 +129,7 @@ class Loop:
             seconds = self._now_synchronized() - started
         self._hooks.window_ended()
         times = _times(timeline, seconds)
+        first_epoch_seconds = 0.0 if self._first_epoch_ended is None else self._first_epoch_ended - opened
 
         n_timed = self._n_batches - self._window_start
         if self._step:
@@ -154,10 +157,28 @@ class Loop:
             layout=layout,
             first_batch_seconds=first_batch_seconds,
             first_epoch_seconds=first_epoch_seconds,
+            keeps_rows=is_timed_apart,
             passed_through=self._delivery.passed_through,
             copied_bytes=self._delivery.copied_bytes,
             densifier=self._delivery.finish.densifier,
         )
+
+    def _finish_first_epoch(self, step_seconds: float) -> None:
+        """A model may need hours for an epoch. So it takes part only for so long, and that rate stands for the rest."""
+        step, began = self._step, self._now_synchronized()
+        pace = 0.0
+        if step:
+            self._pull(Window(seconds=min(step_seconds, _MOST_FIRST_EPOCH_SECONDS), one_epoch=True), look_ahead=True)
+            pace = (self._now_synchronized() - began) / max(1, self._rows_after_first_batch())
+        if not self._finished_epochs:
+            self._step = None
+            self._pull(Window(seconds=_MOST_FIRST_EPOCH_SECONDS, one_epoch=True), look_ahead=True)
+            self._step = step
+        if self._finished_epochs:
+            self._first_epoch_ended = max(self._now_synchronized(), began + pace * self._rows_after_first_batch())
+
+    def _rows_after_first_batch(self) -> int:
+        return sum(self._counts[_COUNTS_PER_BATCH + 1 :: _COUNTS_PER_BATCH])
 
     def _pull(self, window: Window, timeline: Timeline | None = None, *, look_ahead: bool = False) -> None:
         """Deliver batches until a limit of the window is reached. They are timed if there is a `timeline`."""
@@ -184,7 +205,7 @@ class Loop:
                 if step:  # After the notes, since it may write to the batch.
                     step(_for_step(batch))
                 if timeline:
-                    timeline.add(batch.times, mark(), self._paused_seconds)
+                    timeline.add(batch.times, mark(), self._paused_seconds - self._paused_before_window)
                 self._n_batches += 1
                 self._kept_bytes += _NUMBER_BYTES * (n_numbers + n_labels) + _BYTES_PER_BATCH
                 progress(self._kept_bytes)
@@ -229,10 +250,8 @@ class Loop:
 
     def _begin_epoch(self) -> Generator[Delivered]:
         if self._hooks.before_epoch:
-            self._device.synchronize()
-            stopped = self._clock()
-            self._hooks.before_epoch()
-            self._paused_seconds += self._clock() - stopped
+            with self._off_the_clock():
+                self._hooks.before_epoch()
         self._epoch += 1
         self._first_batch_of_epoch = self._n_batches
         return self._delivery.deliver(checked_epoch(self._epochs, self._epoch))
@@ -244,6 +263,8 @@ class Loop:
                 "An epoch gave no batch. The rows are too few for batch_size with drop_last=true, "
                 "or too few for this loader to share them between the ranks."
             )
+        if self._epoch == 0:
+            self._first_epoch_ended = self._now()
         self._finished_epochs.append(self._epoch)
         self._batches = None
 
@@ -262,6 +283,12 @@ class Loop:
         for name, tensor in (batch.extras | {"x": batch.x}).items():
             if tensor.ndim:
                 self._kept_bytes += self._samples[name].add(tensor, rows)
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        stopped = self._now_synchronized()
+        yield
+        self._paused_seconds += self._now_synchronized() - stopped
 
     def _now(self) -> float:
         """The time, without the pauses."""

@@ -1,6 +1,7 @@
 """Measure one case on this machine: start a fresh process for each rank of each trial, and write the result."""
 
 import ctypes
+import itertools
 import os
 import resource
 import shutil
@@ -20,7 +21,9 @@ from bench.console import explained, say
 from bench.contracts import Invalid, Unsupported
 from bench.metrics import scoring
 from bench.metrics.record import Record
-from bench.results.folder import CaseFolder
+from bench.results.claims import has_unsure_waiting
+from bench.results.estimator import LEAST_ROUNDS
+from bench.results.folder import INTERRUPTED, CaseFolder
 from bench.results.schema import Result, describe_job
 from bench.stores.prepare import Prepared
 from bench.trial import machine, page_cache
@@ -48,8 +51,10 @@ def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, workin
     try:
         if tasks.is_leader:
             folder.save_progress(result)
-        _measure(build(), result, folder, tasks, working_dir, by_turns=by_turns)
-        if len(result.trials) >= result.config["repeats"]:
+        if not tasks.gather("settled", result.settled, time_limit=False)[0]:
+            _measure(build(), result, folder, tasks, working_dir, by_turns=by_turns)
+        if result.has_all_trials:
+            result.warnings = [warning for warning in result.warnings if warning != INTERRUPTED]
             result = result.ended_as("ok", None)
     except Exception as error:
         failure = tasks.share_failure(_as_failure(error, folder))
@@ -81,8 +86,7 @@ def _measure(
         result.host["gpu"] = gpus[0]
     if any(earlier_host.get(key) != result.host.get(key) for key in ("cpu", "cpus", "gpu")):
         result.forget_trials()  # It was resumed or requeued on another kind of machine.
-    del result.trials[case.settings.repeats - 1 :]  # If it was stopped just after its last trial, that runs again.
-    first_trial = tasks.gather("first", len(result.trials), time_limit=False)[0]  # Only the leader's node counts.
+    del result.trials[result.most_trials - 1 :]  # If it was stopped just after its last trial, that runs again.
     case = case.on(node, gpu=bool(gpus))
     prepared = machine.place_store(case)
     cache_state = machine.page_cache_to_attempt(case, prepared, node)
@@ -117,6 +121,7 @@ def _measure(
             step_ms=case.settings.step_ms,
             cold=cache_state == "cold",
             holds_dataset=case.loader is not None and case.loader.holds_dataset(),
+            fresh_batches=case.loader is not None and case.loader.fresh_batches,
             cpus=machine.cpus_of(case, rank, tasks),
             one_node=case.hardware.nodes == 1,
             timeout_seconds=case.settings.timeout_seconds,
@@ -132,23 +137,32 @@ def _measure(
             page_cache.warm(prepared.stored.paths)
         if tasks.is_leader:
             folder.save_progress(result)
-        for trial in range(first_trial, case.settings.repeats)[: 1 if by_turns else None]:
-            tasks.gather(f"start{trial}", time_limit=False)  # Staging and auditing take as long as they take.
-            scratch = tasks.scratch / f"trial{trial}"
+        n_before = len(result.trials)
+        for attempt in itertools.count():
+            is_done = result.has_all_trials or (by_turns and len(result.trials) > n_before)
+            # The leader says which trial is next, since it has the results. Staging and auditing take their time.
+            trial = tasks.gather(f"start{attempt}", None if is_done else len(result.trials), time_limit=False)[0]
+            if trial is None:
+                break
+            scratch = tasks.scratch / f"attempt{attempt}"
             scratch.mkdir(exist_ok=True)
             evictor = None
             if cache_state == "out_of_core":  # Each task sees only its own reads, and a node's tasks share its cache.
                 evictor = Evictor(prepared.stored.paths, prepared.epoch_bytes * len(ranks) // ranks_per_node)
             monitor = _run_trial([spec(trial, rank, scratch) for rank in ranks], tasks, evictor, result)
-            usages = tasks.gather(f"usage{trial}", monitor.metrics())
+            usages = tasks.gather(f"usage{attempt}", monitor.metrics())
             if tasks.is_leader:
                 records = [Record.load(record_path(scratch, rank)) for rank in range(case.hardware.ranks)]
                 shutil.rmtree(scratch, ignore_errors=True)
+                if trial == attempt == 0 and any(record.compiled for record in records):
+                    continue  # That is paid once after installing, and not by each job. So the trial runs again.
                 scoring.add_trial(result, case, selection, records, usages, folder.artifacts(trial, 0))
                 result.trials[-1].round = f"{result.campaign}/{trial}" if by_turns else None
                 scoring.save_arrays(folder.trial_arrays(trial), records, monitor.columns())
                 _summarise(result, case, prepared, node, cache_state)
                 add_host_limits(result, case, prepared, ranks)
+                if case.settings.repeats is None and not by_turns:  # Alone, only its waiting can be open.
+                    result.settled = trial + 1 >= LEAST_ROUNDS and not has_unsure_waiting(result)
                 folder.save_progress(result)
                 say(".", end="")
         result.ended = time.time()

@@ -57,6 +57,7 @@ class TrialSpec:
     step_ms: float
     cold: bool
     holds_dataset: bool
+    fresh_batches: bool
     cpus: tuple[int, ...]
     one_node: bool
     timeout_seconds: float

@@ -24,7 +24,7 @@ from bench.io.disk import CONF
 from bench.plan import Plan
 from bench.redact import redact
 from bench.report.answers import answers
-from bench.report.formatting import percent
+from bench.report.formatting import all_of, percent
 from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
 from bench.results.claims import has_model_limit, keeps_model_busy
@@ -74,21 +74,21 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     study.note_untried_loaders()
     app.set_folder(study.root)
     cases = {planned.result.key: planned.case for planned in grid.cases}
-    findings = summary.conclude(
-        study.root, tracker, goal.min_mixing, lambda result: point_key(result) in cases and goal.allows(result)
-    )
-    found = answers(findings)
-    for answer in found:
+    findings = summary.conclude(study.root, tracker, goal.min_mixing, study.bars)
+    for answer in answers(findings):
         show()
         print_answer(answer)
     points = [planned.result for planned in grid.cases if planned.result.status != "skipped"]
     show("\n" + "\n".join(gains(findings, points, defaults)))
-    winner = next((answer.best for answer in found if answer.best), None)
-    if winner is None:
+    leaders = next((group.tiers[0] for group in findings.groups if group.tiers and goal.allows(group.ranked[0])), [])
+    if not leaders:
         show(
             "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
         )
         return 1
+    winner = leaders[0]
+    if len(leaders) > 1:
+        show(f"\nNo point won: {all_of([case.name for case in leaders])} tie. What follows is for the first of them.")
     if not winner.repeat_of:
         warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
     _print_winner(winner, cases[point_key(winner)], study.root, [f"{key}={value}" for key, value in shortened.items()])
@@ -132,7 +132,9 @@ def _check_searchable(grid: Plan) -> None:
 
 def _print_job(winner: Result) -> None:
     show()
-    if not keeps_model_busy(winner):
+    if keeps_model_busy(winner) is None:
+        show("It is not known whether the model waits with these CPUs. Raise repeats or tune.budget_seconds.")
+    elif not keeps_model_busy(winner):
         waiting = percent(winner.metrics["wait_share"])
         needs = needs_of(winner)
         cure = "More CPUs, another store" if needs.busy_cpus == needs.cpus else "Another store"

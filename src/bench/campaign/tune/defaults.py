@@ -6,10 +6,10 @@ from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.expand import expand, read_grid
 from bench.campaign.overrides import key_of
-from bench.report.findings import Findings
-from bench.report.formatting import rate, times
-from bench.report.groups import NOT_A_FINALIST
+from bench.report.formatting import speed_in_words, times
 from bench.results.claims import has_short_window, keeps_model_busy
+from bench.results.findings import Findings
+from bench.results.ranking import NOT_A_FINALIST, speed
 from bench.results.schema import Result, as_typed
 
 
@@ -55,8 +55,8 @@ def gains(findings: Findings, points: Sequence[Result], defaults: Defaults) -> I
 def _gain(findings: Findings, at_defaults: Result) -> str:
     if at_defaults.status != "ok" or has_short_window(at_defaults):
         return "Its defaults gave no rate that can be trusted."
-    group, speed = findings.group_of(at_defaults), at_defaults.metrics["samples_per_sec"]
-    gave = f"Its defaults gave {rate(speed)} samples/s"
+    group = findings.group_of(at_defaults)
+    gave = f"Its defaults gave {speed_in_words(at_defaults)}"
     if (note := group.note(at_defaults)) not in ("", NOT_A_FINALIST):
         gave += f" ({note})"
     best = next((result for result in group.ranked if result.loader == at_defaults.loader), None)
@@ -69,8 +69,8 @@ def _gain(findings: Findings, at_defaults: Result) -> str:
     if min(len(best.trials), len(at_defaults.trials)) < 2:
         certainty = "by a single trial"
     else:
-        certainty = "within the noise" if group.ties(best, at_defaults) else "beyond the noise"
-    return f"{gave}, and its best {times(best.metrics['samples_per_sec'] / speed)} that ({certainty})."
+        certainty = "within the noise" if group.ties(best, at_defaults, group.epochs) else "beyond the noise"
+    return f"{gave}, and its best {times(speed(best) / speed(at_defaults))} that speed ({certainty})."
 
 
 def _untried_values(points: Sequence[Result], tried: Sequence[Result]) -> str:

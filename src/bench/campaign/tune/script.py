@@ -18,13 +18,15 @@ from bench.trial.machine import place_store
 
 
 def winning_script(case: Case, winner: Result, folder: Path) -> str:
-    """With the automatic settings as they came out, and for the device on which the winner ran.
+    """For the device on which the winner ran, and with the automatic settings that the loader needs to be told.
 
     A long list of genes is saved in `folder`, and the script reads it from there.
     """
     own = original(case.loader)
     if dataclasses.is_dataclass(own) and not isinstance(own, type):
-        own = replace(own, **winner.conditions.loader_settings)
+        left_open = with_defaults(own, Loader).own_choices  # type: ignore[type-abstract]
+        came_to = winner.conditions.loader_settings
+        own = replace(own, **{name: value for name, value in came_to.items() if name not in left_open})
     loader = with_defaults(own, Loader)  # type: ignore[type-abstract]
     device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
     dense = case.workload.model is not None and winner.conditions.layout == "dense"

@@ -12,16 +12,19 @@ from bench.campaign.overrides import key_of
 from bench.campaign.planning import Runners, plan_in_folder
 from bench.campaign.preview import GUESSED_SAMPLES_PER_SEC
 from bench.campaign.run import run_plan
-from bench.campaign.tune.goal import Goal
+from bench.campaign.tune.goal import Goal, seems_busy
 from bench.campaign.tune.search import Search
 from bench.cells.listing import digest
 from bench.console import say
 from bench.plan import Plan, PlannedCase
 from bench.report.formatting import plural
-from bench.results.claims import at_the_limit, has_model_limit, keeps_model_busy
+from bench.results.claims import has_model_limit
+from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
+from bench.results.findings import Findings
 from bench.results.needs import needs_of
+from bench.results.ranking import NEAR_THE_FASTEST, speed
+from bench.results.rounds import in_order
 from bench.results.schema import Result
-from bench.results.turns import in_order
 from bench.tracking.tracker import Tracker
 from bench.waiting import BUSY_WAIT_SHARE
 
@@ -34,21 +37,22 @@ _STEPS_FOR_CPUS = 2  # About how many cases it takes to find a finalist's fewest
 class Study:
     """`grid` holds every point, as a case of one trial. Each step plans and runs a few of them in the grid's folder.
 
-    The finalists are measured again `rounds` times. `deadline` is a time of `time.monotonic`.
+    The finalists are measured again `rounds` times, or with None until sure. `deadline` is a time of `time.monotonic`.
     """
 
     def __init__(
-        self, grid: Plan, runners: Runners, tracker: Tracker, goal: Goal, rounds: int, deadline: float
+        self, grid: Plan, runners: Runners, tracker: Tracker, goal: Goal, rounds: int | None, deadline: float
     ) -> None:
         self.root = grid.root
         self._root_is_fixed = grid.root_is_fixed
         self._runners = runners
         self._tracker = tracker
         self._goal = goal
-        self._rounds = rounds
+        self._rounds, self._until_sure = rounds or LEAST_ROUNDS, rounds is None
         self._deadline = deadline
         self._seed = grid.settings.seed
         self._points = [planned for planned in grid.cases if planned.result.status != "skipped"]
+        self._keys = {planned.result.key for planned in grid.cases}
         self._on_slurm = self._points[0].runner == "slurm"
         self._results: dict[int, Result] = {}  # By the point's position in `_points`.
         self._seconds_of_steps: list[float] = []
@@ -97,14 +101,29 @@ class Study:
             results = {self._points[index].result.key: self._results[index] for index in allowed}
             fewer = [self._with_fewest_cpus(point, results[point.result.key]) for point in finalists]
             # The leader also goes in as it was, in case none of the others keeps the model busy a second time.
-            has_fallback = fewer[0] is not finalists[0] and keeps_model_busy(self._results[allowed[0]])
+            has_fallback = fewer[0] is not finalists[0] and seems_busy(self._results[allowed[0]])
             finalists = [*fewer, finalists[0]] if has_fallback else fewer
-        steps_per_round = 1 if self._on_slurm else len(finalists)
-        for turn in range(1, self._rounds + 1):
-            if self._seconds_left < self._seconds_per_step * steps_per_round:
-                break
-            say(f"Measuring the finalists again, round {turn} of {self._rounds}")
-            self._run([_with_seed(finalist, self._seed + turn) for finalist in in_order(finalists, turn - 1)])
+        self._run_finals(finalists)
+
+    def bars(self, result: Result) -> str:
+        """Why a case in the search's folder may have no rank, or nothing."""
+        if point_key(result) not in self._keys:
+            return "of an earlier search"
+        return "" if self._goal.fits_in_memory(result) else "over the cap on memory"
+
+    def _run_finals(self, finalists: Sequence[PlannedCase]) -> None:
+        for turn in range(1, 1 + (MOST_ROUNDS if self._until_sure else self._rounds)):
+            title = f"Measuring the finalists again, round {turn} of {self._rounds}"
+            if turn > self._rounds:
+                unsure = Findings(dict(earlier_cases(self.root).values()), self._goal.min_mixing, self.bars).unsure
+                finalists = [finalist for finalist in finalists if finalist.result.key in unsure]
+                title = f"Round {turn} of at most {MOST_ROUNDS}, for the finalists that are too close to call"
+            steps = 1 if self._on_slurm else len(finalists)
+            if not finalists or self._seconds_left < self._seconds_per_step * steps:
+                return
+            say(title)
+            in_turn = in_order(finalists, turn - 1)
+            self._run([_as_final(finalist, self._seed + turn, until_sure=self._until_sure) for finalist in in_turn])
 
     def note_untried_loaders(self) -> None:
         """Give each loader that never had a turn a skipped case, so that the table and the report name it."""
@@ -119,7 +138,7 @@ class Study:
         if not has_model_limit(result):  # The search was resumed, and an earlier release measured this point.
             return point
         needs = needs_of(result)
-        if needs.busy_cpus == needs.cpus and not keeps_model_busy(result):
+        if needs.busy_cpus == needs.cpus and not seems_busy(result):
             return point
         best, too_few, enough = point, 0, needs.cpus
         cpus = min(needs.busy_cpus, enough - 1)
@@ -163,7 +182,7 @@ class Study:
         """A step is one case on this machine, or one job array on SLURM."""
         if self._seconds_of_steps:
             return statistics.fmean(self._seconds_of_steps)
-        return self._points[0].case.expected_seconds(GUESSED_SAMPLES_PER_SEC)
+        return self._points[0].case.trial_seconds(GUESSED_SAMPLES_PER_SEC)
 
 
 def _what_ran(result: Result) -> str:
@@ -172,9 +191,9 @@ def _what_ran(result: Result) -> str:
 
 
 def _does_as_well(result: Result, as_this: Result) -> bool:
-    if keeps_model_busy(as_this):
-        return result in at_the_limit([result, as_this])
-    return result.metrics["samples_per_sec"] >= (1 - BUSY_WAIT_SHARE) * as_this.metrics["samples_per_sec"]
+    if seems_busy(as_this) and "job_seconds" not in as_this.metrics:
+        return seems_busy(result) and speed(result) >= NEAR_THE_FASTEST * speed(as_this)
+    return speed(result) >= (1 - BUSY_WAIT_SHARE) * speed(as_this)
 
 
 def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
@@ -195,12 +214,12 @@ def point_key(result: Result) -> str:
     return result.key.partition("-cpus")[0]
 
 
-def _with_seed(point: PlannedCase, seed: int) -> PlannedCase:
+def _as_final(point: PlannedCase, seed: int, *, until_sure: bool) -> PlannedCase:
     """The same point as a new case, with another seed."""
     result = point.result.model_copy(deep=True)
     result.id = uuid.uuid4().hex
     result.key = f"{point.result.key}-seed{seed}"
-    result.repeat_of = point.result.key
+    result.repeat_of, result.until_sure = point.result.key, until_sure
     result.varied["seed"] = result.config["seed"] = seed
     result.arguments.append(f"seed={seed}")
     case = replace(point.case, settings=replace(point.case.settings, seed=seed))

@@ -1,19 +1,20 @@
 """A set of results, made ready to show: pooled, named, and sorted into groups that can be compared."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
-from bench.report.groups import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
 from bench.results.comparable import conditions_of, differing, listed, worth_saying
 from bench.results.folder import CaseFolder
 from bench.results.pooling import fold_finals, pool_campaigns, with_contents
+from bench.results.ranking import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
 from bench.results.settings import renamed, told_apart
 
 
 class Findings:
-    """`allows` says which cases may have a rank. A search uses it for its cap on memory.
+    """`bars` gives any reason of the caller's why a case may have no rank, as for a search's cap on memory.
 
     Attributes
     ----------
@@ -25,13 +26,15 @@ class Findings:
         The `cases` that are ok, fastest first.
     unshared
         The conditions that differ among them, with how each is written.
+    campaigns
+        The name of each campaign, by its id.
     """
 
     def __init__(
         self,
         cases: Mapping[CaseFolder, Result],
         min_mixing: float = MIN_MIXING,
-        allows: Callable[[Result], bool] = lambda _: True,
+        bars: Callable[[Result], str] = lambda _: "",
     ) -> None:
         cases = fold_finals(with_contents(cases))
         self.unpooled = _named(cases)
@@ -43,16 +46,25 @@ class Findings:
             key=lambda result: -result.metrics["samples_per_sec"],
         )
         self.unshared = differing(self.measured)
-        self._allows = allows
+        self.campaigns = _campaign_names(cases)
+        self._bars = bars
         self._searches = {result.campaign for result in self.cases.values() if result.repeat_of}
 
     @cached_property
     def groups(self) -> list[Group]:
         """The largest comes first."""
-        alike: dict[tuple[str, ...], list[Result]] = {}
-        for result in self.measured:
-            alike.setdefault(conditions_of(result), []).append(result)
-        return sorted(map(self._group, alike.values()), key=lambda group: -len(group.cases))
+        return self._groups()
+
+    @cached_property
+    def across_batch_sizes(self) -> list[Group]:
+        """A group for each set of cases that differ in their batch size, and in no other condition."""
+        groups = self._groups(besides="batch") if "batch" in self.unshared else []
+        return [group for group in groups if "batch" in differing(group.cases)]
+
+    @property
+    def unsure(self) -> set[str]:
+        """The keys of the cases whose further trials could change an answer."""
+        return {result.key for group in (*self.groups, *self.across_batch_sizes) for result in group.unsure}
 
     @property
     def unmeasured(self) -> list[Result]:
@@ -95,12 +107,18 @@ class Findings:
         """By a case's id, its group and the case as it is named there."""
         return {result.id: (group, result) for group in self.groups for result in group.cases}
 
-    def _group(self, alike: Sequence[Result]) -> Group:
+    def _groups(self, besides: str = "") -> list[Group]:
+        alike: dict[tuple[str, ...], list[Result]] = {}
+        for result in self.measured:
+            alike.setdefault(conditions_of(result, besides), []).append(result)
+        return sorted((self._group(own, besides) for own in alike.values()), key=lambda group: -len(group.cases))
+
+    def _group(self, alike: Sequence[Result], besides: str) -> Group:
         barred = {result.id: self._reason_to_bar(result) for result in alike}
         faults = {result.id: shuffle_fault(result, self.min_mixing) for result in alike}
         return Group(
-            title=listed({name: describe(alike[0]) for name, describe in self.unshared.items()}),
-            cases=told_apart(_without_shared_settings(alike)),
+            title=listed({name: describe(alike[0]) for name, describe in self.unshared.items() if name != besides}),
+            cases=told_apart(_without_shared_settings(alike), self.campaigns),
             barred={key: reason for key, reason in barred.items() if reason},
             shuffle_faults={key: fault for key, fault in faults.items() if fault},
             is_search=alike[0].campaign in self._searches,
@@ -109,9 +127,17 @@ class Findings:
     def _reason_to_bar(self, result: Result) -> str:
         if has_short_window(result):
             return WINDOW_TOO_SHORT
-        if not self._allows(result):
-            return "outside the limits"
+        if reason := self._bars(result):
+            return reason
         return NOT_A_FINALIST if result.campaign in self._searches and not result.repeat_of else ""
+
+
+def _campaign_names(cases: Mapping[CaseFolder, Result]) -> dict[str, str]:
+    """A campaign goes by its folder, or by its id if another has a folder of that name."""
+    folders = {result.campaign: folder for folder, result in cases.items()}
+    names = {campaign: folder.campaign_name for campaign, folder in folders.items()}
+    counts = Counter(names.values())
+    return {campaign: name if name and counts[name] == 1 else campaign for campaign, name in names.items()}
 
 
 def _named(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:
