@@ -18,7 +18,7 @@ constraint: null
 nodes: 1  # The ranks are spread evenly over them, one task each.
 cpus: null  # For each rank. null is 8, or more for more workers, as far as the nodes have them.
 mem_gb: null  # For each node. null covers the loader's buffers and, if it is small, the store's page cache.
-timeout_min: null  # For each case. null follows from the window and the repeats.
+timeout_min: null  # For each case. null follows from the window and the most trials that it may get.
 exclusive: false  # Whole nodes, so that no neighbour disturbs the measurement.
 max_jobs: 1  # Cases at once. Jobs that read the same storage slow each other down.
 by_turns: false  # Run the cases by turns in one job, and so on one node. It asks for the time of all of them.
