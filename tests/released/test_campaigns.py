@@ -1,5 +1,6 @@
 """A release's MLflow database and its unfinished campaign can be carried on with."""
 
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -118,6 +119,7 @@ def test_what_warnings_said_of_a_window_and_a_sample_still_holds(bench):
 def test_a_campaign_under_a_model_is_reported_and_run_again_with_its_saved_genes(bench):
     report = bench("report", V3 / "campaign", "--output", "out")
     assert (report.status, "keeps the model busy" in report.out) == (0, True)
+    assert int(re.search(r"page_cache=out_of_core dataset.n_obs=(\d+)", report.out)[1]) > 100_000
     again = bench("rerun", V3 / "campaign", "repeats=1")
     assert [result["conditions"]["job"][:7] for result in again.all_ok(2)] == ["3 genes"] * 2
     assert ([result["varied"] for result in again.results], "saved-genes" in again.err) == ([{}, {}], False)

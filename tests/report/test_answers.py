@@ -101,6 +101,15 @@ def test_a_tie_has_no_winner_and_one_that_could_hide_a_lead_comes_with_the_comma
     assert ("single trials cannot tell" in headline, points["Unsure"].endswith("repeats=5 -m")) == (True, True)
 
 
+def test_the_command_for_two_loaders_gives_neither_a_value_that_only_the_other_takes(bench):
+    direct = made_up([10, 15], "direct", {"loader.block_size": None})
+    direct.conditions.loader_settings = {"block_size": 8}
+    other = made_up([11, 14], "scdataset", arguments=["loader=scdataset", "loader.block_size=64"])
+    command = shlex.split(said(direct, other)[1]["Unsure"].partition(" bench ")[2])
+    assert "block_size=64" in bench(*command, "dataset=tiny", "dry_run=true").out
+    assert "loader.block_size=64,8" in command
+
+
 def test_a_case_from_two_campaigns_is_pooled_unless_the_code_differs():
     first, other = made_up([100, 101], campaign="one"), made_up([10, 11], "other", campaign="one")
     again = made_up([104, 105, 106], varied={"repeats": 5}, campaign="two")

@@ -108,8 +108,8 @@ def test_the_command_that_would_settle_two_builds_measures_both_by_turns(bench):
     saved("builds", by_turns(build("release", [100, 110, 90]), build("branch", [110, 90, 95])))
     outcome = bench("compare", "builds", "--threshold", "10%", "--json", "gate.json")
     gate = json.loads(Path("gate.json").read_text())
-    assert (outcome.status, gate["outcome"], gate["command_to_settle"] in outcome.out) == (3, "unknown", True)
-    assert shlex.split(gate["command_to_settle"])[1:] == [
+    assert (outcome.status, gate["outcome"], gate["commands_to_settle"][0] in outcome.out) == (3, "unknown", True)
+    assert shlex.split(*gate["commands_to_settle"])[1:] == [
         *("--config-dir", "a=b", "loader=annbatch", "+hydra.job.env_set.PYTHONPATH=release,branch", "repeats=17", "-m")
     ]
 
@@ -117,3 +117,10 @@ def test_the_command_that_would_settle_two_builds_measures_both_by_turns(bench):
 def test_the_ends_of_an_interval_have_the_same_decimals_and_differ(bench):
     saved("old", [made_up([1000, 1000.5, 1001])]), saved("new", [made_up([1000, 1000.5, 1001])])
     assert " 0.999-1.001 " in bench("compare", "old", "new").out
+
+
+def test_sides_that_differ_in_a_setting_each_get_their_own_command_to_settle_it(bench):
+    for side, size in ("old", 256), ("new", 64):
+        saved(side, [made_up([100, 150], arguments=[f"loader.chunk_size={size}"])])
+    commands = bench("compare", "old", "new").out.splitlines()[-2:]
+    assert [command.split()[1] for command in commands] == ["loader.chunk_size=256", "loader.chunk_size=64"]

@@ -5,7 +5,8 @@ import pytest
 from bench.report.answers import answers
 from bench.report.model_answer import job_line
 from bench.report.ranking import tables
-from support.results import findings_of, made_up
+from bench.results.summary import summarised
+from support.results import findings_of, in_place, made_up
 
 
 def with_step(loader, rate, limit=1000, busy_cpus=1.0, memory_mb=500, mixing=1.0, cpus=None, **fields):
@@ -38,7 +39,7 @@ def test_among_cases_at_the_limit_the_cheapest_wins():
         with_step("unsure", 995, busy_cpus=0.1, too_short=True),
     ]
     headline, points = said(*results)
-    assert headline == "lean and twin keep the model busy at the same cost, at 960 samples/s."
+    assert headline == "lean and twin keep the model busy at the same cost, at 960 to 980 samples/s."
     assert "unshuffled (mixes poorly)" in points["Busy"]
     assert points["Waiting"] == "It waits 40% with slow."
     [table] = tables(findings_of(*results))
@@ -101,3 +102,13 @@ def test_a_loader_that_keeps_its_rows_is_not_praised_for_its_later_epochs_alone(
     headline, points = said(keeping, with_step("streaming", 500))
     assert headline.startswith("keeping keeps the model busy after the first epoch")
     assert points["Time"].startswith("For one epoch, streaming is the quickest")
+
+
+def test_a_case_that_wins_the_job_by_needing_no_conversion_is_said_to_wait():
+    slow, fast = with_step("slow", 600), with_step("fast", 990)
+    slow.config["epochs"] = fast.config["epochs"] = 1
+    fast.metrics["conversion_seconds"] = 50
+    headline, points = said(in_place(slow), summarised(fast))
+    assert headline == "For 1 epoch, slow is the quickest, at 10 s."
+    assert points["Once running"] == "With slow the model waits 40% of the time, at 600 samples/s."
+    assert points["Busy"] == "It is kept busy by fast."

@@ -107,3 +107,8 @@ def test_one_wild_case_does_not_make_the_others_tie():
     steady = [made_up(np.array([100, 101, 99.5]) * scale, loader=f"times{scale}") for scale in (1, 1.1, 1.2)]
     [group] = findings_of(*by_turns(*steady, made_up([1, 4, 0.5], loader="wild"))).groups
     assert [group.ranks[case.id] for case in steady] == ["3", "2", "1"]
+
+
+def test_no_case_wins_while_a_noisy_one_further_down_could_be_ahead():
+    race = Race(by_turns(*(made_up(rates) for rates in ([100, 100.2, 99.9], [95, 95.1, 94.9], [130, 125, 50]))))
+    assert (len(race.leaders), race.is_open) == (3, True)

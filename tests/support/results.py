@@ -31,6 +31,7 @@ def made_up(rates, loader="annbatch", varied=None, status="ok", metrics=None, ca
         section, _, name = key.rpartition(".")
         (result.config[section] if section else result.config)[name] = value
     result.conditions.loader_settings, result.conditions.page_cache = {}, cache
+    result.conditions.least_n_obs = None
     result.metrics = {name: result.metrics[name] for name in ("store_size_mb", "conversion_seconds")} | (metrics or {})
     changes = {"id": uuid.uuid4().hex, "key": uuid.uuid4().hex, "loader": loader, "varied": varied or {}}
     result.arguments = [f"loader={loader}"]

@@ -25,14 +25,13 @@ def print_gate(gate: Gate) -> None:
     if gate.differences:
         show("\n  ".join(["What differed:", *gate.differences]))
     show("\n".join(_conclusions(gate)))
-    if command := _command_to_settle(gate):
+    for command in _commands_to_settle(gate):
         show(f"  {command}")
 
 
 def gate_as_markdown(gate: Gate) -> str:
     blocks = [f"**{escape_markdown(line)}**" for line in _conclusions(gate)]
-    if command := _command_to_settle(gate):
-        blocks.append(textwrap.indent(command, " " * 4))
+    blocks += [textwrap.indent(command, " " * 4) for command in _commands_to_settle(gate)]
     blocks += [markdown_table(_table(gate)), *map(escape_markdown, _notes(gate))]
     if gate.differences:
         blocks += ["What differed:", "\n".join(f"- {escape_markdown(line)}" for line in gate.differences)]
@@ -51,7 +50,7 @@ def gate_as_json(gate: Gate) -> str:
         "same_code": gate.same_code,
         "cases": [_case_fields(case) for case in gate.cases],
         "failures": gate.failures,
-        "command_to_settle": _command_to_settle(gate) or None,
+        "commands_to_settle": _commands_to_settle(gate),
         "only_old": gate.only_old,
         "only_new": gate.only_new,
         "differences": gate.differences,
@@ -114,10 +113,12 @@ def _conclusions(gate: Gate) -> list[str]:
     if gate.outcome == "passed":
         within, ruled_out = (f"{100 * share:g}%" for share in (gate.threshold, min(1, 2 * gate.threshold)))
         return [f"No case was measured as over {within} slower, and the noise rules out {ruled_out}."]
-    if not _command_to_settle(gate):
+    if not (commands := _commands_to_settle(gate)):
         return gate.failures
-    how = "run this, and compare its folder" if _is_one_campaign(gate) else "run this for each side, and compare those"
-    return [*gate.failures, f"To settle it, {how}:"]
+    if _is_one_campaign(gate):
+        return [*gate.failures, "To settle it, run this, and compare its folder:"]
+    how = "run this with each side's code" if len(commands) == 1 else "run these, the old side's first"
+    return [*gate.failures, f"To settle it, {how}, and compare the two folders:"]
 
 
 def _is_one_campaign(gate: Gate) -> bool:
@@ -125,9 +126,11 @@ def _is_one_campaign(gate: Gate) -> bool:
     return all(case.old.campaign == case.new.campaign and case.old.key != case.new.key for case in gate.cases)
 
 
-def _command_to_settle(gate: Gate) -> str:
-    """For the cases that more trials would decide, or nothing if there are none."""
+def _commands_to_settle(gate: Gate) -> list[str]:
+    """For the cases that more trials would decide: one command, or one for each side if their settings differ."""
     if not (noisy := [case for case in gate.cases if case.repeats]):
-        return ""
-    sides = [case.old for case in noisy if _is_one_campaign(gate)] + [case.new for case in noisy]
-    return command_for(sides, {"repeats": max(case.repeats for case in noisy)})
+        return []
+    old, new = [case.old for case in noisy], [case.new for case in noisy]
+    settings: dict[str, object] = {"repeats": max(case.repeats for case in noisy)}
+    campaigns = [[*old, *new]] if _is_one_campaign(gate) else [old, new]
+    return list(dict.fromkeys(command_for(cases, settings) for cases in campaigns))

@@ -58,11 +58,17 @@ def job_time(seconds: float) -> str:
     return f"{rate(seconds / 60)} min" if seconds > 90 else f"{rate(seconds)} s"
 
 
+def rates_of(cases: Sequence[Result]) -> str:
+    """Such as "100 samples/s", or "100 to 104 samples/s" for several cases."""
+    rates = sorted(result.metrics["samples_per_sec"] for result in cases)
+    return f"{' to '.join(dict.fromkeys([rate(rates[0]), rate(rates[-1])]))} samples/s"
+
+
 def speed_in_words(result: Result) -> str:
     """What a case is ranked by, such as "12,345 samples/s", or "3.5 min for 10 epochs"."""
     if "job_seconds" in result.metrics:
         return f"{job_time(result.metrics['job_seconds'])} for {plural(result.config['epochs'], 'epoch')}"
-    return f"{rate(result.metrics['samples_per_sec'])} samples/s"
+    return rates_of([result])
 
 
 def percent(share: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bench.console import command_line
 from bench.io.disk import human_size
 from bench.report import races
-from bench.report.formatting import all_of, duration, percent, plural, rate, some_of, times
+from bench.report.formatting import all_of, duration, percent, plural, rate, rates_of, some_of, times
 from bench.report.points import Point, command_for
 from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy
 from bench.results.needs import cached_bytes, needs_of
@@ -19,22 +19,26 @@ _FINEST_SHARE = 0.02
 
 def verdict(group: Group) -> str:
     """Whether a case keeps the model busy: yes, no, or too noisy to tell."""
-    first, tie = group.ranked[0], group.tiers[0]
-    speed = f"{rate(first.metrics['samples_per_sec'])} samples/s"
+    first = group.ranked[0]
     fault = f", but it {group.shuffle_faults[first.id]}" if first.id in group.shuffle_faults else ""
-    if group.busy or keeps_model_busy(first):
-        names = [case.name for case in tie if keeps_model_busy(case)]
-        keeps_rows = any("first_epoch_samples_per_sec" in case.metrics for case in tie)
-        when = " after the first epoch" if keeps_rows else ""
-        return f"{all_of(names)} keep{'s' * (len(names) == 1)} the model busy{when}{_cost(group)}, at {speed}{fault}."
-    if busy := [case.name for case in group.ranked if keeps_model_busy(case)]:
-        return f"The model is kept busy by {all_of(busy)}, but runs faster with {first.name}, at {speed}{fault}."
-    if unsure := next(filter(has_unsure_waiting, group.ranked), None):
+    if keeps_model_busy(first):
+        busy = [case for case in group.tiers[0] if keeps_model_busy(case)]
+        keeps = f"{all_of([case.name for case in busy])} keep{'s' * (len(busy) == 1)} the model busy"
+        when = " after the first epoch" if any("first_epoch_samples_per_sec" in case.metrics for case in busy) else ""
+        return f"{keeps}{when}{_cost(group)}, at {rates_of(busy)}{fault}."
+    # With `epochs`, the first case need not have the highest rate, and the verdict is on that case alone.
+    cases = [first] if group.epochs else group.ranked
+    if busy := list(filter(keeps_model_busy, cases)):
+        names = all_of([case.name for case in busy])
+        return f"The model is kept busy by {names}, but runs faster with {first.name}, at {rates_of([first])}{fault}."
+    if unsure := next(filter(has_unsure_waiting, cases), None):
         cause = "It is too noisy to tell" if len(unsure.trials) > 1 else "A single trial cannot tell"
         return f"{cause} whether {unsure.name} keeps the model busy. It waits {_waiting(unsure)} of the time{fault}."
+    waits = f"waits {_waiting(first)} of the time, at {rates_of([first])}{fault}."
+    if group.epochs:
+        return f"With {first.name} the model {waits}"
     among = " that shuffles well" if group.shuffle_faults and not fault else ""
-    who = all_of([case.name for case in tie]) + (", which tie," if len(tie) > 1 else "")
-    return f"No case{among} keeps the model busy. With {who} it waits {_waiting(first)} of the time, at {speed}{fault}."
+    return f"No case{among} keeps the model busy. With {first.name} it {waits}"
 
 
 def points(group: Group) -> Iterator[Point]:
@@ -49,7 +53,7 @@ def points(group: Group) -> Iterator[Point]:
         for case in group.cases
         if case is not first and has_model_limit(case) and group.note(case) != WINDOW_TOO_SHORT
     ]
-    in_headline = {case.id for case in group.tiers[0]}
+    in_headline = {case.id for case in group.tiers[0] if keeps_model_busy(first)}
     if busy := [_noted(group, case) for case in others if keeps_model_busy(case) and case.id not in in_headline]:
         yield Point("Busy", f"It is {'also ' if keeps_model_busy(first) else ''}kept busy by {some_of(busy)}.")
     if slow := [f"{_waiting(case)} with {case.name}" for case in others if not keeps_model_busy(case)]:

@@ -36,9 +36,13 @@ def command_for(cases: Sequence[Result], settings: dict[str, object]) -> str:
     given = [dict(_overrides(case)) for case in cases]
     if len(cases) > 1 and any(case.job_id for case in cases):
         settings = settings | {"hardware.by_turns": True}
+    several_loaders = len({case.loader for case in cases}) > 1
     values: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for own in given for key in own if key.lstrip("+") not in settings):
-        of_each = (own.get(key) or _unasked(case, key) for case, own in zip(cases, given, strict=True))
+        of_each = [
+            own.get(key) or _unasked(case, key, beside_other_loaders=several_loaders)
+            for case, own in zip(cases, given, strict=True)
+        ]
         values[key] = list(dict.fromkeys(filter(None, of_each)))
     values |= {key: [as_typed(value)] for key, value in settings.items()}
     overrides = [f"{key}={','.join(own)}" for key, own in values.items()]
@@ -58,7 +62,13 @@ def _overrides(result: Result) -> list[tuple[str, str]]:
     return [(key, value) for key, _, value in parts]
 
 
-def _unasked(result: Result, key: str) -> str | None:
-    """The value that a case had for a setting that its command left out, or None if it has no such setting."""
+def _unasked(result: Result, key: str, *, beside_other_loaders: bool) -> str | None:
+    """The value that a case had for a setting that its command left out, or None if it has no such setting.
+
+    Another loader's setting of that name may not take null, so it then gets the value that this came to.
+    """
     settings = flatten(result.config) | {"loader": result.loader, "store": "auto"}
+    if beside_other_loaders and key.startswith("loader.") and settings.get(key) is None:
+        came_to = result.parameters.get(key)
+        return None if came_to is None else as_typed(came_to)
     return as_typed(settings[key]) if key in settings else None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from bench.report.formatting import all_of, capitalised, job_time, plural, rate, times
+from bench.report.formatting import all_of, capitalised, job_time, plural, rates_of, times
 from bench.report.points import Point, command_for
 from bench.results.estimator import LEAD, centre
 from bench.results.ranking import Group, Race
@@ -83,8 +83,7 @@ def _figures(race: Race) -> str:
     if race.epochs:
         seconds = sorted(job_seconds(result, race.epochs) for result in race.leaders)
         return " to ".join(dict.fromkeys([job_time(seconds[0]), job_time(seconds[-1])]))
-    rates = sorted(result.metrics["samples_per_sec"] for result in race.leaders)
-    return f"{' to '.join(dict.fromkeys([rate(rates[0]), rate(rates[-1])]))} samples/s"
+    return rates_of(race.leaders)
 
 
 def _to_settle(race: Race, settings: dict[str, object]) -> Point:

@@ -149,8 +149,10 @@ class Comparison:
             least_chances = np.minimum.accumulate(chances.min(axis=0))
             lengths = np.arange(1, len(left) + 1)
             are_alike = least_chances * lengths * (lengths - 1) / 2 > _RISK_OF_A_LEAD
-            leads_all = (chances[0, 1:] <= _RISK_OF_A_LEAD).all()
-            length = 1 if leads_all else lengths[are_alike].max(initial=1)
+            not_behind = lengths[chances[0] > _RISK_OF_A_LEAD]  # The best is among them.
+            length = lengths[are_alike].max(initial=1) if len(not_behind) > 1 else 1
+            if length == 1 and not tiers:  # No case wins while a noisy one further down could be ahead of it.
+                length = not_behind.max()
             tiers.append(left[:length].tolist())
             left = left[length:]
         return tiers

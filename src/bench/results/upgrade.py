@@ -5,6 +5,7 @@
 2  The rate is the geometric mean, and those two are fields. `epochs` is a setting, and `repeats` may be null.
 """
 
+import math
 import re
 
 from bench.results.schema import SCHEMA_VERSION, Result
@@ -12,6 +13,7 @@ from bench.results.summary import summarised
 
 _SHORT_WINDOW = "The window holds too few refills"
 _SMALL_SAMPLE = re.compile(r"too few to stand for a dataset larger than memory\. Use dataset\.n_obs=(\d+)")
+_LEAST_STORE_MB = 250  # To stand for a dataset larger than memory. What the buffers held was not saved.
 
 
 def upgrade(result: Result, *, is_pending: bool, has_job: bool) -> Result:
@@ -33,6 +35,8 @@ def upgrade(result: Result, *, is_pending: bool, has_job: bool) -> Result:
             figures["first_epoch_samples_per_sec"] = min(alone, figures["samples_per_sec"])
     if found := _SMALL_SAMPLE.search(warnings):
         result.conditions.least_n_obs = int(found[1])
+    elif (store_mb := result.metrics.get("store_size_mb")) and result.conditions.page_cache != "out_of_core":
+        result.conditions.least_n_obs = math.ceil(result.dataset.n_obs * _LEAST_STORE_MB / store_mb)
     result.conditions.holds_for_whole = "epoch_hours" in result.metrics
     result.config["epochs"] = None
     result.schema_version = SCHEMA_VERSION
