@@ -11,7 +11,7 @@ _SIOCSIFFLAGS, _UP = 0x8914, 1
 
 def _isolate():
     """Move this process to a network namespace of its own, before it has threads. Returns whether that was allowed."""
-    if sys.platform != "linux" or os.geteuid() != 0:
+    if sys.platform != "linux" or os.geteuid() != 0 or sys.version_info < (3, 12):
         return False
     try:
         os.unshare(os.CLONE_NEWNET)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.cli import HYDRA_VERBS, OTHER_VERBS
-from support import LOADERS
+from support.loading import LOADERS
 
 
 def test_help_fits_one_screen_and_names_every_verb_and_loader(bench):

@@ -1,6 +1,6 @@
 """An audited benchmark of data loaders: `watch`, the names that code of your own needs, and `load_results`."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from bench.cells.batch import Batch
@@ -38,4 +38,8 @@ _IMPORTED_ON_USE = {
 def __getattr__(name: str) -> Any:
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
+    if not importlib.util.find_spec("bench.contracts"):
+        raise AttributeError(
+            f"bench.{name} comes with the whole package. Install loaderbench, and not only its loader."
+        )
     return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

@@ -3,11 +3,11 @@
 import sys
 import time
 from collections import deque
-from typing import Any
+from typing import Any, TypeAlias
 
 BUSY_WAIT_SHARE = 0.05  # A model that waits no more than this counts as kept busy.
 
-type Mark = Any  # A moment: seconds on the host, and an event on a GPU.
+Mark: TypeAlias = Any  # A moment: seconds on the host, and an event on a GPU.
 
 
 class Tally:

@@ -6,11 +6,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from bench.cells.errors import with_package
 from bench.waiting import BUSY_WAIT_SHARE, Tally, start_tally
 
-type Count = Callable[[Any], int]
+Count: TypeAlias = Callable[[Any], int]
 
 _MOST_FIELDS = 16
 # Python looks for these on the class, and so does Lightning when it decides whether to save a loader's state.
@@ -194,7 +195,7 @@ def _line(epoch: int, figures: dict[str, float], batch_size: int) -> str:
     return (
         f"Epoch {epoch}{f', rank {rank}' if rank else ''}: {figures['samples_per_sec']:,.0f} samples/s, "
         f"{figures['wait_share']:.0%} of the time waiting for data. "
-        f"A faster loader could make it up to {figures['most_speedup']:,.2f} times as fast. {advice}"
+        f"A faster loader could make it up to {figures['most_speedup']:,.2f} times as fast. {with_package(advice)}"
     )
 
 

@@ -16,9 +16,9 @@ import scipy.sparse as sp
 from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
-from support import counts, loader_named, write
+from support import counts, write
 from support.formats import in_order
-from support.loading import built, one_epoch
+from support.loading import built, loader_named, one_epoch
 from support.planning import planned
 
 X = sp.csr_matrix(counts() + 1)

@@ -5,7 +5,7 @@ import torch
 
 from bench import Batch
 from bench.delivery.choose import open_delivery
-from support import LOADERS, QUICK, counts
+from support import QUICK, counts
 
 DEVICES = [
     ("cpu", False),
@@ -97,6 +97,8 @@ def test_batches_are_right_behind_a_slow_step_and_the_host_keeps_within_two_of_t
 
 @pytest.mark.gpu
 def test_every_loader_feeds_the_gpu(bench):
+    from support.loading import LOADERS
+
     loaders = "loader=" + ",".join(LOADERS)
     command = [*QUICK, loaders, "hardware=gpu", "hardware.transfer=pinned,sync", "workload.model=mlp", "-m"]
     for result in bench(*command).all_ok(2 * len(LOADERS)):

@@ -11,20 +11,18 @@ import numcodecs
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import zarr
-from zarr import codecs
 
 from bench.cells.errors import InputError
-from bench.cells.groups import PYTHON_PIPELINE
+from bench.cells.groups import zarr_files
 from bench.direct import DirectLoader
 from bench.direct.formats import hdf5
-from bench.direct.formats import zarr as direct_zarr
 from support import SEEDS, counts, need_module, write
 from support.formats import anndata_reads, in_order, write_as
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These files are read in chunks")]
 
 hdf5plugin = need_module("hdf5plugin")
+direct_zarr, zarr, codecs = map(need_module, ["bench.direct.formats.zarr", "zarr", "zarr.codecs"])
 X = counts(90, 30)
 HDF5_FILTERS = {
     "shuffle": lambda settings, pick: settings.set_shuffle(),
@@ -128,7 +126,7 @@ def test_zarr_with_any_codecs_in_any_order_is_read_right():
         path = write_as(".", str(seed), "v2 zlib" if version == 2 else "v3 zstd", x, (5000, 30))
         root = zarr.open_group(path)
         attributes = dict(root[key].attrs)
-        with zarr.config.set(PYTHON_PIPELINE):
+        with zarr.config.set(zarr_files().PYTHON_PIPELINE):
             root.create_array(
                 key, data=values, overwrite=True, attributes=attributes, chunk_key_encoding=keys, **options
             )

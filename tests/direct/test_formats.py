@@ -11,7 +11,6 @@ import h5py
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import zarr
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -19,8 +18,8 @@ from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.formats.hdf5_index import list_chunks
 from bench.direct.kernels.decoding import COMPILED
-from support import SEEDS, counts, write
-from support.formats import KINDS, anndata_reads, in_order, random_case, write_as
+from support import SEEDS, counts, need_module, write
+from support.formats import KINDS, anndata_reads, in_order, random_case, writable, write_as
 
 pytestmark = pytest.mark.slow
 
@@ -136,7 +135,7 @@ def fails_naming(path, words=""):
 )
 def test_a_damaged_matrix_is_named(kind, array, at, value, words):
     path = write_as(".", "bad", kind, sp.csr_matrix(counts()), index_type="int64")
-    root = zarr.open_group(path) if path.is_dir() else h5py.File(path, "a")
+    root = writable(path)
     root["X"][array][at] = value
     del root
     fails_naming(path, words)
@@ -165,7 +164,7 @@ def test_a_truncated_chunk_is_named(kind, chunk):
 
 def test_files_that_do_not_belong_together_are_refused():
     write("a.h5ad", counts())
-    with pytest.raises(InputError, match="genes differ"):
+    with pytest.raises(InputError, match=r'other genes than .*a.h5ad. Align them by name with join="inner"'):
         DirectLoader(["a.h5ad", write("b.h5ad", counts(), genes=list("uvwxyz"))])
     with pytest.raises(InputError, match="one is sparse"):
         DirectLoader(["a.h5ad", write("c.h5ad", sp.csr_matrix(counts()))])
@@ -201,6 +200,7 @@ def test_a_chunk_that_hdf5_fills_with_nothing_reads_as_it_does_in_h5py(fill):
 def test_a_rectilinear_grid_of_chunks_is_read(sparse):
     x = counts(40, 6)
     path = write(Path("a.zarr"), sp.csr_matrix(x) if sparse else x)
+    zarr = need_module("zarr")
     with zarr.config.set({"array.rectilinear_chunks": True}):
         root = zarr.open_group(path, mode="r+", use_consolidated=False)
         for key in ("X/data", "X/indices") if sparse else ("X",):

@@ -15,12 +15,18 @@ from bench.direct import DirectLoader
 from bench.direct.formats import chunked_array
 from bench.direct.order.block_shuffle import BlockShuffle
 from bench.direct.order.sizes import Layout, default_sizes
-from bench.metrics.ideal import Permutation
-from bench.metrics.shuffle import mixing, shuffle_metrics
-from support import counts, write
+from support import counts, need_module, write
 from support.formats import in_order, write_as
 
 TAHOE_ROW_BYTES = 11_500
+
+
+def permutation(n_obs):
+    return need_module("bench.metrics.ideal").Permutation(n_obs)
+
+
+def mixing_of_batches(loader):
+    return need_module("bench.metrics.shuffle").mixing([batch.rows for batch in loader], permutation(loader.shape[0]))
 
 
 def mixing_of(plan):
@@ -28,7 +34,7 @@ def mixing_of(plan):
     rows = np.concatenate([fill.rows[: fill.edges[1]] for fill in fills])
     sizes = np.array([fill.edges[1] for fill in fills])
     record = SimpleNamespace(rows=rows, sizes=sizes, finished_epochs=[])
-    return shuffle_metrics([record], Permutation(plan.n_obs), None)["mixing"]
+    return need_module("bench.metrics.shuffle").shuffle_metrics([record], permutation(plan.n_obs), None)["mixing"]
 
 
 @pytest.mark.parametrize("batch_size", [32, 500, 1024, 4096])
@@ -98,14 +104,14 @@ def test_each_chunk_is_decoded_about_once_and_the_batches_mix_well(layout, chunk
     decoded.clear()
     assert np.array_equal(in_order(loader), x)
     assert 1 <= sum(decoded) / n_chunks < 1.05
-    assert mixing([batch.rows for batch in loader], Permutation(len(x))) >= 0.95
+    assert mixing_of_batches(loader) >= 0.95
 
 
 def test_tall_chunks_mix_well_and_are_decoded_once_if_the_rows_are_kept(decoded, recwarn):
     x = 1 + counts(200_000, 2)
     loader = DirectLoader(write_as(".", "a", "gzip", x, chunk=(50_000, 2)), 256, buffer_size=4096)
     assert np.array_equal(in_order(loader), x)
-    assert mixing([batch.rows for batch in loader], Permutation(len(x))) >= 0.95
+    assert mixing_of_batches(loader) >= 0.95
     assert (len(decoded), recwarn.list) == (4, [])
     with pytest.warns(UserWarning, match="chunks of 50,000 rows, so a good shuffle decodes each about 49 times"):
         DirectLoader("a.h5ad", 256, buffer_size=4096, in_memory=False)

@@ -21,7 +21,6 @@ from bench import allocation
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
 from bench.direct.storage import bucket, disk
-from bench.trial import page_cache
 from support import counts, need_disk, need_module, write
 from support.formats import in_order, write_as
 
@@ -48,7 +47,7 @@ def test_files_that_would_not_stay_in_memory_are_read_past_the_cache(compression
     past = DirectLoader(path)
     assert (cached.direct_io, past.direct_io) == (False, True)
     assert [batch.rows.tolist() for batch in cached] == [batch.rows.tolist() for batch in past]
-    page_cache.evict([path])
+    need_module("bench.trial.page_cache").evict([path])
     size_mb = path.stat().st_size / 1e6
     assert [megabytes_read_by(past) > 0.8 * size_mb for _ in range(2)] == [True, True]
     assert [megabytes_read_by(cached) > 0.5 * size_mb for _ in range(2)] == [True, False]

@@ -12,10 +12,7 @@ import scipy.sparse as sp
 import torch
 
 from bench.cells import obsm
-from bench.datasets.files import Files
 from bench.direct import DirectLoader, InputError
-from bench.stores.prepare import Data
-from bench.stores.zarr_compact import ZarrCompact
 from support import SEEDS, counts, dense, write
 
 
@@ -41,8 +38,12 @@ def whole(paths, **job):
     return loader, next(iter(loader))
 
 
-def compact(dataset, cache, **settings):
-    return Data(dataset, ZarrCompact(**settings), cache).prepare().stored.paths[0]
+def compact(path, cache, layer=None, join=None, **settings):
+    from bench.datasets.files import Files
+    from bench.stores.prepare import Data
+    from bench.stores.zarr_compact import ZarrCompact
+
+    return Data(Files(path, layer=layer, join=join), ZarrCompact(**settings), cache).prepare().stored.paths[0]
 
 
 def test_one_value_in_two_types():
@@ -144,7 +145,7 @@ def test_a_layer_is_cut_by_its_own_genes_and_not_by_those_of_raw(cache):
     path, job = save(adata[:, ::-1].copy()), {"layer": "raw", "extras": ["layers/counts"]}
     assert np.array_equal(whole(path, **job)[1].extras["layers/counts"], x)
     assert np.array_equal(whole(path, **job, genes=["g3", "g1"])[1].extras["layers/counts"], x[:, [3, 1]])
-    stored = anndata.read_zarr(compact(Files(path, layer="raw"), cache, layers=("counts",)))
+    stored = anndata.read_zarr(compact(path, cache, layer="raw", layers=("counts",)))
     assert np.array_equal(dense(stored.layers["counts"]), x[stored.obs["source_row"]])
 
     path = save(adata[:, [3, 1, 2]].copy(), "b.h5ad")
@@ -152,7 +153,7 @@ def test_a_layer_is_cut_by_its_own_genes_and_not_by_those_of_raw(cache):
     with pytest.raises(InputError, match="lacks genes that raw has: 'g0', 'g4'"):
         DirectLoader(path, **job)
     with pytest.raises(InputError, match="lacks genes that raw has"):
-        compact(Files(path, layer="raw"), cache, layers=("counts",))
+        compact(path, cache, layer="raw", layers=("counts",))
 
 
 @pytest.mark.parametrize("join", ["inner", "outer"])
@@ -163,7 +164,7 @@ def test_a_store_of_joined_files_keeps_the_columns_of_var(cache, join):
         adata.var["symbol"] = adata.var_names.str.upper().to_numpy(object)
         adata.var[f"only_{seed}"] = np.arange(30)
         paths.append(save(adata[:, genes].copy(), f"{seed}.h5ad"))
-    var = anndata.read_zarr(compact(Files(tuple(paths), join=join), cache)).var
+    var = anndata.read_zarr(compact(tuple(paths), cache, join=join)).var
     assert list(var["symbol"]) == list(var.index.str.upper())
     assert var["only_1"].dropna().to_dict() == {f"g{gene}": gene for gene in range(10, 20 if join == "inner" else 30)}
 
@@ -193,7 +194,7 @@ def test_a_code_that_stands_for_no_category_names_its_column(cache, code):
     for use in (
         lambda: DirectLoader(path, label="kind"),
         lambda: DirectLoader(path).obs,
-        lambda: compact(Files(path), cache),
+        lambda: compact(path, cache),
     ):
         with pytest.raises(InputError, match=f"a.h5ad.* column kind has the code {code}, and 3 categories. Write"):
             use()
@@ -254,7 +255,7 @@ def test_files_with_their_own_types_and_orders_give_what_one_clean_file_gives(se
             save(own, f"files/{index}.h5ad")
     clean.obs["donor"] = clean.obs["donor"].astype("category")
     save(clean)
-    store = compact(Files("files", join="inner"), cache, layers=("counts",))
+    store = compact("files", cache, join="inner", layers=("counts",))
     source_rows = DirectLoader(store).obs["source_row"].to_numpy()
 
     for name, values in choices.items():

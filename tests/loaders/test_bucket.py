@@ -14,8 +14,9 @@ from bench import Request, Stored
 from bench.cells.errors import InputError
 from bench.cells.remote import CONNECTIONS
 from bench.loaders.bucket import pool_size
-from support import QUICK, counts, loader_named
+from support import QUICK, counts
 from support.formats import write_as
+from support.loading import loader_named
 from support.proxy import proxy_to
 from support.s3 import running_s3
 

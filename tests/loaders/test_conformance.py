@@ -10,8 +10,8 @@ from bench import Request, Unsupported
 from bench.datasets.generated import Generated
 from bench.loaders.memory import Arrangement
 from bench.stores.prepare import Data
-from support import LOADERS, QUICK, loader_named, need_deeplake
-from support.loading import built
+from support import QUICK, need_deeplake
+from support.loading import LOADERS, built, loader_named
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from bench.campaign.tune.script import winning_script
 from bench.cells.selection import Selection
 from bench.delivery.choose import open_delivery
 from bench.delivery.tensors import as_numpy
-from support import LOADERS
 from support.jobs import InMemory, annotated
+from support.loading import LOADERS
 from support.planning import planned
 
 pytestmark = pytest.mark.slow

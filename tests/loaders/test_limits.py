@@ -11,8 +11,8 @@ import scipy.sparse as sp
 from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.stores.prepare import Data
-from support import LOADERS, QUICK, ROOT, counts, loader_named, need, need_disk, write
-from support.loading import built, one_epoch
+from support import QUICK, ROOT, counts, need, need_disk, write
+from support.loading import LOADERS, built, loader_named, one_epoch
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 
 from bench.datasets.files import Files
 from bench.io.cache import Cache
-from support import LOADERS, SEEDS, loader_named, write
-from support.loading import built, loaders_for, one_epoch
+from support import SEEDS, write
+from support.loading import LOADERS, built, loader_named, loaders_for, one_epoch
 
 pytestmark = pytest.mark.slow
 

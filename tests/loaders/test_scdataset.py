@@ -7,7 +7,7 @@ import pytest
 
 from bench import Request, Stored
 from bench.cells.job import TrainingJob
-from support import loader_named
+from support.loading import loader_named
 
 ATLAS = Stored((), (10**7, 60_000), row_bytes=10_000)
 REQUEST = Request(batch_size=64, cpus=4, memory_bytes=2**36)

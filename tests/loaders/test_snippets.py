@@ -22,8 +22,8 @@ from bench.loaders import annbatch
 from bench.loaders.base import Loader
 from bench.redact import redact
 from bench.stores.prepare import Data
-from support import CONF, EVERY_LOADER, LOADERS, counts, loader_named, write
-from support.loading import built
+from support import CONF, EVERY_LOADER, counts, write
+from support.loading import LOADERS, built, loader_named
 from support.s3 import SECRET, running_s3
 
 pytestmark = pytest.mark.slow

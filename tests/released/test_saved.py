@@ -15,8 +15,8 @@ from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
 from released import OF_SPEED, ONE_EPOCH, SAVED_DATA, V1, V2, V3, read_json, unpack
-from support import dense, loader_named, need_deeplake
-from support.loading import built, one_epoch
+from support import dense, need_deeplake
+from support.loading import built, loader_named, one_epoch
 
 pytestmark = pytest.mark.slow
 

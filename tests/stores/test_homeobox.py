@@ -8,7 +8,8 @@ from bench.datasets.files import Files
 from bench.io.cache import Cache
 from bench.stores.homeobox import Homeobox
 from bench.stores.prepare import Data
-from support import LOADERS, dense, write
+from support import dense, write
+from support.loading import LOADERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("homeobox" not in LOADERS, reason="homeobox is not installed")]
 

@@ -1,4 +1,4 @@
-"""What several test modules share."""
+"""What several test modules share. It needs only the library, whose tests also run without the harness."""
 
 import importlib.util
 import json
@@ -15,10 +15,8 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
-from bench.case import absent_libraries
+from bench.cells.groups import has_zarr
 from network import ISOLATED
 
 ROOT = Path(__file__).parents[2]
@@ -28,19 +26,6 @@ HAS_DEEPLAKE = ISOLATED and importlib.util.find_spec("deeplake") is not None
 RECORDED = "+hydra.callbacks.recorder={_target_:recorder.Recorder,file:events}"  # See tests/conf/recorder.py.
 SEEDS = int(os.environ.get("BENCH_TEST_SEEDS", 2))  # The property tests try more with a higher number.
 QUICK = ["dataset=tiny", "repeats=1", "n_samples=-1", "workload.warmup_seconds=0"]
-
-
-def loader_named(name, **settings):
-    return instantiate(OmegaConf.load(ROOT / "conf" / "loader" / f"{name}.yaml"), **settings)
-
-
-# CI must have every library. Elsewhere, the tests leave out the loaders that are not installed.
-LOADERS = [
-    name
-    for name in EVERY_LOADER
-    if (HAS_DEEPLAKE or name != "deeplake")
-    and (os.environ.get("CI") or not absent_libraries(loader_named(name).requires, None))
-]
 
 
 @dataclass
@@ -97,6 +82,10 @@ def need_module(name):
     return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
+def need_zarr():
+    need(has_zarr(), "zarr 3")
+
+
 def need_disk():
     """Skip unless the current folder is on a disk, whose pages can be evicted."""
     if sys.platform != "linux" or subprocess.check_output(["stat", "-fc%T", "."], text=True).strip() == "tmpfs":
@@ -135,10 +124,12 @@ def write(path, x, genes=None, layers=None, compression=None, **obs):
     """An AnnData file, as anndata itself writes it, with the columns of obs left as they are given."""
     adata = anndata.AnnData(x, obs=pd.DataFrame(obs, index=[f"c{i}" for i in range(x.shape[0])]), layers=layers)
     adata.var_names = genes or [f"g{i}" for i in range(x.shape[1])]
+    adata.strings_to_categoricals = lambda *frame: None  # anndata 0.10 has no argument for that.
     if str(path).endswith(".zarr"):
-        adata.write_zarr(path, convert_strings_to_categoricals=False)
+        need_zarr()
+        adata.write_zarr(path)
     else:
-        adata.write_h5ad(path, compression=compression, convert_strings_to_categoricals=False)
+        adata.write_h5ad(path, compression=compression)
     return path
 
 

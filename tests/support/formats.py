@@ -8,14 +8,14 @@ import numcodecs
 import numpy as np
 import scipy.sparse as sp
 import torch
-import zarr
-from zarr import codecs
 
-from support import dense, need_module
+from bench.cells.groups import read_elem
+from support import dense, need_module, need_zarr
 
 # hdf5plugin's filters by their registered numbers, so that the tests can be collected on a machine that lacks it.
 BLOSC = {"compression": 32001, "compression_opts": (0, 0, 0, 0, 5, 1, 1)}
 ZSTD = {"compression": 32015, "compression_opts": (3,)}
+ZARR_ZSTD = {"name": "zstd", "configuration": {}}  # As zarr's metadata has it, since zarr 2 lacks the classes.
 
 # By name: the file's suffix, how its arrays are created, and the route that should read them.
 KINDS = {
@@ -30,12 +30,22 @@ KINDS = {
     "v2 zlib": (".zarr", {"compressors": numcodecs.Zlib()}, "gzip"),
     "v2 bz2": (".zarr", {"compressors": numcodecs.BZ2()}, "general"),
     "v3 plain": (".zarr", {"compressors": None}, "pread"),
-    "v3 zstd": (".zarr", {"compressors": codecs.ZstdCodec()}, "zstd"),
-    "sharded blosc": (".zarr", {"compressors": codecs.BloscCodec()}, "blosc"),
-    "sharded gzip": (".zarr", {"compressors": codecs.GzipCodec()}, "gzip"),
-    "sharded zstd": (".zarr", {"compressors": codecs.ZstdCodec()}, "zstd"),
+    "v3 zstd": (".zarr", {"compressors": ZARR_ZSTD}, "zstd"),
+    "sharded blosc": (".zarr", {"compressors": {"name": "blosc", "configuration": {}}}, "blosc"),
+    "sharded gzip": (".zarr", {"compressors": {"name": "gzip", "configuration": {}}}, "gzip"),
+    "sharded zstd": (".zarr", {"compressors": ZARR_ZSTD}, "zstd"),
     "sharded plain": (".zarr", {"compressors": None}, "pread"),
 }
+
+
+write_elem = (anndata.io if hasattr(anndata, "io") else anndata.experimental).write_elem
+
+
+def writable(path, mode="r+", **for_zarr):
+    if Path(path).suffix == ".h5ad":
+        return h5py.File(path, mode)
+    need_zarr()
+    return need_module("zarr").open_group(path, mode=mode, **for_zarr)
 
 
 def write_as(folder, name, kind, x, chunk=(7, 3), index_type="int32", fill=0):
@@ -44,9 +54,9 @@ def write_as(folder, name, kind, x, chunk=(7, 3), index_type="int32", fill=0):
     if kind in ("blosc", "zstd"):
         need_module("hdf5plugin")
     path = Path(folder, name + suffix)
-    root = h5py.File(path, "w") if suffix == ".h5ad" else zarr.open_group(path, zarr_format=2 if "v2" in kind else 3)
-    anndata.io.write_elem(root, "obs", anndata.AnnData(shape=x.shape).obs)
-    anndata.io.write_elem(root, "var", anndata.AnnData(shape=x.shape).var)
+    root = writable(path, "w", zarr_format=2 if "v2" in kind else 3)
+    write_elem(root, "obs", anndata.AnnData(shape=x.shape).obs)
+    write_elem(root, "var", anndata.AnnData(shape=x.shape).var)
 
     def add(key, values, fill):
         chunks = chunk[: values.ndim]
@@ -77,8 +87,7 @@ def write_as(folder, name, kind, x, chunk=(7, 3), index_type="int32", fill=0):
 
 
 def anndata_reads(path):
-    root = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path)
-    return dense(anndata.io.read_elem(root["X"])).astype(np.float32)
+    return dense(read_elem(writable(path, "r")["X"])).astype(np.float32)
 
 
 def in_order(loader):

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 import anndata
-import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-import zarr
 
 from support import dense
-from support.formats import write_as
+from support.formats import writable, write_as, write_elem
 
 OBS_EXTRAS = ["obs/donor", "obs/age", "obs/depth"]
 EXTRAS = [*OBS_EXTRAS, "obsm/X_pca", "layers/spliced", "total"]
@@ -35,11 +33,11 @@ def annotated(rng, n_obs, genes, layout):
 def write_annotated(folder, name, kind, adata, chunk):
     """`X` is stored for the route of this kind, and the rest as anndata stores it."""
     path = write_as(folder, name, kind, adata.X, chunk)
-    root = h5py.File(path, "r+") if path.suffix == ".h5ad" else zarr.open_group(path, mode="r+")
+    root = writable(path)
     for key in ("obs", "var"):
-        anndata.io.write_elem(root, key, getattr(adata, key))
-    anndata.io.write_elem(root, "obsm", dict(adata.obsm))
-    anndata.io.write_elem(root, "layers", {"spliced": adata.layers["spliced"]})
+        write_elem(root, key, getattr(adata, key))
+    write_elem(root, "obsm", dict(adata.obsm))
+    write_elem(root, "layers", {"spliced": adata.layers["spliced"]})
     if path.suffix == ".h5ad":
         root.close()
     return path

@@ -1,13 +1,30 @@
 """Drive an adapter in this process, so that a test can compare all of an epoch with a truth of its own."""
 
+import os
+
 import numpy as np
 from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 from bench import Request
 from bench.campaign.composer import open_composer
+from bench.case import absent_libraries
 from bench.delivery.choose import open_delivery
 from bench.stores.prepare import Data
-from support import LOADERS, loader_named
+from support import EVERY_LOADER, HAS_DEEPLAKE, ROOT
+
+
+def loader_named(name, **settings):
+    return instantiate(OmegaConf.load(ROOT / "conf" / "loader" / f"{name}.yaml"), **settings)
+
+
+# CI must have every library. Elsewhere, the tests leave out the loaders that are not installed.
+LOADERS = [
+    name
+    for name in EVERY_LOADER
+    if (HAS_DEEPLAKE or name != "deeplake")
+    and (os.environ.get("CI") or not absent_libraries(loader_named(name).requires, None))
+]
 
 
 def built(group, name, **settings):

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from bench.trial import ceilings, cuda, machine
-from support import LOADERS, QUICK, loader_named, need
+from support import QUICK, need
 from support.browser import looked_at
+from support.loading import LOADERS, loader_named
 
 pytestmark = pytest.mark.slow
 

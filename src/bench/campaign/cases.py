@@ -205,9 +205,7 @@ def _set_keys(cases: Sequence[PlannedCase]) -> None:
         notes = flatten(notes_in(planned.config))
         settings = {key: value for key, value in measured(planned.result).items() if key not in notes}
         settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
-        settings["repeats"] = (
-            settings["repeats"] or LEAST_ROUNDS
-        )  # That was the default, and such a campaign must resume.
+        settings["repeats"] = settings["repeats"] or LEAST_ROUNDS  # The default of earlier campaigns, which resume.
         settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
         settings = {key: value for key, value in settings.items() if (key, value) not in _AS_RELEASED.items()}
         if planned.result.conditions.job:  # A file of genes counts by the names in it.

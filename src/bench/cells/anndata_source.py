@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,11 +18,15 @@ from bench.cells.part import Part, inspect_beside, matrix_bytes, reading
 from bench.cells.source import Source
 from bench.cells.values import Labels, join_labels, join_numbers
 
-type Join = Literal["inner", "outer"] | None
+Join: TypeAlias = Literal["inner", "outer"] | None
+Piece = TypeVar("Piece")
 
 
 class AnnDataSource(Source):
-    """The first `n_obs` rows of `parts`, with their genes aligned by `join`, or to `genes` if those are given."""
+    """The first `n_obs` rows of `parts`, with their genes aligned by `join`, or to `genes` if those are given.
+
+    `section` is the prefix with which error messages name the setting `join`. In Python there is none.
+    """
 
     def __init__(
         self,
@@ -31,11 +35,12 @@ class AnnDataSource(Source):
         join: Join = None,
         n_obs: int | None = None,
         genes: Sequence[str] | None = None,
+        section: str = "dataset.",
     ) -> None:
         self.parts = tuple(parts)
         self.label = label
         self.join = join
-        self.genes = genes or _join_genes(parts, join)
+        self.genes = genes or _join_genes(parts, join, section)
         lengths = [part.n_obs for part in parts]
         if n_obs:  # It ends inside the last part, or at its end.
             lengths[-1] = n_obs - sum(lengths[:-1])
@@ -88,7 +93,7 @@ class AnnDataSource(Source):
         """The types in which the files have the values of a column of `obs`."""
         return set(self._from_each_file(name, value_type))
 
-    def _from_each_file[Piece](self, name: str, read: Callable[[Node, str], Piece]) -> list[Piece]:
+    def _from_each_file(self, name: str, read: Callable[[Node, str], Piece]) -> list[Piece]:
         """What `read` makes of each file's column."""
         pieces = []
         for part in self.parts:
@@ -172,17 +177,18 @@ class AnnDataSource(Source):
         return block.astype(self.dtype, copy=False)
 
 
-def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
+def _join_genes(parts: Sequence[Part], join: Join, section: str) -> tuple[str, ...]:
     """The genes of the joined files. Raises if they differ and `join` is None, or if they cannot be joined."""
     first = parts[0]
     other = next((part for part in parts if part.genes != first.genes), None)
     if other is None:
         return first.genes
+    inner, outer = (f"{section}join={how}" if section else f'join="{how}"' for how in ("inner", "outer"))
     if join is None:
         how = "the same genes in another order" if set(other.genes) == set(first.genes) else "other genes"
         raise InputError(
             f"{other.path} has {how} than {first.path}. "
-            "Align them by name with dataset.join=inner (the shared genes) or dataset.join=outer (all of them)."
+            f"Align them by name with {inner} (the shared genes) or {outer} (all of them)."
         )
     for part in parts:
         if len(set(part.genes)) < len(part.genes):
@@ -191,7 +197,7 @@ def _join_genes(parts: Sequence[Part], join: Join) -> tuple[str, ...]:
         return tuple(dict.fromkeys(gene for part in parts for gene in part.genes))
     shared = set(first.genes).intersection(*(part.genes for part in parts))
     if not shared:
-        raise InputError(f"No gene is in all the files, such as {first.path} and {other.path}. Use dataset.join=outer.")
+        raise InputError(f"No gene is in all the files, such as {first.path} and {other.path}. Use {outer}.")
     return tuple(gene for gene in first.genes if gene in shared)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import importlib.util
 import os
 from collections.abc import Iterable
 
@@ -28,6 +29,13 @@ def one_line(error: BaseException) -> str:
 def cure_for(error: BaseException) -> str:
     """What to do if the system has run out of something. It goes by the words, since libraries drop the number."""
     return next((cure for number, cure in _CURES.items() if os.strerror(number).lower() in str(error).lower()), "")
+
+
+def with_package(command: str) -> str:
+    """A `bench` command to advise, which says what to install if only the library is there."""
+    if importlib.util.find_spec("bench.cli"):
+        return command
+    return f"{command} (this needs the whole package, loaderbench, in this or another environment)"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

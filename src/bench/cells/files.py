@@ -32,16 +32,11 @@ def open_source(patterns: Sequence[str], layer: str | None, label: str | None, j
         first = parts[0] if parts else part
         if part.genes == first.genes:
             part = replace(part, genes=first.genes)  # One copy of the names, which take megabytes for each file.
-        elif join is None:
-            raise InputError(
-                f"{first.path} and {path} cannot be read as one: their genes differ. "
-                'Align them by name with join="inner" (the shared genes) or join="outer" (all of them).'
-            )
         parts.append(part)
     if not parts:
         raise InputError(f"There are no rows to read in {', '.join(patterns) or 'an empty list of paths'}.")
     check_no_store_beside_its_files(parts, "paths")
-    return AnnDataSource(parts, label, join)
+    return AnnDataSource(parts, label, join, section="")
 
 
 def file_digests(source: AnnDataSource) -> list[str]:

@@ -1,7 +1,7 @@
 """HDF5's compression filters. blosc and zstd come from hdf5plugin, which a machine without a network may lack."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import h5py
 
@@ -12,7 +12,7 @@ try:
 except ImportError:
     hdf5plugin = None
 
-type H5adCompressor = Literal["none", "gzip", "lzf", "lz4", "zstd"]
+H5adCompressor: TypeAlias = Literal["none", "gzip", "lzf", "lz4", "zstd"]
 
 
 def compression_options(compressor: H5adCompressor) -> Mapping[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 TOTAL = "total"  # The extra that has each row's sum.
 
-type Columns = str | tuple[str, ...]  # One column of `obs`, or several for their combinations.
+Columns: TypeAlias = str | tuple[str, ...]  # One column of `obs`, or several for their combinations.
 
 
 def names_of(columns: Columns | None) -> tuple[str, ...]:

@@ -1,25 +1,20 @@
 """Read chosen rows of an on-disk matrix, in memory that is bounded by those rows."""
 
-import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
-import zarr
 from numpy.typing import NDArray
-from zarr.core.sync import sync
 
-from bench.cells.groups import Node, chunk_rows, is_array, readable, text_attr, trips_zarrs
+from bench.cells.groups import Node, chunk_rows, is_array, is_zarr_array, readable, text_attr, trips_zarrs, zarr_files
 
-type Rows = NDArray[np.int64]
-type Block = Any  # Rows in memory: a CSR matrix or a NumPy array.
+Rows: TypeAlias = NDArray[np.int64]
+Block: TypeAlias = Any  # Rows in memory: a CSR matrix or a NumPy array.
 
 _SCAN_VALUES = 2**24  # A pass over a CSC matrix holds this many values at a time.
 _INDPTR_ENTRIES = 2**20
-_MOST_CHUNKS_IN_READ = 32
-_READS_IN_FLIGHT = 16
 
 
 class BadOffsets(ValueError):
@@ -181,35 +176,8 @@ def _runs_of(rows: Rows) -> tuple[Rows, Rows]:
 def _read_runs(array: Node, starts: Rows, stops: Rows) -> NDArray[Any]:
     """The slices `array[start:stop]`, joined."""
     runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
-    if isinstance(array, zarr.Array):
-        pieces = sync(_read_zarr_runs(array, runs))
+    if is_zarr_array(array):
+        pieces = zarr_files().read_runs(array, runs, chunk_rows(array))
     else:
         pieces = [array[start:stop] for start, stop in runs]
     return np.asarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
-
-
-async def _read_zarr_runs(array: Node, runs: list[tuple[int, int]]) -> list[NDArray[Any]]:
-    """Read the runs concurrently, and those that share a chunk in one read.
-
-    A zarr read costs a millisecond, and decodes whole chunks.
-    """
-    chunk = chunk_rows(array)
-    groups = [[runs[0]]]
-    for start, stop in runs[1:]:
-        group_start, group_stop = groups[-1][0][0], groups[-1][-1][1]
-        shares_chunk = start // chunk <= group_stop // chunk
-        if shares_chunk and start - group_start < _MOST_CHUNKS_IN_READ * chunk:
-            groups[-1].append((start, stop))
-        else:
-            groups.append([(start, stop)])
-    in_flight = asyncio.Semaphore(max(_READS_IN_FLIGHT, zarr.config.get("async.concurrency") or 0))
-
-    async def read(group: list[tuple[int, int]]) -> NDArray[Any]:
-        group_start, group_stop = group[0][0], group[-1][1]
-        async with in_flight:
-            values = await array.async_array.getitem(slice(group_start, group_stop))
-        if len(group) == 1:
-            return np.asarray(values)
-        return np.concatenate([values[start - group_start : stop - group_start] for start, stop in group])
-
-    return await asyncio.gather(*map(read, groups))

@@ -1,19 +1,18 @@
 """Inspect one of the user's files, and refuse it with the cause if it cannot serve."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-import zarr
 
 from bench.cells.columns import column_names, count_categories, is_plain_column, read_index
 from bench.cells.errors import InputError, cure_for, one_line, suggest
 from bench.cells.filters import check_filters
-from bench.cells.groups import RECTILINEAR_CHUNKS, SHUFFLED_ATTR, Node, is_array, open_group, text_attr
+from bench.cells.groups import SHUFFLED_ATTR, Node, has_zarr, is_array, may_be_zarr, open_group, text_attr, zarr_files
 from bench.cells.listing import size_on_disk
 from bench.cells.matrix import BadOffsets, Matrix
 from bench.cells.remote import is_folder
@@ -60,8 +59,8 @@ class Part:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """For opening a file's arrays. zarr 3.4 opens those with a rectilinear grid of chunks only if it is told to."""
-    with naming(path), zarr.config.set(RECTILINEAR_CHUNKS):
+    """For opening a file's arrays."""
+    with naming(path), zarr_files().any_grid() if may_be_zarr(path) and has_zarr() else nullcontext():
         yield
 
 

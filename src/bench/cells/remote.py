@@ -16,7 +16,8 @@ _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts
 _S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 _ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
-_FILE_SUFFIXES = (".h5ad", ".h5", ".hdf5", ".zip")
+HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5")
+_FILE_SUFFIXES = (*HDF5_SUFFIXES, ".zip")
 # In Azure's abfs://container@account, what stands before the @ is no user's name, unless it has a password with it.
 _AZURE = "".join(rf"(?<!\b{scheme}://)" for scheme in ("abfs", "abfss", "az", "wasb", "wasbs"))
 USERINFO = re.compile(rf"(?<=://)(?:{_AZURE}|[^/\s]*:)[^/\s]*@")
@@ -48,7 +49,10 @@ def locate(text: str) -> Path:
         return Path(text.removeprefix("file://")).expanduser()
     if USERINFO.search(text):
         raise InputError(f"{text} has credentials in it, which libraries would print. Put them in the environment.")
-    from upath import UPath
+    try:
+        from upath import UPath
+    except ImportError:
+        raise InputError(f"{text} is a URL. To read it, run: pip install universal-pathlib") from None
 
     with reaching(text):
         return cast("Path", UPath(text, **s3_options() if is_s3(text) else {}))

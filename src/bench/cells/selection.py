@@ -6,7 +6,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from bench.cells.matrix import Rows
 from bench.cells.source import Source
 from bench.cells.values import as_number, equal_to, for_a_tensor, label_text, name_among, recoded
 
-type Codes = NDArray[np.integer]
+Codes: TypeAlias = NDArray[np.integer]
 
 _MOST_UNUSED_CODES = 2**20  # Where there could be more combinations, only those that occur get a code.
 _MOST_NAMED = 5  # An error message lists so many names.

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import anndata
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.cells.groups import Node, is_array, text_attr
+from bench.cells.groups import Node, is_array, read_elem, text_attr
 
 
 class BadCodes(ValueError):
@@ -24,7 +23,7 @@ class StoredColumn(NamedTuple):
 
     def read_categories(self) -> NDArray[Any]:
         node: Node = self.categories
-        return np.atleast_1d(np.asarray(node[...] if is_array(node) else anndata.io.read_elem(node)))
+        return np.atleast_1d(np.asarray(node[...] if is_array(node) else read_elem(node)))
 
 
 def check_codes(codes: NDArray[Any], n_categories: int, name: str | None) -> None:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ from bench.delivery.tensors import Array, as_array, as_tensor, parts_of, with_pa
 # (fetch_seconds, pin_seconds, copy_began, copy_ended, finish_began, finish_ended). The first two are the time in the
 # loader and in filling a pinned buffer. The others are marks on the device, where finishing is widening and densifying.
 # It is a plain tuple because the timed loop makes one for each batch.
-type Times = tuple[float, float, Mark, Mark, Mark, Mark]
+Times: TypeAlias = tuple[float, float, Mark, Mark, Mark, Mark]
 
 
 @dataclass(slots=True)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-type Mark = Any  # A moment on a device: seconds on the CPU, and an event on a GPU.
+Mark: TypeAlias = Any  # A moment on a device: seconds on the CPU, and an event on a GPU.
 
 _CALIBRATION_CYCLES, _CALIBRATION_ROUNDS = 10**8, 4
 

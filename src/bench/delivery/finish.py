@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from bench.cells.job import TOTAL
 from bench.delivery.tensors import Array, Csr, as_csr, as_tensor
 
-type Kernel = Callable[[Csr, torch.dtype], Tensor]
+Kernel: TypeAlias = Callable[[Csr, torch.dtype], Tensor]
 
 
 class Finish:

@@ -1,7 +1,7 @@
 """View any library's array as torch tensors where it lies, without a copy if torch can hold it as it is."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ class Csr(NamedTuple):
     shape: tuple[int, ...]
 
 
-type Array = Tensor | Csr
+Array: TypeAlias = Tensor | Csr
 
 
 def as_array(x: Any) -> Array:

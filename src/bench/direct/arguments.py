@@ -5,15 +5,17 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import anndata
 import torch.distributed as dist
 
 from bench.cells.errors import InputError
-from bench.cells.groups import open_group
+from bench.cells.groups import open_group, read_elem
 from bench.cells.job import Columns, TrainingJob, as_columns
 from bench.cells.values import label_text
+
+Default = TypeVar("Default")
 
 
 def patterns_of(paths: Any) -> list[str]:
@@ -36,7 +38,7 @@ def _file_of(adata: anndata.AnnData) -> str:
     path = str(adata.filename)
     if adata.is_view:
         raise InputError(f'This AnnData is part of a file. Pass "{path}", and choose with where=, rows= or genes=.')
-    saved = anndata.io.read_elem(open_group(adata.filename)["obs"])
+    saved = read_elem(open_group(adata.filename)["obs"])
     if changed := [name for name in adata.obs if name not in saved or not adata.obs[name].equals(saved[name])]:
         raise InputError(f'obs["{changed[0]}"] is not as it is in {path}. Save the AnnData, or pass that path.')
     return path
@@ -62,7 +64,7 @@ def categories_of_extras(given: Mapping[str, Iterable[Any]], extras: Sequence[st
     return {path: category_names(f'extra_categories["{path}"]', own) for path, own in given.items()}
 
 
-def whole_number[Default](name: str, value: int | None, *, default: Default, least: int = 1) -> int | Default:
+def whole_number(name: str, value: int | None, *, default: Default, least: int = 1) -> int | Default:
     """The argument as an int, or `default` if it is None. Raises unless it is a whole number of `least` or more."""
     if value is None:
         return default

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from bench.allocation import allowed_cpus
 from bench.cells.anndata_source import AnnDataSource
 from bench.cells.batch import Batch
-from bench.cells.errors import InputError
+from bench.cells.errors import InputError, with_package
 from bench.cells.files import cells_digest, check_same_order, file_digests
 from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.selection import Selection, check_column
@@ -37,7 +37,8 @@ from bench.direct.order.sizes import MOST_THREADS
 from bench.direct.order.split import split_rows
 from bench.direct.sizing import Atlas, Sizing
 
-type ReadEpoch = Callable[[int, int, int], Generator[Batch]]  # Given the epoch, the rank, and the batches to skip.
+# Given the epoch, the rank, and the batches to skip.
+ReadEpoch: TypeAlias = Callable[[int, int, int], Generator[Batch]]
 
 _MOST_DECODINGS = 8
 
@@ -138,7 +139,8 @@ class HostLoader:
             return None
         return (
             f"These files have chunks of {layout.chunk_rows:,.0f} rows, so a good shuffle decodes each about "
-            f"{times:,.0f} times in an epoch. Convert them once with `bench prepare store=zarr_compact`."
+            f"{times:,.0f} times in an epoch. Convert them once with "
+            f"{with_package('`bench prepare store=zarr_compact`')}."
         )
 
     @property

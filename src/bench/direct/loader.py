@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import anndata
 import numpy as np
@@ -38,8 +38,8 @@ from bench.direct.order.own_batches import Batches
 from bench.direct.order.population import checked_rows
 from bench.direct.order.position import Passes, Position
 
-type AnyPath = str | os.PathLike[str] | anndata.AnnData
-type Transform = Callable[[Batch], Any]
+AnyPath: TypeAlias = str | os.PathLike[str] | anndata.AnnData
+Transform: TypeAlias = Callable[[Batch], Any]
 
 
 class DirectLoader:

@@ -6,6 +6,6 @@ this module, since the choice is not a library's to make.
 
 import zarr
 
-from bench.cells.groups import RECTILINEAR_CHUNKS
+from bench.cells.zarr_files import RECTILINEAR_CHUNKS
 
 zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline", **RECTILINEAR_CHUNKS})

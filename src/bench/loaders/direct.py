@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import zarr
 
 from bench.cells.batch import Batch
-from bench.cells.groups import PYTHON_PIPELINE
 from bench.cells.job import TOTAL, TrainingJob
+from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
 from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows

@@ -15,8 +15,9 @@ import zarr
 
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
-from bench.cells.groups import PYTHON_PIPELINE, ROW_COLUMN
+from bench.cells.groups import ROW_COLUMN
 from bench.cells.source import Source
+from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.outline import Outline

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bench import allocation
 from bench.cells.anndata_source import AnnDataSource
-from bench.cells.errors import InputError
+from bench.cells.errors import InputError, with_package
 from bench.cells.file_search import in_collection
 from bench.cells.groups import open_group
 from bench.cells.listing import stamp
@@ -207,7 +207,7 @@ def _check_alike(parts: Sequence[Part]) -> None:
     if other := next((part for part in parts if part.sparse != parts[0].sparse), None):
         raise InputError(
             f"{parts[0].path} and {other.path} cannot be read as one: in {other.key}, one is sparse and one dense. "
-            "Convert them first: bench prepare store=zarr_compact dataset=files dataset.path=..."
+            f"Convert them first: {with_package('bench prepare store=zarr_compact dataset=files dataset.path=...')}"
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from bench.direct.fill.kept import Kept
 from bench.direct.fill.packing import start_packing, start_streaming, unpack
 from bench.direct.fill.threads import Threads
 
-type Wait[Result] = Callable[[], Result]
-type StartPiece = Callable[[int, int], Wait[Filled]]  # Given where the piece starts and stops among a buffer's rows.
+Result = TypeVar("Result")
+Wait: TypeAlias = Callable[[], Result]
+# Given where the piece starts and stops among a buffer's rows.
+StartPiece: TypeAlias = Callable[[int, int], Wait[Filled]]
 
 
 class Feed:

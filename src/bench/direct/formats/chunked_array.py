@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numba
 import numpy as np
@@ -15,7 +15,7 @@ from bench.direct.kernels.destinations import Destination, send
 from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks
 from bench.direct.storage.base import Extents, Raw, ReadStep, Use
 
-type Fetch = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.
+Fetch: TypeAlias = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.
 
 _MOST_TAIL_SHARE = 0.25  # For more of a chunk than this, it is quicker to decode all of it.
 _HEADER_BYTES = 2**12

@@ -3,14 +3,14 @@
 import struct
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import deflate
 import numpy as np
 from numcodecs import blosc, zstd
 
-type Bytes = bytes | bytearray | memoryview
-type Decode = Callable[[Bytes, int, int], Bytes]  # Takes a chunk, its decoded size, and the size of one value.
+Bytes: TypeAlias = bytes | bytearray | memoryview
+Decode: TypeAlias = Callable[[Bytes, int, int], Bytes]  # Takes a chunk, its decoded size, and the size of one value.
 
 
 def _blosc(chunk: Bytes, size: int, itemsize: int) -> Bytes:

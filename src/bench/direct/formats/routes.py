@@ -14,7 +14,7 @@ from bench.cells.anndata_source import move_columns
 from bench.cells.groups import open_group
 from bench.cells.matrix import Matrix, Rows, row_sums
 from bench.cells.part import Part, reading
-from bench.direct.formats import hdf5, zarr
+from bench.direct.formats import hdf5
 from bench.direct.formats.chunked_array import Bands, Fetch
 from bench.direct.kernels.cutting import LEFT_OUT
 from bench.direct.kernels.destinations import Copy, Destination, FindGenes, PickColumns, PickValues, Room, send_from
@@ -157,7 +157,11 @@ def open_reader(part: Part, columns: Columns) -> Reader:
     matrix = Matrix(node)
 
     def bands_of(array: Any) -> Bands | None:
-        return hdf5.bands(array, path) if isinstance(array, h5py.Dataset) else zarr.bands(array, path)
+        if isinstance(array, h5py.Dataset):
+            return hdf5.bands(array, path)
+        from bench.direct.formats import zarr  # An .h5ad must work without zarr 3.
+
+        return zarr.bands(array, path)
 
     if matrix.layout == "dense" and (bands := bands_of(node)):
         return Dense(bands, node.chunks or node.shape, matrix.shape[1], columns)

@@ -1,7 +1,7 @@
 """What is done with stored values once they are in memory. Each kind holds the last arguments of a compiled loop."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba.extending import overload
@@ -43,7 +43,7 @@ class PickColumns(NamedTuple):
     totals: NDArray[np.float64]
 
 
-type Destination = Copy | FindGenes | PickValues | PickColumns
+Destination: TypeAlias = Copy | FindGenes | PickValues | PickColumns
 
 _LOOPS = {Copy: gather, FindGenes: find_genes, PickValues: pick_values, PickColumns: pick_columns}
 

@@ -1,6 +1,6 @@
 """The compiled loops: copy spans of a chunked array to their places in a buffer, without the GIL."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numba
 import numpy as np
@@ -20,8 +20,8 @@ class Spans(NamedTuple):
 # A segment is the part of a span that lies in one chunk: `count` values from the chunk's value number `start` on.
 # `continues` says that the span began in the chunk before, and `span` which one it is.
 SEGMENT = np.dtype([(name, np.int64) for name in ("chunk", "start", "count", "target", "continues", "span")])
-type Numbers = NDArray[np.int64]
-type Segments = NDArray[np.void]
+Numbers: TypeAlias = NDArray[np.int64]
+Segments: TypeAlias = NDArray[np.void]
 
 UNWRITTEN = -1  # The offset of a chunk that was never written.
 _PAGE, _PREFETCH_PAGES = 4096, 3

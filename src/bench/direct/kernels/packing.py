@@ -4,7 +4,7 @@ A packed row is its column indices, if it is sparse, and then its values. Its fo
 the kind of its values. Each row has a kind of its own, so one large count or fraction widens no other row.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from bench.direct.kernels.gather import Numbers, copy_past_caches, copy_plainly
 from bench.direct.kernels.intrinsics import LINE, finish_streaming, prefetch
 
-type Forms = NDArray[np.uint32]
+Forms: TypeAlias = NDArray[np.uint32]
 
 KINDS = 4
 _BYTES, _WORDS, _AS_READ = range(3)  # uint8, uint16, or the dtype in which the rows were read.

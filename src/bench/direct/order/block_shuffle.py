@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.cells.errors import InputError
 
-type Numbers = NDArray[np.int64]
+Numbers: TypeAlias = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class UnevenBlocks:
         return rows
 
 
-type Blocks = EvenBlocks | UnevenBlocks
+Blocks: TypeAlias = EvenBlocks | UnevenBlocks
 
 
 def _in_any_order(count: int, rng: np.random.Generator | None) -> NDArray[np.unsignedinteger]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +12,7 @@ from bench.cells.errors import InputError
 from bench.direct.order.block_shuffle import BlockShuffle, Fill
 from bench.direct.order.population import RowNumbers, row_dtype
 
-type Batches = Iterable[ArrayLike] | Callable[[int], Iterable[ArrayLike]]
+Batches: TypeAlias = Iterable[ArrayLike] | Callable[[int], Iterable[ArrayLike]]
 
 
 class Listed:

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from bench.cells.errors import InputError
 
-type Codes = NDArray[np.integer]  # Of each row's class or group, from 0 on.
-type RowNumbers = NDArray[np.integer]  # As narrow as the dataset allows, since there is one for each row.
+Codes: TypeAlias = NDArray[np.integer]  # Of each row's class or group, from 0 on.
+RowNumbers: TypeAlias = NDArray[np.integer]  # As narrow as the dataset allows, since there is one for each row.
 
 _ROWS_AT_ONCE = 2**20
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import anndata
 import numpy as np
@@ -22,7 +22,7 @@ from bench.direct.loader import DirectLoader, Transform
 
 LABELS = scvi.REGISTRY_KEYS.LABELS_KEY
 
-type Tensors = dict[str, torch.Tensor]
+Tensors: TypeAlias = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numba
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from bench.direct.kernels.gather import UNWRITTEN, Numbers
 
-type Raw = NDArray[np.uint8]
+Raw: TypeAlias = NDArray[np.uint8]
 
 
 class Extents(NamedTuple):
@@ -29,7 +29,7 @@ class Extents(NamedTuple):
 
 
 # Takes a slice of the extents, read-only memory that lasts until it returns, and the position of each of them there.
-type Use = Callable[[slice, Raw, Numbers], None]
+Use: TypeAlias = Callable[[slice, Raw, Numbers], None]
 
 
 class ReadStep(NamedTuple):

@@ -8,7 +8,8 @@ import numpy as np
 import zarr
 
 from bench.cells.frame import TEXT, Kind, Values
-from bench.cells.groups import PYTHON_PIPELINE, Node
+from bench.cells.groups import Node
+from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.io.anndata.write import Appender, create_sharded, mark
 
 _CODEC = zarr.codecs.BloscCodec(cname="lz4hc", clevel=2, shuffle="shuffle")
