@@ -32,7 +32,7 @@ def test_a_campaign_finishes_and_another_machine_logs_it_to_its_own_store(bare, 
     campaign = outcome.all_ok(2)[0]["campaign"]
     lines = (outcome.out + outcome.err).splitlines()
     assert [sum(name in line for line in lines) for name in ("MLflow", "Plotly", "samples/s  ")] == [1, 1, 1]
-    assert "direct is the fastest" in Path("out/report.html").read_text()
+    assert "the fastest (direct led" in Path("out/report.html").read_text()
     assert [path.name for path in Path().iterdir()] == ["out"]
 
     monkeypatch.chdir(tmp_path / "home")

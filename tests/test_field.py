@@ -50,7 +50,7 @@ def test_the_best_shuffles_well_and_a_conversion_pays_against_the_best_in_place(
         case("here", "defaults", 100),
         case("here", "in order", 900, shuffles_badly=1),
         case("there", "defaults", 50, **converted),
-        *(case("there", "tuned", rate, **converted) for rate in (150, 200, 9000)),
+        *(case("there", "tuned", rate, **converted) for rate in (100, 200, 400)),
         case("slow", "defaults", 99, **converted, stands_in_for="another"),
     ]
     cases = table.cases_of(pd.DataFrame(rows).reindex(columns=table.as_rows([]).columns))

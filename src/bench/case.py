@@ -14,7 +14,6 @@ from bench.cells.job import TOTAL, TrainingJob
 from bench.config import WHOLE_EPOCH, Hardware, Settings
 from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import count_genes
-from bench.defaults import original, with_defaults
 from bench.delivery.pool import BATCHES_HELD, pinned_size
 from bench.host import version_of
 from bench.io.disk import human_size
@@ -75,8 +74,7 @@ class Case:
         self.workload.check(stored, request)
         case = replace(self, request=request)
         if self.loader is not None:
-            resolved = with_defaults(self.loader.resolve(stored, request), Loader)  # type: ignore[type-abstract]
-            case = replace(case, loader=resolved)
+            case = replace(case, loader=self.loader.resolve(stored, request))
         _ = case.job_methods
         _check_room("memory", case.memory_bytes, node.memory_bytes)
         _check_room("/dev/shm", ranks * case.footprint.shared_bytes, node.shared_bytes)
@@ -104,7 +102,7 @@ class Case:
     @property
     def code(self) -> tuple[str, ...]:
         """The distributions and modules whose versions a trial records, wherever it finds them."""
-        timed = original(self.data.store if self.loader is None else self.loader)
+        timed = self.data.store if self.loader is None else self.loader
         called = [model_of(self.workload)]
         called += [UserCall.of(key, getattr(timed, key)) for key in getattr(timed, "called_in_trial", ())]
         named = [type(timed).__module__, *(call.name for call in called if call)]

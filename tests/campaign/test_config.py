@@ -184,7 +184,7 @@ def test_several_sweeps_make_one_campaign():
 
 def test_the_shootout_has_every_loader_and_ones_own():
     assert names("sweep=shootout", config_dir=CONF) == sorted(
-        [*EVERY_LOADER, "absent", "clocked", "faulty", "faulty_job", "mapping", "on_the_double"]
+        [*EVERY_LOADER, "absent", "clocked", "compiling", "faulty", "faulty_job", "mapping", "on_the_double"]
     )
 
 

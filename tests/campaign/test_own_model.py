@@ -100,7 +100,7 @@ def test_the_terminal_the_page_and_mlflow_lead_with_the_answer(mine):
     need_module("mlflow")
     model = ["workload.model=script.make_step", "workload.model.ms=200"]
     loaders = ["loader=faulty", "loader.delay_ms=0,200", "dataset.n_obs=1200", "batch_size=200"]
-    outcome = mine(*QUICK, "hardware=cpu", *model, *loaders, "hydra.sweep.dir=out", "-m")
+    outcome = mine(*QUICK, "hardware=cpu", *model, *loaders, "repeats=3", "hydra.sweep.dir=out", "-m")
     quick, slow = outcome.all_ok(2)
     for metrics in (quick["metrics"], slow["metrics"]):
         assert metrics["wait_share"] == pytest.approx(

@@ -22,11 +22,11 @@ def opened():
 
 @pytest.mark.slow
 def test_a_result_holds_what_happened(mine):
-    outcome = mine("loader=faulty", "dataset=tiny", "max_seconds=0.3", "step_ms=1", "hydra.run.dir=here")
+    outcome = mine("loader=faulty", "dataset=tiny", "max_seconds=0.3", "step_ms=1", "repeats=3", "hydra.run.dir=here")
     [result] = outcome.all_ok(1)
     assert json.loads(Path("here/result.json").read_text()) == result
-    assert result["metrics"]["samples_per_sec"] == np.median(
-        [t["metrics"]["samples_per_sec"] for t in result["trials"]]
+    assert result["metrics"]["samples_per_sec"] == pytest.approx(
+        np.exp(np.mean(np.log([trial["metrics"]["samples_per_sec"] for trial in result["trials"]])))
     )
     assert result["metrics"].keys() >= {"mixing", "peak_memory_mb", "latency_p99_ms", "wait_share", "epoch_repeat"}
     assert result["metrics"].keys() <= METRICS.keys()

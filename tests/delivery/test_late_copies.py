@@ -1,11 +1,12 @@
 """Delivery, the loop and the audit against streams whose work completes late."""
 
+import functools
 import gc
 import re
 import threading
-import time
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from bench.cells.job import TrainingJob
 from bench.cells.selection import Selection
 from bench.contracts import Invalid
 from bench.datasets.files import Files
+from bench.delivery import overlapped
 from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
 from bench.delivery.pool import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
@@ -39,6 +41,35 @@ def cuda():
     with late_cuda() as double:
         yield double
     gc.unfreeze()
+
+
+class LazyThread:
+    """Stands in for delivery's thread. It does its work only once something waits for it, as a slow one would."""
+
+    def __init__(self, **options):
+        self.waiting = []
+
+    def submit(self, work, *arguments):
+        self.waiting.append(once := functools.cache(lambda: work(*arguments)))
+        return SimpleNamespace(result=once)
+
+    def shutdown(self):
+        for work in self.waiting:
+            work()
+
+
+class EagerThread(LazyThread):
+    """Does its work at once, as the quickest thread would."""
+
+    def submit(self, work, *arguments):
+        future = super().submit(work, *arguments)
+        future.result()
+        return future
+
+
+@pytest.fixture
+def lazy_thread(monkeypatch):
+    monkeypatch.setattr(overlapped, "ThreadPoolExecutor", LazyThread)
 
 
 def pinned_copy(x):
@@ -179,16 +210,15 @@ def fresh_on_the_device(epoch=0):
     ("loader", "fresh_batches", "ahead"),
     [(fresh, False, 1), (one_buffer_on_the_device, False, 0), (fresh_on_the_device, True, 1)],
 )
-def test_it_fetches_one_batch_ahead_and_closing_waits_for_that(cuda, loader, fresh_batches, ahead):
+def test_it_fetches_one_batch_ahead_and_closing_waits_for_that(cuda, lazy_thread, loader, fresh_batches, ahead):
     fetched = []
 
-    def slow(batches):
+    def noted(batches):
         for batch in batches:
-            time.sleep(0.05)
             fetched.append(batch)
             yield batch
 
-    batches = open_delivery("cuda", "dense", fresh_batches=fresh_batches).deliver(slow(loader()))
+    batches = open_delivery("cuda", "dense", fresh_batches=fresh_batches).deliver(noted(loader()))
     taken = [batch.x.clone() for batch in islice(batches, 3)]
     batches.close()
     assert len(fetched) == 3 + ahead
@@ -257,20 +287,18 @@ def test_a_step_waits_for_no_copy_on_another_stream(cuda):
 
 
 @pytest.mark.parametrize("warmup_seconds", [0, 1e-9, 0.02])
-def test_no_batch_of_the_window_was_fetched_before_the_clock_started(cuda, warmup_seconds):
+def test_no_batch_of_the_window_was_fetched_before_the_clock_started(cuda, monkeypatch, warmup_seconds):
+    monkeypatch.setattr(overlapped, "ThreadPoolExecutor", EagerThread)
     log = []
 
     def logged(epoch):
         for batch in fresh():
             log.append("fetch")
-            time.sleep(0.005)
             yield batch
 
-    def window_starts():
-        time.sleep(0.02)  # Time for the thread to fetch, if it has been told to.
-        log.append("start")
-
-    record = run(logged, Window(samples=3 * SIZE), warmup_seconds=warmup_seconds, window_starts=window_starts)
+    record = run(
+        logged, Window(samples=3 * SIZE), warmup_seconds=warmup_seconds, window_starts=lambda: log.append("start")
+    )
     assert log.index("start") == record.window_start
     assert log.count("fetch") == len(record.sizes)
 

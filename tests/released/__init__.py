@@ -1,9 +1,9 @@
-"""What a release promised: programs written against it keep working, and what it stored opens whole.
+"""What a release stored opens whole.
 
 Each folder holds what one release wrote: save.py made v1, save_v2.py v2, and save_v3.py v3. Their data is never edited.
 """
 
-import inspect
+import hashlib
 import json
 import lzma
 import re
@@ -15,6 +15,7 @@ from pathlib import Path
 import anndata
 import h5py
 import numpy as np
+import scipy.sparse as sp
 
 from bench.direct import DirectLoader
 
@@ -68,14 +69,6 @@ def replace_in_database(path, old, new):
             database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
 
 
-def parameters_of(function):
-    """In order, each parameter's kind, and its default if it has one: `{"seed": "KEYWORD_ONLY = 0"}`."""
-    return {
-        name: parameter.kind.name + ("" if parameter.default is parameter.empty else f" = {parameter.default!r}")
-        for name, parameter in inspect.signature(function).parameters.items()
-    }
-
-
 def write_tall_chunks():
     """Two dense files, in which each row holds its number."""
     Path("tall").mkdir()
@@ -84,6 +77,23 @@ def write_tall_chunks():
         anndata.AnnData(shape=x.shape).write_h5ad(f"tall/{name}.h5ad")
         with h5py.File(f"tall/{name}.h5ad", "r+") as file:
             anndata.io.write_elem(file, "X", x, dataset_kwargs={"compression": "gzip", "chunks": (333, 2)})
+
+
+def loaders_of_v3():
+    """On gzip files, whose blocks follow their chunks, and with batches of the caller's own."""
+    x = sp.csr_matrix(np.arange(1, 1 + 40_000 * 2, dtype=np.float32).reshape(40_000, 2))
+    anndata.AnnData(x).write_h5ad("gzip.h5ad")
+    with h5py.File("gzip.h5ad", "r+") as file:
+        anndata.io.write_elem(file, "X", x, dataset_kwargs={"compression": "gzip", "chunks": (51,)})
+    return {
+        "blocks_follow_chunks": DirectLoader("gzip.h5ad", 256, in_memory=False),
+        "listed_batches": DirectLoader("gzip.h5ad", batches=[[5, 1], [7], [2, 9, 4], [8, 0]]),
+        "batches_by_epoch": DirectLoader("gzip.h5ad", batches=lambda epoch: [[epoch, row] for row in range(10, 15)]),
+    }
+
+
+def digest_of(batches):
+    return hashlib.sha256(repr(rows_of(batches)).encode()).hexdigest()
 
 
 def rows_of(batches):

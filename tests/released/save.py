@@ -10,9 +10,6 @@ That writes the rest. The release runs in a temporary folder, whose path and hos
 keeps Deep Lake from calling home. `campaign/` and the first two archives are a little older than that commit.
 """
 
-import dataclasses
-import importlib
-import inspect
 import io
 import json
 import lzma
@@ -29,15 +26,13 @@ from itertools import islice
 from pathlib import Path
 
 import yaml
-from hydra.utils import get_object
 
-from bench import cli, load_results
+from bench import cli
 from bench.direct import DirectLoader
 from released import (
     HOME,
     ONE_EPOCH,
     SAVED_DATA,
-    parameters_of,
     read_json,
     replace_in_database,
     replace_in_files,
@@ -45,7 +40,6 @@ from released import (
     unpack,
 )
 
-UNDOCUMENTED = ("shared_bytes", "slurm_cpu")
 GROUPS = ["dataset", "loader", "store", "workload", "hardware"]
 HOST = {"name": "node1", "system": "Linux x86_64"}  # In place of the real ones.
 PLATES = "data/generated-*/*.h5ad"
@@ -57,68 +51,12 @@ def run(*arguments):
     return out.getvalue()
 
 
-def describe_config(conf):
-    def shown(*overrides):
-        return yaml.safe_load(run(*overrides, "--cfg", "job"))
-
-    def files(group):
-        return sorted((conf / group).glob("*.yaml"))
-
-    defaults = shown()
-    return {
-        "top": {key: value for key, value in defaults.items() if key not in GROUPS},
-        "groups": {
-            group: {file.stem: shown(f"{group}={file.stem}")[group] for file in files(group)} for group in GROUPS
-        },
-        "default_options": {group: defaults[group] for group in GROUPS},
-        "sweeps": {file.stem: yaml.safe_load(file.read_text()) for file in files("sweep")},
-        "tune": yaml.safe_load((conf / "tune.yaml").read_text()),
-    }
-
-
-def describe_callable(thing):
-    described = {}
-    if isinstance(thing, type) and issubclass(thing, Exception):
-        described["is_exception"] = True
-    else:
-        described["parameters"] = parameters_of(thing)
-    if dataclasses.is_dataclass(thing):
-        described["fields"] = [field.name for field in dataclasses.fields(thing)]
-    return described
-
-
-def describe_export(thing):
-    described = describe_callable(thing)
-    if isinstance(thing, type):
-        names = [name for name in vars(thing) if not name.startswith("_") or name in ("__iter__", "__len__")]
-        members = {name: getattr(thing, name) for name in sorted(names)}
-        described["members"] = {
-            name: parameters_of(member) if inspect.isfunction(member) else None for name, member in members.items()
-        }
-    return described
-
-
-def describe_interface(conf):
-    config = describe_config(conf)
-    targets = {option.get("_target_") for group in config["groups"].values() for option in group.values()} - {None}
-    modules = [importlib.import_module(name) for name in ("bench", "bench.direct")]
-    return {
-        "config": config,
-        "targets": {target: describe_callable(get_object(target)) for target in sorted(targets)},
-        "exports": {
-            module.__name__: {name: describe_export(getattr(module, name)) for name in module.__all__}
-            for module in modules
-        },
-        "direct_loader_attributes": [name for name in vars(DirectLoader(PLATES)) if not name.startswith("_")],
-        "result_columns": list(load_results("campaign").columns),
-    }
-
-
-def documented(described):
-    """Without the names that the docs never showed."""
-    if isinstance(described, dict):
-        return {name: documented(value) for name, value in described.items() if name not in UNDOCUMENTED}
-    return [item for item in described if item not in UNDOCUMENTED] if isinstance(described, list) else described
+def names_in(conf):
+    """What a saved config or data folder can name."""
+    options = [yaml.safe_load(file.read_text()) for group in GROUPS for file in (conf / group).glob("*.yaml")]
+    targets = {option["_target_"] for option in options if "_target_" in option}
+    stores = {file.stem for file in (conf / "store").glob("*.yaml")} - {"auto"}
+    return {"targets": sorted(targets), "stores": sorted(stores)}
 
 
 def direct_states():
@@ -198,7 +136,7 @@ def main(release, version):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         unpack(version / "data.tar.gz")
         shutil.copytree(version / "campaign", "campaign")
-        write_json(version / "interface.json", documented(describe_interface(release / "conf")))
+        write_json(version / "names.json", names_in(release / "conf"))
         write_json(version / "direct-states.json", direct_states())
         save_unfinished(version)
         save_database(version)

@@ -1,4 +1,4 @@
-"""Have commit f18519a write v3: a campaign under a model, one with untrusted rates, and one that was killed.
+"""Have commit f18519a write v3: loaders' states, and campaigns under a model, with untrusted rates, and killed.
 
 With that commit's source unpacked in RELEASE:
 
@@ -7,6 +7,7 @@ With that commit's source unpacked in RELEASE:
 The release runs in a temporary folder, whose path and host name are then replaced.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,10 +15,11 @@ import sys
 import tempfile
 import time
 from contextlib import chdir
+from itertools import islice
 from pathlib import Path
 
 import bench
-from released import HOME, V3_COMMANDS, read_json, replace_in_files
+from released import HOME, V3_COMMANDS, digest_of, loaders_of_v3, read_json, replace_in_files, rows_of
 from released.save import HOST, pack, run
 
 
@@ -28,6 +30,17 @@ def kill_in_its_second_round(arguments):
     time.sleep(0.5)
     launcher.kill()
     launcher.wait()
+
+
+def save_states(version):
+    lines = []
+    for name, loader in loaders_of_v3().items():
+        loader.set_epoch(1)
+        batches = iter(loader)
+        assert rows_of(islice(batches, 3))
+        saved = {"state": loader.state_dict(), "rest_of_epoch": digest_of(batches), "next_epoch": digest_of(loader)}
+        lines.append(f"{json.dumps(name)}: {json.dumps(saved)}")
+    (version / "states.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def keep(name, version):
@@ -55,6 +68,7 @@ def main(release, version):
                 run(*arguments)
             keep(name, version)
         pack(Path("data"), version / "data.tar.gz")
+        save_states(version)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra.utils import get_object
 
 from bench.cells.errors import InputError
 from bench.datasets.generated import Generated
@@ -126,7 +127,11 @@ def test_every_released_store_has_a_saved_copy():
     for path in [*V1.glob("*.tar.gz"), *V2.glob("*.tar.gz")]:
         with tarfile.open(path) as archive:
             saved |= {name.removeprefix("./").partition("-")[0] for name in archive.getnames()}
-    assert saved >= read_json(V1 / "interface.json")["config"]["groups"]["store"].keys() - {"auto"}
+    assert saved >= set(read_json(V1 / "names.json")["stores"])
+
+
+def test_every_target_that_a_saved_config_may_name_is_still_there():
+    assert all(callable(get_object(path)) for path in read_json(V1 / "names.json")["targets"])
 
 
 def test_a_result_from_a_later_release_asks_for_an_upgrade():

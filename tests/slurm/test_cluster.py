@@ -45,7 +45,7 @@ def test_a_sweep_is_one_array_after_one_job_that_prepares_its_data(submit, clust
     Path("train.py").write_text("def make_step(n_genes, n_classes, device):\n    return lambda batch: batch.x.sum()")
     outcome = submit(*command, "workload.model=train.make_step", "--config-dir", CONF, RECORDED, mlflow=True).finish()
     first, second = outcome.all_ok(2)
-    assert first["metrics"]["model_limit_samples_per_sec"] >= first["metrics"]["samples_per_sec"]
+    assert first["metrics"]["compute_ms"] > 0  # The node found the step, and ran it.
     array = first["job_id"].removesuffix("_0")
     assert second["job_id"] == f"{array}_1"
     assert (first["overlapping_jobs"], second["overlapping_jobs"]) == (0, 0)

@@ -103,7 +103,7 @@ def test_a_loader_that_holds_the_dataset_is_skipped_with_that_reason(loader, mon
         each.case.on(allocation.limits(), gpu=False)
 
 
-def test_a_sample_is_measured_as_its_atlas_would_be_and_tune_prints_the_atlass_settings(bench, monkeypatch):
+def test_a_sample_is_measured_and_tuned_as_its_atlas_would_be(bench, monkeypatch):
     need_disk()
     write("0.h5ad", sp.csr_matrix(counts(20_000, 185)))
     with Path("1.h5ad").open("wb") as never_opened:
@@ -121,7 +121,8 @@ def test_a_sample_is_measured_as_its_atlas_would_be_and_tune_prints_the_atlass_s
     assert any("rows are too few" in warning for warning in own_warnings(result))
 
     tuned = bench("tune", *command, "n_samples=-1", "store=h5ad", "loader.block_size=null", "loader.buffer_size=null")
-    assert "block_size=385," in tuned.out, tuned.out + tuned.err
+    assert tuned.results[0]["conditions"]["loader_settings"]["block_size"] == 385, tuned.out + tuned.err
+    assert "block_size=" not in tuned.out.partition("In a training script")[2]  # On the atlas, it chooses the same.
     assert "are those of the sample" in tuned.out
 
 
@@ -140,6 +141,6 @@ def test_a_sample_that_must_be_copied_keeps_the_format_and_compression_of_its_fi
 def test_a_store_of_which_one_batch_reads_much_is_too_small():
     trial = SimpleNamespace(samples=10_000, metrics={"disk_read_mb": 1700})
     result = SimpleNamespace(trials=[trial], config={"batch_size": 1000}, dataset=SimpleNamespace(n_obs=200_000))
-    assert "Use dataset.n_obs=1700000 or more" in warnings.of_sample_size(result, row_mb=0.002, rows_held=2000)[0]
+    assert warnings.least_n_obs(result, row_mb=0.002, rows_held=2000) == 1_700_000
     result.config["batch_size"] = 100
-    assert warnings.of_sample_size(result, row_mb=0.002, rows_held=2000) == []
+    assert warnings.least_n_obs(result, row_mb=0.002, rows_held=2000) <= 200_000

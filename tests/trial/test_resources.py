@@ -76,7 +76,8 @@ def test_a_training_step_is_told_apart_from_waiting(mine):
     [emulated] = mine("loader=faulty", *QUICK, "step_ms=30", "loader.delay_ms=10").all_ok(1)
     assert emulated["metrics"]["compute_ms"] >= 30
     assert emulated["metrics"]["fetch_ms"] >= 10
-    assert emulated["metrics"]["compute_share"] + emulated["metrics"]["wait_share"] == pytest.approx(1)
+    assert emulated["metrics"]["wait_p50_ms"] >= 10
+    assert emulated["metrics"]["model_limit_samples_per_sec"] <= 1024 / 0.030
     [real] = mine(*QUICK, "workload.model=mlp", "output=dense", "hydra.run.dir=real").all_ok(1)
     assert real["conditions"]["layout"] == "dense"
     assert min(real["metrics"][name] for name in ("compute_ms", "densify_ms", "transfer_ms")) > 0

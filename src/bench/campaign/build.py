@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import functools
+import inspect
 import logging
 import pickle
 from collections.abc import Mapping
@@ -24,7 +25,6 @@ from bench.contracts import Request, Unsupported
 from bench.datasets.base import Dataset
 from bench.datasets.cut import Cut
 from bench.datasets.outline import Outline
-from bench.defaults import missing_members, with_defaults
 from bench.io.cache import Cache
 from bench.loaders.base import Loader
 from bench.redact import HIDDEN, redact
@@ -106,7 +106,7 @@ def checked_section(section: str, node: Config) -> Config:
 
 
 def build(section: str, node: Config) -> Any:
-    """The object that a section's `_target_` names, with its base class's defaults for any member that it lacks."""
+    """The object that a section's `_target_` names."""
     return _built(section, pickle.dumps(node), _target(section, node))
 
 
@@ -123,12 +123,11 @@ def _built(section: str, pickled_node: bytes, target: object) -> Any:
     except (HydraException, TypeError, ValueError, Unsupported) as error:
         raise InputError(f"Cannot build the {section} {node['_target_']}: {one_line(error)}") from None
     base = TARGETED[section]
-    if missing := missing_members(instance, base):
-        names = " and ".join(f"`{name}`" for name in missing)
-        raise InputError(
-            f"The {section} {node['_target_']} lacks {names}. See the base class {base.__module__}.{base.__name__}."
-        )
-    instance = with_defaults(instance, base)
+    base_path = f"bench.{base.__name__}" if section in ("loader", "store") else f"{base.__module__}.{base.__name__}"
+    if not isinstance(instance, base):
+        raise InputError(f"The {section} {node['_target_']} should be a subclass of {base_path}. Add that base class.")
+    if missing := [name for name in inspect.get_annotations(base) if not hasattr(instance, name)]:
+        raise InputError(f"The {section} {node['_target_']} lacks `{missing[0]}`. See the base class {base_path}.")
     _check_tuples(instance, section, node["_target_"])
     return instance
 

@@ -9,7 +9,6 @@ from bench.cells.selection import Selection, check_extras
 from bench.config import Settings
 from bench.datasets.cut import Cut
 from bench.datasets.outline import Outline
-from bench.defaults import original
 from bench.io.gene_list import read_genes
 from bench.results.schema import flatten
 
@@ -38,8 +37,8 @@ def check_job(case: Case, outline: Outline) -> None:
         raise InputError(f"{case.job.parts[0]} is for a matrix of cells and genes, which {outline.description} is not.")
     if "obs/None" in case.job.extras and outline.label is None:  # What obs/${dataset.label} comes to.
         raise InputError("This job takes its column from dataset.label, which is not set. Add dataset.label=COLUMN.")
-    dataset = original(case.data.dataset)
-    dataset = dataset.uncut if isinstance(dataset, Cut) else case.data.dataset
+    dataset = case.data.dataset
+    dataset = dataset.uncut if isinstance(dataset, Cut) else dataset
     recipe = dataset.recipe()
     if recipe is None or case.data.cache.find(recipe.name):
         selection = Selection(dataset.source(case.data.cache), case.job)

@@ -36,6 +36,7 @@ from bench.direct.order.sampler import Sampler
 from bench.direct.order.sizes import MOST_THREADS
 from bench.direct.order.split import split_rows
 from bench.direct.sizing import Atlas, Sizing
+from bench.direct.state import STATE_VERSION
 
 # Given the epoch, the rank, and the batches to skip.
 ReadEpoch: TypeAlias = Callable[[int, int, int], Generator[Batch]]
@@ -191,7 +192,7 @@ class HostLoader:
 
     def state(self, epoch: int, batches: int) -> dict[str, Any]:
         """A position, and all else that decides the batches from there on, in plain values."""
-        state = {"epoch": epoch, "batches": batches, **asdict(self.order)}
+        state = {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **asdict(self.order)}
         for name in ("file_rows", "block_values"):
             if sizes := state.pop(name):
                 state[name] = list(sizes)
@@ -211,9 +212,7 @@ class HostLoader:
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
         """A copy that gives the batches of the loader whose `state` this is. Default sizes become the state's."""
-        if not isinstance(state, Mapping) or not {"epoch", "batches"} <= state.keys():
-            raise InputError("This is not the state of a DirectLoader. Pass what its state_dict() returned.")
-        if self._whole and "cells" not in state:  # In the release that saved it, a held-out part drew as the whole did.
+        if self._whole and state.get("draws_as_whole"):
             return self._whole.for_ranks(self.order.world_size)._with_rows(self.rows).resumed(state)
         if state.get("selection") != self.state(state["epoch"], state["batches"]).get("selection"):
             raise InputError("The state was saved with other rows, weights, groups or batches. Resume with the same.")
@@ -227,7 +226,7 @@ class HostLoader:
         for name, value in asdict(self.order).items():
             if name not in may_differ and (saved := state.get(name)) != value:
                 raise InputError(f"The state was saved with {name}={saved}, not {value}. Resume with the same.")
-        if state.get("cells", self._cells_digest) != self._cells_digest:
+        if state["cells"] not in (None, self._cells_digest):
             raise InputError("The state was saved on other cells. Resume with the same files and layer.")
         sizes: dict[str, Any] = {name: int(state[name]) for name in ("block_size", "buffer_size")}
         sizes |= {name: tuple(state.get(name, ())) for name in ("file_rows", "block_values")}

@@ -37,6 +37,7 @@ from bench.direct.host import HostLoader, ReadEpoch
 from bench.direct.order.own_batches import Batches
 from bench.direct.order.population import checked_rows
 from bench.direct.order.position import Passes, Position
+from bench.direct.state import upgrade
 
 AnyPath: TypeAlias = str | os.PathLike[str] | anndata.AnnData
 Transform: TypeAlias = Callable[[Batch], Any]
@@ -299,6 +300,7 @@ class DirectLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position. Sizes that were left to their defaults become the state's."""
         self._follow_torch()
+        state = upgrade(state)
         self._use(self.host.resumed(state))
         batches = whole_number("batches", state["batches"], default=0, least=0)
         self.sampler.position = Position(state["epoch"], batches, state.get("turn"), loaded=True)

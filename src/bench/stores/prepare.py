@@ -16,7 +16,6 @@ from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
-from bench.defaults import original
 from bench.io.cache import Cache, Recipe
 from bench.io.disk import human_size
 from bench.stores.base import Store
@@ -203,7 +202,6 @@ def _as_typed(value: object) -> str:
 
 def _changed_settings(store: Store) -> dict[str, Any]:
     """The store's fields that differ from their defaults."""
-    store = original(store)
     return {name: value for name, value in vars(store).items() if value != getattr(type(store), name, None)}
 
 
@@ -212,7 +210,7 @@ def _users_code(store: Store) -> list[str]:
 
     It goes into the store's name, so that what an earlier writer left is never taken for the present one's work.
     """
-    modules = [inspect.getmodule(cls) for cls in type(original(store)).__mro__]
+    modules = [inspect.getmodule(cls) for cls in type(store).__mro__]
     return [_source_of(module) for module in modules if module and module.__name__.partition(".")[0] not in _NOT_USERS]
 
 

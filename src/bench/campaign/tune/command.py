@@ -133,7 +133,7 @@ def _check_searchable(grid: Plan) -> None:
 def _print_job(winner: Result) -> None:
     show()
     if keeps_model_busy(winner) is None:
-        show("It is not known whether the model waits with these CPUs. Raise repeats or tune.budget_seconds.")
+        show("The model may still wait with these CPUs: that takes more trials. Raise repeats or tune.budget_seconds.")
     elif not keeps_model_busy(winner):
         waiting = percent(winner.metrics["wait_share"])
         needs = needs_of(winner)

@@ -10,9 +10,7 @@ from bench.cells.job import TrainingJob
 from bench.cells.selection import Selection
 from bench.contracts import Request
 from bench.datasets.cut import Cut
-from bench.defaults import original, with_defaults
 from bench.loaders import snippets
-from bench.loaders.base import Loader
 from bench.results.schema import Result
 from bench.trial.machine import place_store
 
@@ -22,12 +20,11 @@ def winning_script(case: Case, winner: Result, folder: Path) -> str:
 
     A long list of genes is saved in `folder`, and the script reads it from there.
     """
-    own = original(case.loader)
-    if dataclasses.is_dataclass(own) and not isinstance(own, type):
-        left_open = with_defaults(own, Loader).own_choices  # type: ignore[type-abstract]
-        came_to = winner.conditions.loader_settings
-        own = replace(own, **{name: value for name, value in came_to.items() if name not in left_open})
-    loader = with_defaults(own, Loader)  # type: ignore[type-abstract]
+    loader = case.loader
+    assert loader is not None
+    came_to = {name: own for name, own in winner.conditions.loader_settings.items() if name not in loader.own_choices}
+    if dataclasses.is_dataclass(type(loader)):
+        loader = replace(loader, **came_to)  # type: ignore[type-var]
     device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
     dense = case.workload.model is not None and winner.conditions.layout == "dense"
     request = replace(case.request, device=device, world_size=1, dense=dense)
@@ -37,7 +34,7 @@ def winning_script(case: Case, winner: Result, folder: Path) -> str:
     request = replace(request, selection=Selection(prepared.source, request.job), artifacts=folder.absolute())
     if script := loader.job_snippet(prepared.stored, request):
         return script
-    return snippets.adapter_script(own, prepared.stored, request, _job_code(case, request))
+    return snippets.adapter_script(loader, prepared.stored, request, _job_code(case, request))
 
 
 def _job_code(case: Case, request: Request) -> snippets.JobCode:
@@ -47,8 +44,8 @@ def _job_code(case: Case, request: Request) -> snippets.JobCode:
         "from bench.cells.selection import Selection",
         "from bench.io.cache import Cache",
     ]
-    dataset: Any = original(case.data.dataset)
-    uncut = original(dataset.uncut) if isinstance(dataset, Cut) else dataset
+    dataset: Any = case.data.dataset
+    uncut = dataset.uncut if isinstance(dataset, Cut) else dataset
     imports.append(snippets.import_of(type(uncut)))
     setup = [f"dataset = {snippets.call(type(uncut).__name__, snippets.settings_of(uncut))}"]
     if isinstance(dataset, Cut):
