@@ -5,12 +5,14 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec.config
 import pytest
 import scipy.sparse as sp
 
 import bench
+from bench.cells import groups
 from bench.cells.remote import locate
 from bench.direct import DirectLoader, InputError
 from support import counts, need_module, write
@@ -44,6 +46,37 @@ def test_training_loads_nothing_of_the_harness_and_changes_no_config():
     assert {name for name in ours if is_package[name]} == {"bench.cells", "bench.delivery", "bench.direct"}
     assert {name for name in ours if not is_package[name]} == {"bench.allocation", "bench.waiting", "bench.watch"}
     assert not is_package.keys() & {"hydra", "omegaconf", "mlflow", "plotly", "optuna"}
+
+
+WITHOUT_ZARR = """
+import sys
+from bench.direct import DirectLoader
+
+assert len(list(DirectLoader("a.h5ad", 8))) == 5
+assert not [name for name in sys.modules if name.startswith("bench.") and "zarr" in name]
+"""
+
+
+@pytest.mark.slow
+def test_an_h5ad_needs_none_of_the_code_for_zarr():
+    write("a.h5ad", sp.csr_matrix(counts()), compression="gzip")
+    subprocess.run([sys.executable, "-c", WITHOUT_ZARR], check=True)
+
+
+def test_with_an_old_zarr_such_a_file_gets_the_cure(monkeypatch):
+    if groups.has_zarr():
+        monkeypatch.setattr(groups, "has_zarr", lambda: False)
+    Path("a.zarr").mkdir()
+    Path("a.zarr/.zgroup").write_text('{"zarr_format": 2}')
+    with pytest.raises(InputError, match=r"needs zarr 3.*pip install --upgrade zarr"):
+        DirectLoader("a.zarr")
+
+
+def test_advice_to_run_a_command_says_if_that_is_not_installed():
+    write("a.h5ad", counts()), write("b.h5ad", sp.csr_matrix(counts()))
+    with pytest.raises(InputError, match="bench prepare") as raised:
+        DirectLoader(["a.h5ad", "b.h5ad"])
+    assert ("needs the whole package" in str(raised.value)) == (importlib.util.find_spec("bench.cli") is None)
 
 
 def test_a_pickled_path_holds_no_credentials(monkeypatch):

@@ -104,6 +104,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.mark.parametrize("name", ["ranks_torchrun.py", "ranks_accelerate.py"])
 def test_two_ranks_that_are_stopped_and_resumed_end_with_the_same_model(name):
+    if "accelerate" in name:
+        need_module("accelerate")
     atlas = write_atlas()
     Path("stopping.py").write_text(STOPPING)
 

@@ -170,6 +170,7 @@ mapping[-1]
 
 @pytest.mark.parametrize("fault", ["dropped", "short"])
 def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeypatch):
+    need_module("upath")
     MemoryFileSystem().put(str(path), url := f"memory://{fault}/a.h5ad")
     loader = DirectLoader(url, in_memory=False)
     real_cat_file, faults_left = MemoryFileSystem.cat_file, {}

@@ -1,7 +1,6 @@
 """Values and genes are matched by what they are, however each file stores them."""
 
 import re
-from pathlib import Path
 
 import anndata
 import h5py
@@ -13,7 +12,7 @@ import torch
 
 from bench.cells import obsm
 from bench.direct import DirectLoader, InputError
-from support import SEEDS, counts, dense, write
+from support import SEEDS, counts, dense, save, write
 
 
 def cells(n_obs=600, seed=0, **columns):
@@ -24,12 +23,6 @@ def cells(n_obs=600, seed=0, **columns):
     return anndata.AnnData(
         sp.csr_matrix(counts(n_obs, 30, seed)), obs, pd.DataFrame(index=[f"g{gene}" for gene in range(30)])
     )
-
-
-def save(adata, path="a.h5ad"):
-    Path(path).parent.mkdir(exist_ok=True)
-    adata.write_h5ad(path, convert_strings_to_categoricals=False)
-    return path
 
 
 def whole(paths, **job):

@@ -124,6 +124,11 @@ def write(path, x, genes=None, layers=None, compression=None, **obs):
     """An AnnData file, as anndata itself writes it, with the columns of obs left as they are given."""
     adata = anndata.AnnData(x, obs=pd.DataFrame(obs, index=[f"c{i}" for i in range(x.shape[0])]), layers=layers)
     adata.var_names = genes or [f"g{i}" for i in range(x.shape[1])]
+    return save(adata, path, compression)
+
+
+def save(adata, path="a.h5ad", compression=None):
+    Path(path).parent.mkdir(exist_ok=True)
     adata.strings_to_categoricals = lambda *frame: None  # anndata 0.10 has no argument for that.
     if str(path).endswith(".zarr"):
         need_zarr()

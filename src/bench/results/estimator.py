@@ -143,7 +143,8 @@ class Comparison:
         """
         if self._logs.shape[1] < 2:
             return [[position] for position in self._order.tolist()]
-        tiers, left = [], self._order
+        tiers: list[list[int]] = []
+        left = self._order
         while len(left):
             chances = self._chances(left[:_MOST_LEADERS, None], left[None, :])
             least_chances = np.minimum.accumulate(chances.min(axis=0))
