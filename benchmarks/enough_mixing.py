@@ -19,8 +19,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 from bench.direct import DirectLoader
-from bench.metrics.ideal import Permutation
-from bench.metrics.shuffle import mixing
+from bench.metrics.shuffle import Permutation, mixing
 from bench.report.plotting import axis, layout
 
 N_GENES, N_CLASSES, HIDDEN_UNITS, N_EPOCHS, N_SEEDS = 2000, 12, 128, 3, 8

@@ -16,8 +16,8 @@ import yaml
 from field_table import CACHES
 from harness import CONF
 
-from bench.io.disk import CONF as BUILT_IN
 from bench.results.folder import load_cases
+from bench.system.disk import CONF as BUILT_IN
 
 PBMC_COPIES = 12
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.io.disk import human_size
 from bench.report.formatting import duration, short
 from bench.report.plotting import axis, layout, scale
 from bench.results.claims import MIN_MIXING, has_short_window, has_small_sample, shuffle_fault
 from bench.results.estimator import Comparison, Series, centre
 from bench.results.ranking import ranks_of
+from bench.system.disk import human_size
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, MANUAL, FIGURE = ROOT / "benchmarks/field.csv", ROOT / "docs/field.md", ROOT / "docs/field.svg"

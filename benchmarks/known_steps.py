@@ -22,7 +22,7 @@ from bench.delivery.choose import open_delivery
 from bench.delivery.device import device_named
 from bench.metrics.timing import time_trial
 from bench.trial.loop import Loop
-from bench.trial.model_limit import measure_limit
+from bench.trial.steps import measure_limit
 from bench.workloads.window import Hooks, Window
 
 LOAD_SECONDS = 0.02

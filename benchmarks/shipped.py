@@ -24,11 +24,10 @@ from harness import ratio
 from bench.allocation import allowed_cpus
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
-from bench.io.cache import Cache
-from bench.metrics.ideal import Permutation
-from bench.metrics.shuffle import mixing
+from bench.metrics.shuffle import Permutation, mixing
 from bench.stores.prepare import Data
 from bench.stores.zarr_compact import ZarrCompact
+from bench.writers.cache import Cache
 
 LEAST_SECONDS, FILES_DECODED = 1.0, 12
 

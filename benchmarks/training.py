@@ -16,7 +16,7 @@ import pandas as pd
 from harness import measure, rate_of, ratio
 
 from bench.datasets.generated import Generated
-from bench.io.cache import Cache
+from bench.writers.cache import Cache
 
 LEAST_MIXING = 0.95
 

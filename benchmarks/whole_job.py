@@ -31,9 +31,9 @@ def annbatch(folder, scratch):
 
     import bench.direct.host  # noqa: F401 (converting uses it)
     from bench.datasets.files import Files
-    from bench.io.cache import Cache
     from bench.stores.prepare import Data
     from bench.stores.zarr import ZarrShuffled
+    from bench.writers.cache import Cache
 
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
 

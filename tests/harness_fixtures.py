@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from bench import cli
-from bench.io.cache import Cache
 from bench.trial.server import SERVER
+from bench.writers.cache import Cache
 from support import CONF, ROOT, Outcome, results_in
 
 

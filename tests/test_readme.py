@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from bench.trial import ceilings
+from bench.trial import host_limits
 from support import QUICK, ROOT, counts, write
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,9 @@ BRIEF = {
 
 
 def test_make_run_prints_the_table_that_is_shown(bench, monkeypatch):
-    monkeypatch.setattr(ceilings, "LEAST_STORE_BYTES", 0)  # The real dataset is large enough to be held against them.
+    monkeypatch.setattr(
+        host_limits, "LEAST_STORE_BYTES", 0
+    )  # The real dataset is large enough to be held against them.
     make = ["make", "-sn", "-o", ".venv/.installed", "run", "VENV=.venv", "ARGS="]  # Not those of `make test`.
     recipe = subprocess.check_output(make, cwd=ROOT, text=True)
     outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2", "dataset.n_obs=2100")

@@ -12,7 +12,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from bench.io.disk import CONF
+from bench.system.disk import CONF
 
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")

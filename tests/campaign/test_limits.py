@@ -15,7 +15,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench.cells.errors import InputError
-from bench.interrupts import ctrl_c_never_lost
+from bench.system.interrupts import ctrl_c_never_lost
 from bench.trial.lock import measuring_alone
 from support import CONF, QUICK, ROOT, counts, need, need_module, until, write
 
@@ -150,10 +150,10 @@ def test_a_full_disk_for_the_results_is_named_before_and_during_a_campaign(launc
 
 def convert_under_limits():
     from bench.datasets.generated import Generated
-    from bench.io.cache import Cache
     from bench.stores.h5ad import H5ad
     from bench.stores.h5ad_compact import H5adCompact
     from bench.stores.prepare import Data
+    from bench.writers.cache import Cache
 
     cache = Cache(Path("data"))
     for store in (H5ad(chunk_size=64), H5ad(compressor="gzip"), H5adCompact()):

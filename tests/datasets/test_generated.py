@@ -2,7 +2,7 @@ import anndata
 import numpy as np
 
 from bench.datasets.generated import Generated
-from bench.io.cache import Cache
+from bench.writers.cache import Cache
 
 
 def paths(dataset, cache):

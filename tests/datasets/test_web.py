@@ -13,8 +13,8 @@ from fsspec.implementations.http import HTTPFileSystem
 from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
-from bench.redact import redact
 from bench.stores.prepare import Data
+from bench.system.redact import redact
 from support import QUICK, counts, free_port, write
 from support.formats import in_order
 from support.loading import built

@@ -19,8 +19,8 @@ from bench.cells.selection import Selection
 from bench.contracts import Invalid
 from bench.datasets.files import Files
 from bench.delivery import overlapped
-from bench.delivery.bus import time_copies
 from bench.delivery.choose import open_delivery
+from bench.delivery.device import time_copies
 from bench.delivery.pool import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
 from bench.direct import DirectLoader
 from bench.metrics.audit import audit

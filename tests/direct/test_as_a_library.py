@@ -44,7 +44,7 @@ def test_training_loads_nothing_of_the_harness_and_changes_no_config():
     is_package = json.loads(subprocess.check_output(command))
     ours = {name for name in is_package if name.startswith("bench.") and name.count(".") == 1}
     assert {name for name in ours if is_package[name]} == {"bench.cells", "bench.delivery", "bench.direct"}
-    assert {name for name in ours if not is_package[name]} == {"bench.allocation", "bench.waiting", "bench.watch"}
+    assert {name for name in ours if not is_package[name]} == {"bench.allocation", "bench.watch"}
     assert not is_package.keys() & {"hydra", "omegaconf", "mlflow", "plotly", "optuna"}
 
 

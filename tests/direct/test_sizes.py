@@ -22,7 +22,7 @@ TAHOE_ROW_BYTES = 11_500
 
 
 def permutation(n_obs):
-    return need_module("bench.metrics.ideal").Permutation(n_obs)
+    return need_module("bench.metrics.shuffle").Permutation(n_obs)
 
 
 def mixing_of_batches(loader):

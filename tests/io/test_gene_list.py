@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.campaign.gene_list import read_genes
 from bench.cells.errors import InputError
-from bench.io.gene_list import read_genes
 
 GENES = ("CD4", "HLA-A", "MT-CO1")
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from bench.io.cache import Cache
+from bench.writers.cache import Cache
 from support import SEEDS, write
 from support.loading import LOADERS, built, loader_named, loaders_for, one_epoch
 

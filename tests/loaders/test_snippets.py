@@ -17,11 +17,11 @@ from upath import UPath
 from bench import Request, Stored
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
-from bench.io.cache import Cache
 from bench.loaders import annbatch
 from bench.loaders.base import Loader
-from bench.redact import redact
 from bench.stores.prepare import Data
+from bench.system.redact import redact
+from bench.writers.cache import Cache
 from support import CONF, EVERY_LOADER, counts, write
 from support.loading import LOADERS, built, loader_named
 from support.s3 import SECRET, running_s3

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from bench.metrics.ideal import Permutation
-from bench.metrics.shuffle import shuffle_metrics
+from bench.metrics.shuffle import Permutation, shuffle_metrics
 from support.records import in_batches, record
 
 

@@ -12,9 +12,9 @@ from hydra.utils import get_object
 from bench.cells.errors import InputError
 from bench.datasets.generated import Generated
 from bench.datasets.images import Images
-from bench.io.cache import Cache
 from bench.results.folder import CaseFolder
 from bench.stores.prepare import Data
+from bench.writers.cache import Cache
 from released import OF_SPEED, ONE_EPOCH, SAVED_DATA, V1, V2, V3, read_json, unpack
 from support import dense, need_deeplake
 from support.loading import built, loader_named, one_epoch

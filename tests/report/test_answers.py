@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.console import command_line
 from bench.report import page
 from bench.report.answers import answers
 from bench.report.costs import payback
 from bench.report.export import write_report
 from bench.report.terminal import print_answer, print_results
 from bench.results.ranking import Race
+from bench.system.console import command_line
 from support import SEEDS
 from support.results import findings_of, in_place, made_up
 

@@ -4,7 +4,7 @@ import pytest
 
 from bench.report.answers import answers
 from bench.report.model_answer import job_line
-from bench.report.ranking import tables
+from bench.report.tables import tables
 from bench.results.summary import summarised
 from support.results import findings_of, in_place, made_up
 

@@ -12,7 +12,7 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from bench.campaign.planning import plan_in_folder
-from bench.plan import Plan, Resources
+from bench.plan.campaign import Plan, Resources
 from bench.results.folder import CaseFolder
 from bench.slurm import collect, commands
 from bench.slurm.job_state import how_it_ended, is_alive

@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse as sp
 
 from bench.datasets.files import Files
-from bench.io.cache import Cache
 from bench.stores.homeobox import Homeobox
 from bench.stores.prepare import Data
+from bench.writers.cache import Cache
 from support import dense, write
 from support.loading import LOADERS
 

@@ -20,10 +20,10 @@ from bench.cells.errors import InputError
 from bench.cells.listing import digest
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
-from bench.io.anndata import write_compact, write_shards
 from bench.stores import contents
 from bench.stores.prepare import Data
 from bench.stores.zarr_compact import ZarrCompact
+from bench.writers import compact as compact_writer
 from support import QUICK, counts, dense, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::anndata.OldFormatWarning")]
@@ -67,8 +67,8 @@ def in_source_order(dataset, cache, **settings):
 
 def test_anndata_reads_back_all_of_obs_and_what_was_asked_for(cache, monkeypatch):
     for name, value in ("CHUNK_VALUES", 64), ("_SHARD_ROWS", 128):
-        monkeypatch.setattr(write_compact, name, value)
-    monkeypatch.setattr(write_shards, "_SHARD_VALUES", 1024)
+        monkeypatch.setattr(compact_writer, name, value)
+    monkeypatch.setattr(compact_writer, "_SHARD_VALUES", 1024)
     monkeypatch.setattr(contents, "_BUFFER_BYTES", 40_000)
     parts = [cells(300, 0), cells(211, 1)]
     dataset = Files((save(parts[0], "a.h5ad"), save(parts[1], "b.zarr")))
@@ -92,8 +92,8 @@ def test_anndata_reads_back_all_of_obs_and_what_was_asked_for(cache, monkeypatch
     ("value", "dtype"), [(300, "u2"), (70_000, "u4"), (-1, "i1"), (0.5, "f4"), (np.nan, "f4"), (0.1, "f8")]
 )
 def test_one_late_value_widens_all_that_was_written_before_it(cache, monkeypatch, layout, value, dtype):
-    monkeypatch.setattr(write_compact, "CHUNK_VALUES", 64)
-    monkeypatch.setattr(write_shards, "_SHARD_VALUES", 1024)
+    monkeypatch.setattr(compact_writer, "CHUNK_VALUES", 64)
+    monkeypatch.setattr(compact_writer, "_SHARD_VALUES", 1024)
     monkeypatch.setattr(contents, "_BUFFER_BYTES", 10_000)
     x = counts(300, 30).astype(np.float64)
     x[in_source_order(Files(write("narrow.h5ad", layout(x))), cache)[1][-1], 3] = value
@@ -135,7 +135,7 @@ def test_a_blocks_chunks_follow_each_other_and_counts_take_under_two_bytes(cache
 def test_writing_holds_a_buffer_and_not_the_dataset(cache, monkeypatch):
     monkeypatch.setattr(contents, "_BUFFER_BYTES", 2**22)
     monkeypatch.setattr(contents, "_PIECE_BYTES", 2**22)
-    monkeypatch.setattr(write_shards, "_SHARD_VALUES", 2**19)
+    monkeypatch.setattr(compact_writer, "_SHARD_VALUES", 2**19)
     dataset = Generated(8000, 8000)
     dataset.source(cache)
     tracemalloc.start()

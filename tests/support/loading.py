@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from bench import Request
 from bench.campaign.composer import open_composer
-from bench.case import absent_libraries
 from bench.delivery.choose import open_delivery
+from bench.plan.case import absent_libraries
 from bench.stores.prepare import Data
 from support import EVERY_LOADER, HAS_DEEPLAKE, ROOT
 

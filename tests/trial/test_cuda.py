@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.trial import ceilings, cuda, machine
+from bench.trial import cuda, host_limits, machine
 from support import QUICK, need
 from support.browser import looked_at
 from support.loading import LOADERS, loader_named
@@ -24,7 +24,7 @@ BUS = 1e6  # Far below any other limit.
 def on_the_double(mine, monkeypatch):
     monkeypatch.setattr(machine, "probe_cuda", lambda: cuda.Cuda(("a test double",) * 2))
     monkeypatch.setattr(cuda, "bus_bytes_per_sec", lambda device: BUS)
-    monkeypatch.setattr(ceilings, "LEAST_STORE_BYTES", 0)
+    monkeypatch.setattr(host_limits, "LEAST_STORE_BYTES", 0)
     return lambda *more: mine(*QUICK, "loader=on_the_double", "hardware=gpu", "batch_size=200", *more)
 
 

@@ -22,8 +22,8 @@ from bench.delivery.tensors import parts_of
 from bench.loaders.job import WithJob
 from bench.metrics.timing import time_trial
 from bench.trial.loop import Loop
-from bench.trial.monitors.idle import wait_until_idle
-from bench.trial.sample import Sample
+from bench.trial.monitors.processes import wait_until_idle
+from bench.trial.notes import Sample
 from bench.workloads.window import Hooks, Window
 from support import counts
 

@@ -12,7 +12,7 @@ from bench import Batch
 from bench.delivery.choose import open_delivery
 from bench.metrics.timing import time_trial
 from bench.trial.loop import Loop
-from bench.trial.model_limit import measure_limit
+from bench.trial.steps import measure_limit
 from bench.workloads.window import Hooks, Window
 from late_cuda import late_cuda
 from support import counts

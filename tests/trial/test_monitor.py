@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from bench.trial.monitors import memory
-from bench.trial.monitors.gpus import GpuGauge
-from bench.trial.monitors.monitor import Monitor
+from bench.trial.monitors.monitor import GpuGauge, Monitor
 
 
 def test_what_the_system_cannot_tell_is_absent_and_the_rest_is_measured(monkeypatch):

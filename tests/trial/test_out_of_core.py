@@ -87,7 +87,7 @@ def atlas():
     ],
 )
 def test_auto_is_out_of_core_for_a_sample_of_what_would_not_fit(atlas, settings, out_of_core, monkeypatch):
-    monkeypatch.setattr("bench.case._check_room", lambda *_: None)
+    monkeypatch.setattr("bench.plan.case._check_room", lambda *_: None)
     [each] = planned(*atlas, "loader=direct", *settings)
     assert each.case.on(allocation.Limits(2, 20 * 10**6), gpu=False).request.out_of_core == out_of_core
     assert each.case.on(allocation.Limits(2, 10**9), gpu=False).request.out_of_core == (
@@ -97,7 +97,7 @@ def test_auto_is_out_of_core_for_a_sample_of_what_would_not_fit(atlas, settings,
 
 @pytest.mark.parametrize("loader", ["memory", "scvi"])
 def test_a_loader_that_holds_the_dataset_is_skipped_with_that_reason(loader, monkeypatch):
-    monkeypatch.setattr("bench.case.absent_libraries", lambda *_: None)
+    monkeypatch.setattr("bench.plan.case.absent_libraries", lambda *_: None)
     [each] = planned("dataset=tiny", f"loader={loader}", "page_cache=out_of_core")
     with pytest.raises(Unsupported, match="holds the dataset in memory"):
         each.case.on(allocation.limits(), gpu=False)

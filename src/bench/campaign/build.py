@@ -17,22 +17,21 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from bench.campaign.case_config import CaseConfig, needs_resolving
 from bench.campaign.training_job import job_of
-from bench.case import Case
 from bench.cells.errors import InputError, one_line, suggest
 from bench.cells.job import TrainingJob
-from bench.config import Hardware, LaminTracking, Settings, Tracking
+from bench.config import Hardware, LaminTracking, Settings, Tracking, checked
 from bench.contracts import Request, Unsupported
 from bench.datasets.base import Dataset
 from bench.datasets.cut import Cut
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache
 from bench.loaders.base import Loader
-from bench.redact import HIDDEN, redact
+from bench.plan.case import Case
 from bench.results.schema import flatten
 from bench.stores.base import Store
 from bench.stores.prepare import Data
-from bench.validation import checked
+from bench.system.redact import HIDDEN, redact
 from bench.workloads.base import StoreWorkload, Workload
+from bench.writers.cache import Cache
 
 type Config = dict[str, Any]
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -21,7 +22,6 @@ from bench.campaign.build import (
     resolve,
     settings_of,
 )
-from bench.campaign.builds import check_builds
 from bench.campaign.case_config import CaseConfig
 from bench.campaign.composer import Composer
 from bench.campaign.overrides import as_the_user_would_type, key_of
@@ -29,12 +29,15 @@ from bench.campaign.training_job import check_job
 from bench.cells.errors import InputError, suggest
 from bench.cells.listing import digest
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache
-from bench.plan import PlannedCase
+from bench.plan.campaign import PlannedCase
 from bench.results.estimator import LEAST_ROUNDS
+from bench.results.gate import BUILD
 from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
 from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying, with_gene_lists
+from bench.system.versions import module_of
 from bench.tracking.tracker import tracking_uri
+from bench.trial.python_path import build_folders
+from bench.writers.cache import Cache
 
 # The values of the settings that release 0.1.0 lacked, at which a case is what it was there.
 _AS_RELEASED = NO_JOB | dict.fromkeys(
@@ -218,3 +221,26 @@ def _set_keys(cases: Sequence[PlannedCase]) -> None:
 def _as_saved(settings: dict[str, Any]) -> dict[str, Any]:
     """A copy as it will read back from JSON, with lists for tuples."""
     return dict(json.loads(json.dumps(settings)))
+
+
+def check_builds(planned: PlannedCase) -> None:
+    for folder in map(Path, build_folders(planned.hydra["job"]["env_set"])):
+        if "${" in str(folder):  # Only the job resolves it.
+            continue
+        modules = set(map(module_of, planned.case.code))
+        if BUILD in planned.result.varied and planned.runner == "local" and not folder.exists():
+            raise InputError(
+                f"{BUILD} names {folder}, which does not exist. Give the folder that holds a build's package."
+            )
+        if any(_holds(folder, module) for module in modules):
+            continue
+        for meant in (folder / "src", folder.parent):
+            inside = [module for module in modules if _holds(meant, module)]
+            if inside and (meant != folder.parent or folder.name in inside):
+                raise InputError(
+                    f"{BUILD} names {folder}, and the package {inside[0]} lies in {meant}. Give that folder."
+                )
+
+
+def _holds(folder: Path, module: str) -> bool:
+    return (folder / module / "__init__.py").exists() or (folder / f"{module}.py").exists()

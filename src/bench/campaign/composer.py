@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from bench.campaign.overrides import key_of
 from bench.campaign.search_path import CONFIG_DIR
 from bench.cells.errors import InputError, suggest
-from bench.io.disk import CONF
+from bench.system.disk import CONF
 
 # Composing takes a tenth of a second, and the step before Hydra and the sweeper both ask for the same config.
 _composed: dict[tuple[str, ...], DictConfig] = {}

@@ -16,10 +16,9 @@ from bench.campaign.composer import Composer
 from bench.campaign.overrides import Axis, glob_filter, key_of, parse, value_of
 from bench.campaign.search_path import make_importable
 from bench.cells.errors import InputError, suggest
-from bench.config import MOST_CASES
+from bench.config import MOST_CASES, checked
 from bench.results.schema import as_typed
 from bench.trial.python_path import build_folders
-from bench.validation import checked
 
 type Grid = dict[str, Axis]  # Its cases are all combinations of its axes' values.
 

@@ -13,14 +13,14 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.campaign.case_config import escaped
+from bench.campaign.gene_list import write_genes
 from bench.campaign.jobs import job_config
 from bench.campaign.overrides import key_of, overrides_in
 from bench.cells.errors import InputError
-from bench.io.gene_list import write_genes
-from bench.plan import Plan, PlannedCase
-from bench.redact import redact
+from bench.plan.campaign import Plan, PlannedCase
 from bench.results.folder import CAMPAIGN_MARKER, GENES, LAUNCHER_LOCK, CaseFolder, find_cases, read_all
 from bench.results.schema import Result
+from bench.system.redact import redact
 
 type Earlier = dict[str, tuple[CaseFolder, Result]]  # By the cases' keys.
 

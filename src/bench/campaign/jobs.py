@@ -18,9 +18,9 @@ from bench.campaign.build import Config
 from bench.campaign.case_config import CaseConfig, needs_resolving
 from bench.campaign.overrides import key_of
 from bench.campaign.search_path import make_importable
-from bench.plan import PlannedCase
-from bench.redact import redact
+from bench.plan.campaign import PlannedCase
 from bench.results.folder import CaseFolder
+from bench.system.redact import redact
 
 
 def uses_slurm(hydra: Any) -> bool:

@@ -1,6 +1,8 @@
-"""Make a campaign's plan: which cases will run, in which folders, and whether their data will fit. Writes nothing."""
+"""Make a campaign's plan: which cases will run, what they keep of an earlier one, and where. It writes nothing."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +14,22 @@ from bench.campaign.cases import plan_cases
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
 from bench.campaign.jobs import override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
-from bench.campaign.resuming import beside_earlier
 from bench.cells.errors import InputError
-from bench.io.disk import free_bytes, human_size
-from bench.plan import Plan, PlannedCase, RunnerName, recipes_of
-from bench.runner import Runner
+from bench.cells.listing import digest
+from bench.plan.campaign import Plan, PlannedCase, Runner, RunnerName, recipes_of
+from bench.results.schema import Result
 from bench.slurm.job_state import ask_queue, has_live_job
+from bench.system.console import say
+from bench.system.disk import free_bytes, human_size
+from bench.system.versions import Versions, changed, has_digest
+from bench.trial.python_path import build_folders
 
 _TRIAL_BYTES, _REPORT_BYTES = 100_000, 10_000_000
 
 type Runners = Mapping[RunnerName, Runner]
+type VersionsNow = Callable[[PlannedCase, Result], dict[str, str]]
+
+_MEASURED = ("trials", "audit", "metrics", "warnings", "conditions", "dataset", "host", "versions", "commit")
 
 
 def make_plan(app: HydraApp, configs: Sequence[CaseConfig], runners: Runners, *, flat: bool = True) -> Plan:
@@ -82,3 +90,63 @@ def _check_room_for_results(plan: Plan) -> None:
             f"The results need about {human_size(needed)}, and the disk of {plan.root} has {human_size(free)} free. "
             "Make room, or set hydra.sweep.dir=... to another disk."
         )
+
+
+def beside_earlier(cases: Sequence[PlannedCase], earlier: Earlier, live_jobs: Sequence[str]) -> list[PlannedCase]:
+    """Each case joins the earlier campaign. It is left alone if it is done or has a job, and else keeps its trials.
+
+    If other code measured it, it becomes a new case, and the earlier result stays beside it.
+    """
+    if not earlier:
+        return list(cases)
+    _, first = next(iter(earlier.values()))
+    versions_now, joined = _versions_now(), []
+    other_code: set[str] = set()
+    for planned in cases:
+        result = planned.result.model_copy(update={"campaign": first.campaign})
+        if result.key in earlier and (before := earlier[result.key][1]).status == "ok":
+            now = versions_now(planned, before)
+            if names := changed(before.versions, now):
+                result.key += f"-{digest(now)[:8]}"
+                other_code.update(names if result.key not in earlier else ())
+        joined.append(_carried_on(replace(planned, result=result), earlier, live_jobs, versions_now))
+    if other_code:
+        say(f"The code of {', '.join(sorted(other_code))} has changed, so its cases are measured anew, beside the old.")
+    return joined
+
+
+def _carried_on(
+    planned: PlannedCase, earlier: Earlier, live_jobs: Sequence[str], versions_now: VersionsNow
+) -> PlannedCase:
+    if planned.result.key not in earlier:
+        return planned
+    folder, before = earlier[planned.result.key]
+    if before.is_complete or folder.job_id in live_jobs:
+        return replace(planned, kept=True)
+    now = versions_now(planned, before)
+    if before.status == "invalid" or not before.trials or not now or changed(before.versions, now):
+        return planned
+    measured = {name: getattr(before, name) for name in _MEASURED}
+    return replace(planned, result=planned.result.model_copy(update=measured))
+
+
+def _versions_now() -> VersionsNow:
+    """A function for the versions that a case's trial would now record, of the code that an earlier result names.
+
+    Earlier releases recorded no digests, so for their results it finds nothing.
+    """
+
+    @functools.cache
+    def on_path(folders: tuple[str, ...]) -> Versions:
+        return Versions([*folders, str(Path.cwd()), *sys.path])
+
+    @functools.cache
+    def of(folders: tuple[str, ...], names: tuple[str, ...]) -> dict[str, str]:
+        return on_path(folders).of(names)
+
+    def versions_now(planned: PlannedCase, before: Result) -> dict[str, str]:
+        if not any(map(has_digest, before.versions.values())):
+            return {}
+        return of(tuple(build_folders(planned.hydra["job"]["env_set"])), tuple(before.versions))
+
+    return versions_now

@@ -7,12 +7,12 @@ from bench.campaign.app import HydraApp
 from bench.campaign.overrides import as_the_user_would_type
 from bench.campaign.planning import Runners
 from bench.cells.errors import InputError
-from bench.console import command_line, shown
-from bench.io.disk import human_size
-from bench.plan import Plan, PlannedCase, bytes_to_write, recipes_of
-from bench.redact import redact
+from bench.plan.campaign import Plan, PlannedCase, bytes_to_write, recipes_of
 from bench.report.formatting import duration
 from bench.results.estimator import MOST_ROUNDS
+from bench.system.console import command_line, shown
+from bench.system.disk import human_size
+from bench.system.redact import redact
 
 GUESSED_SAMPLES_PER_SEC = 20_000
 _MOST_UNASKED_BYTES = 20 * 10**9

@@ -12,13 +12,13 @@ from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, make_plan
 from bench.campaign.saved import configs_of, saved_cases
 from bench.cells.errors import InputError
-from bench.console import explained, say, show, shown, warn
-from bench.interrupts import ctrl_c_held_back
-from bench.plan import Plan
+from bench.plan.campaign import Plan
 from bench.results.folder import CaseFolder
 from bench.results.schema import exit_status
 from bench.slurm.commands import SlurmUnreachable
 from bench.slurm.runner import SlurmRunner
+from bench.system.console import explained, say, show, shown, warn
+from bench.system.interrupts import ctrl_c_held_back
 from bench.tracking.tracker import Tracker
 
 

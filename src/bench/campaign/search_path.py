@@ -13,7 +13,7 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from bench.cells.errors import InputError
-from bench.io.disk import CONF
+from bench.system.disk import CONF
 
 CONFIG_DIR = "--config-dir"  # Also the name of that folder's provider, as `--info searchpath` shows it.
 _GROUPS_WITH_CODE = ("loader", "store", "dataset", "workload")

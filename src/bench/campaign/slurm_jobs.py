@@ -17,14 +17,14 @@ from hydra.plugins.launcher import Launcher
 from bench.campaign.app import HydraApp
 from bench.campaign.build import Config, build_case
 from bench.campaign.jobs import Importable, job_config, make_launcher, without_tracking
-from bench.console import explained
 from bench.datasets.cut import Cut
 from bench.datasets.files import Files
 from bench.datasets.lamin import Lamin
 from bench.datasets.outline import Outline
-from bench.plan import Plan, PlannedCase
+from bench.plan.campaign import Plan, PlannedCase
 from bench.results.folder import CaseFolder
 from bench.results.rounds import rounds
+from bench.system.console import explained
 from bench.trial.tasks import Tasks
 
 

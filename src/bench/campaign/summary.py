@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.campaign.folders import earlier_cases
-from bench.console import say, show, shown
 from bench.report.terminal import print_results
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
-from bench.results.matching import builds_of
+from bench.results.gate import builds_of
 from bench.results.schema import Result
+from bench.system.console import say, show, shown
 from bench.tracking.lamin_run import track_in_lamin
 from bench.tracking.publish import publish
 from bench.tracking.tracker import Tracker

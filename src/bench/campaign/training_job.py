@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from bench.case import Case
+from bench.campaign.gene_list import read_genes
 from bench.cells.errors import InputError
 from bench.cells.job import TrainingJob, as_columns
 from bench.cells.selection import Selection, check_extras
 from bench.config import Settings
 from bench.datasets.cut import Cut
 from bench.datasets.outline import Outline
-from bench.io.gene_list import read_genes
+from bench.plan.case import Case
 from bench.results.schema import flatten
 
 _MOST_ROWS_CHECKED = 10**7  # In a larger dataset, the values of `where` are first read when a case runs.

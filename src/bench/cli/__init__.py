@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Sequence
 
 from bench.cells.errors import InputError
-from bench.interrupts import ctrl_c_never_lost
-from bench.redact import redact
+from bench.system.interrupts import ctrl_c_never_lost
+from bench.system.redact import redact
 
 HYDRA_VERBS = ("prepare", "tune", "rerun")  # With no verb, the command measures.
 OTHER_VERBS = ("report", "compare", "sync", "ui", "doctor", "cache")  # Each is a module here, with a `main`.
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except (InputError, OSError) as error:
         from bench.cells.errors import cure_for
-        from bench.console import explained, say
+        from bench.system.console import explained, say
 
         if isinstance(error, OSError) and not cure_for(error):
             raise

@@ -20,10 +20,10 @@ from bench.campaign.composer import Composer
 from bench.campaign.expand import Grid, expand, is_composed, read_grid, unswept_overrides
 from bench.campaign.overrides import VARIABLES, Axis, key_of, parse, quote
 from bench.cells.errors import InputError
-from bench.console import warn
-from bench.io.disk import CONF
-from bench.redact import redact
 from bench.results.folder import GENES
+from bench.system.console import warn
+from bench.system.disk import CONF
+from bench.system.redact import redact
 
 _SWEEPER = "loaderbench"
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from bench.cells.errors import InputError, suggest
-from bench.console import show
-from bench.io.cache import Cache, Entry
-from bench.io.disk import human_size
+from bench.system.console import show
+from bench.system.disk import human_size
+from bench.writers.cache import Cache, Entry
 
 
 def main(arguments: Sequence[str]) -> int:

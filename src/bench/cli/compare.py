@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cells.errors import InputError
-from bench.console import shown
 from bench.report.comparison import gate_as_json, gate_as_markdown, print_gate
 from bench.results.folder import find_cases, load_cases
-from bench.results.gate import Side, judge
-from bench.results.matching import BUILD, builds_of
+from bench.results.gate import BUILD, Side, builds_of, judge
+from bench.system.console import shown
 
 _EXIT_STATUS = {"passed": 0, "failed": 1, "unknown": 3}
 

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 
 from hydra.utils import instantiate
 
-from bench import allocation, host
+from bench import allocation
 from bench.campaign.composer import open_composer
-from bench.case import absent_libraries
-from bench.console import show
-from bench.io.cache import Cache
-from bench.io.disk import human_size
+from bench.plan.case import absent_libraries
+from bench.system import host
+from bench.system.console import show
+from bench.system.disk import human_size
+from bench.system.versions import ALWAYS_RECORDED, Versions
 from bench.tracking.tracker import Tracker
 from bench.trial.cuda import probe_cuda
-from bench.versions import ALWAYS_RECORDED, Versions
+from bench.writers.cache import Cache
 
 # A campaign runs without these.
 _OPTIONAL = {

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cells.errors import InputError, suggest
-from bench.console import show, shown
 from bench.report.answers import answers
 from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report
 from bench.report.terminal import print_answer
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
 from bench.results.folder import load_cases
+from bench.system.console import show, shown
 
 
 def main(arguments: Sequence[str]) -> int:

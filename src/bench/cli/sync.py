@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cells.errors import InputError
-from bench.console import say, show, shown, warn
-from bench.redact import HIDDEN
 from bench.report.terminal import print_results
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import collect, commands
 from bench.slurm.job_state import cluster_of
+from bench.system.console import say, show, shown, warn
+from bench.system.redact import HIDDEN
 from bench.tracking.lamin_run import track_in_lamin
 from bench.tracking.publish import publish
 from bench.tracking.tracker import Tracker, database_of

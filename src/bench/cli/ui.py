@@ -14,10 +14,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from bench.cells.errors import InputError
-from bench.console import say, show
-from bench.interrupts import let_ctrl_c_interrupt
 from bench.results.folder import CaseFolder, load_cases
 from bench.results.schema import Result
+from bench.system.console import say, show
+from bench.system.interrupts import let_ctrl_c_interrupt
 from bench.tracking.mlflow_pages import RELOADING
 from bench.tracking.tracker import Links, Tracker
 

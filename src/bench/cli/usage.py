@@ -2,7 +2,7 @@
 
 import textwrap
 
-from bench.io.disk import CONF
+from bench.system.disk import CONF
 
 _HELP = """\
 Which data loader feeds your GPU fastest? Times real libraries, audits their batches, logs to MLflow.
@@ -41,6 +41,6 @@ def help_text() -> str:
 
 
 def version() -> str:
-    from bench.host import version_of  # It would slow --help down by a third.
+    from bench.system.host import version_of  # It would slow --help down by a third.
 
     return f"loaderbench {version_of('loaderbench') or '(not installed, run from its source)'}"

@@ -16,12 +16,12 @@ from bench.cells.listing import digest
 from bench.cells.matrix import Block
 from bench.cells.part import inspect
 from bench.cells.source import INDEX_BYTES, LEAST_ROW_BYTES, Source
-from bench.console import Advance
+from bench.config import Amount, Count, Duration, Positive
 from bench.datasets.base import Dataset
 from bench.datasets.outline import OBS_BYTES_PER_ROW, Outline
-from bench.io.anndata.write import Content, write_h5ad
-from bench.io.cache import Cache, Recipe
-from bench.validation import Amount, Count, Duration, Positive
+from bench.system.console import Advance
+from bench.writers.anndata import Content, write_h5ad
+from bench.writers.cache import Cache, Recipe
 
 type Dtype = Literal["uint8", "uint16", "int16", "int32", "int64", "float32", "float64"]
 

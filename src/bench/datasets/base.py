@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.cells.source import Source
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache, Recipe
+from bench.writers.cache import Cache, Recipe
 
 
 class Dataset(ABC):

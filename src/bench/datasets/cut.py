@@ -18,7 +18,7 @@ from bench.cells.selection import Selection
 from bench.cells.source import INDEX_BYTES, Source
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache, Recipe
+from bench.writers.cache import Cache, Recipe
 
 _SAMPLE_ROWS = 1024
 _MOST_UNCUT_BYTES = 2**27  # Cut rows may be a hundredth of the size, so a piece of them is read in smaller ones.

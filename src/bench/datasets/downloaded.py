@@ -7,7 +7,7 @@ from bench.cells.source import Source
 from bench.datasets.base import Dataset
 from bench.datasets.files import Files
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache
+from bench.writers.cache import Cache
 
 
 @dataclass(frozen=True)

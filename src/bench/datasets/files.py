@@ -13,13 +13,13 @@ from bench.cells.part import Part, check_offsets, inspect
 from bench.cells.remote import is_remote
 from bench.cells.repeats import check_listed_once, check_no_store_beside_its_files
 from bench.cells.source import Source
+from bench.config import Duration, Positive
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline, Whole
 from bench.datasets.parquet_source import ParquetSource, Shard, inspect_shard
 from bench.datasets.whole import rows_of_all, whole_of
-from bench.io.cache import Cache, Recipe, copying
-from bench.io.copying import check_copyable
-from bench.validation import Duration, Positive
+from bench.writers.cache import Cache, Recipe, copying
+from bench.writers.copying import check_copyable
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from bench.cells.listing import digest
 from bench.cells.matrix import Block
 from bench.cells.part import inspect
 from bench.cells.source import INDEX_BYTES, Source
-from bench.console import Advance
+from bench.config import Count, Duration, Positive
 from bench.datasets.base import Dataset
 from bench.datasets.counts import N_CELL_LINES, Counts
 from bench.datasets.outline import OBS_BYTES_PER_ROW, Outline
-from bench.io.anndata.write import Content, write_h5ad
-from bench.io.cache import Cache, Recipe
-from bench.validation import Count, Duration, Positive
+from bench.system.console import Advance
+from bench.writers.anndata import Content, write_h5ad
+from bench.writers.cache import Cache, Recipe
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
 _BLOCK_ROWS = 256

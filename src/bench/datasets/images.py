@@ -16,12 +16,12 @@ from bench.cells.listing import content_digest, digest, files_under, stamp
 from bench.cells.matrix import Block
 from bench.cells.part import inspect
 from bench.cells.source import LEAST_ROW_BYTES, Source
-from bench.console import Advance
+from bench.config import Count, Duration, Positive
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import Content, write_h5ad
-from bench.io.cache import Cache, Recipe
-from bench.validation import Count, Duration, Positive
+from bench.system.console import Advance
+from bench.writers.anndata import Content, write_h5ad
+from bench.writers.cache import Cache, Recipe
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
 _DEFAULT_N_OBS = 5000

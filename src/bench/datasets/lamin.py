@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from bench.cells.anndata_source import Join
 from bench.cells.source import Source
+from bench.config import Duration, Positive
 from bench.datasets.base import Dataset
 from bench.datasets.files import Files
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache, Recipe
-from bench.io.lamin import find_collection
-from bench.validation import Duration, Positive
+from bench.system.lamin import find_collection
+from bench.writers.cache import Cache, Recipe
 
 
 @dataclass(frozen=True)

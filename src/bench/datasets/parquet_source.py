@@ -18,7 +18,7 @@ from bench.cells.file_search import GENE_TABLE
 from bench.cells.matrix import Block, Rows, by_part, stack
 from bench.cells.source import Source
 from bench.cells.values import as_labels
-from bench.io.parquet import GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary
+from bench.writers.parquet import GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary
 
 _ROWS_AT_ONCE = 1024  # A row group may be far larger than memory.
 _MOST_TOKEN = 10**8

@@ -13,11 +13,11 @@ from bench.cells.matrix import Block, Rows, stack
 from bench.cells.remote import is_remote, locate
 from bench.cells.source import Source
 from bench.cells.values import as_labels
+from bench.config import Count, Duration
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache
-from bench.io.tiledb import KeyedArray, context
-from bench.validation import Count, Duration
+from bench.writers.cache import Cache
+from bench.writers.tiledb import KeyedArray, context
 
 _SAMPLED_ROWS = 256  # The density is estimated from this many rows at the start.
 _MOST_GAP_ROWS = 256  # Rows that lie no further apart are read in one query.

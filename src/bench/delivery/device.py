@@ -9,6 +9,7 @@ import torch
 Mark: TypeAlias = Any  # A moment on a device: seconds on the CPU, and an event on a GPU.
 
 _CALIBRATION_CYCLES, _CALIBRATION_ROUNDS = 10**8, 4
+_BYTES, _ROUNDS = 2**28, 5
 
 
 class Device:
@@ -83,3 +84,19 @@ def device_named(name: str | torch.device) -> Device:
         index = torch.cuda.current_device() if device.index is None else device.index
         return CudaDevice(torch.device("cuda", index))
     return Device(torch.device("cpu") if device.type == "cpu" else device)
+
+
+def time_copies(device_name: str) -> float:
+    """The bus's speed in bytes a second: the best of a few large copies from pinned memory to the GPU."""
+    device = device_named(device_name)
+    torch.cuda.set_device(device.torch_device)  # Or pinning would start a context on GPU 0.
+    source = torch.empty(_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True).fill_(1)
+    target = source.to(device.torch_device)
+    seconds = []
+    for _ in range(_ROUNDS):
+        start = device.mark()
+        target.copy_(source, non_blocking=True)
+        end = device.mark()
+        device.wait_for(end)
+        seconds.append(device.seconds_between(start, end))
+    return _BYTES / min(seconds)

@@ -17,6 +17,7 @@ from bench.cells.batch import Batch
 from bench.cells.groups import open_group
 from bench.cells.job import spelled
 from bench.cells.remote import is_s3
+from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
@@ -24,7 +25,6 @@ from bench.loaders.base import Loader
 from bench.loaders.bucket import allow_requests, default_concurrency, pool_size
 from bench.loaders.rows import in_store_order, rank_range, read_obs
 from bench.loaders.workers import QUEUED_BATCHES, default_workers
-from bench.validation import Count, Positive
 
 # The default buffer has this many rows, or fills an eighth of the memory if that is less.
 _BUFFER_ROWS = 16_384

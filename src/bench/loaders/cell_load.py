@@ -9,6 +9,7 @@ import numpy as np
 
 from bench.cells.batch import Batch
 from bench.cells.matrix import Rows
+from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import count_genes
 from bench.loaders.base import Loader
@@ -17,7 +18,6 @@ from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
 from bench.stores.cell_load import CONTROL
 from bench.stores.library_formats import plain_column, read_labels
-from bench.validation import Count
 
 _DENSE_COPIES = 4  # A batch's cells and their controls, as they are read and as they are collated.
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from bench.cells.batch import Batch
 from bench.cells.matrix import Rows
+from bench.config import Count, Positive
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, labels_at
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.stores.library_formats import read_labels
-from bench.validation import Count, Positive
 
 _MOST_PREFETCHED = 16
 

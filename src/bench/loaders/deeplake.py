@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from bench.cells.batch import Batch
+from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
-from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
 from bench.loaders.rows import RandomBatches, dense_row_bytes, rank_range
-from bench.validation import Count, Positive
+from bench.writers.deeplake import assemble, matrix_columns, open_dataset
 
 
 @dataclass(frozen=True)

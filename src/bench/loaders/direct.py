@@ -12,13 +12,13 @@ import zarr
 from bench.cells.batch import Batch
 from bench.cells.job import TOTAL, TrainingJob
 from bench.cells.zarr_files import PYTHON_PIPELINE
+from bench.config import Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
 from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
 from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.rows import numbering
-from bench.validation import Positive
 
 _SHUFFLED = ("zarr_shuffled", "zarr_compact")
 

@@ -15,9 +15,9 @@ from bench.cells.matrix import Rows
 from bench.contracts import Request, Stored
 from bench.datasets.cut import cut_columns
 from bench.delivery.tensors import as_tensor
-from bench.io.parquet import GENES, VALUES
 from bench.loaders.rows import chosen_genes
 from bench.stores.parquet import obs_column, open_arrow, vocabulary_of
+from bench.writers.parquet import GENES, VALUES
 
 
 class _Decoder:

@@ -11,6 +11,7 @@ import numpy as np
 from bench.cells.batch import Batch
 from bench.cells.groups import ROW_COLUMN
 from bench.cells.matrix import Rows
+from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
@@ -19,7 +20,6 @@ from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
 from bench.stores.homeobox import SPACE, as_csr, gene_uids, opened_atlas
 from bench.stores.library_formats import plain_column, read_labels
-from bench.validation import Count, Positive
 
 type _Numbered = Callable[[int], Iterator[tuple[Any, Rows]]]  # An epoch's batches, each with its rows.
 

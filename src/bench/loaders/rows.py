@@ -13,7 +13,7 @@ from bench.cells.groups import Node, open_group
 from bench.cells.matrix import Rows
 from bench.cells.values import label_text, positions_in
 from bench.contracts import Request, Stored, Unsupported
-from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
+from bench.writers import zarr_pipeline  # noqa: F401 (importing it is what counts)
 
 type Numbering = Callable[[Rows], tuple[Rows, Rows | None]]
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from bench.cells.batch import Batch
 from bench.cells.matrix import Rows
+from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.job import cut
@@ -16,7 +17,6 @@ from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
 from bench.stores.library_formats import read_labels
 from bench.stores.scdl import open_scdl
-from bench.validation import Count
 
 _BATCHES_IN_A_WORKER = 4  # What it holds at once, with those that it has queued.
 

@@ -13,13 +13,13 @@ import scipy.sparse as sp
 from bench.cells.batch import Batch
 from bench.cells.groups import open_group
 from bench.cells.matrix import Block
+from bench.config import Count
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, chosen_rows, dense_row_bytes, numbering
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import QUEUED_BATCHES
-from bench.validation import Count
 
 _COPIES_OF_THE_DATASET = 1.5  # One, and at most half as much again while its files are joined.
 

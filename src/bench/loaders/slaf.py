@@ -9,12 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from bench.cells.batch import Batch
+from bench.config import Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
 from bench.loaders.rows import epoch_seed, labels_at
 from bench.stores.library_formats import read_labels
 from bench.stores.slaf import COLUMNS, open_slaf
-from bench.validation import Positive
 
 _RECORD_BYTES = 12  # A cell's number, a gene's number and a value.
 _COPIES_OF_A_READ = 4

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from bench.cells.remote import is_remote
 from bench.contracts import Request, Stored
-from bench.redact import HIDDEN, redact
+from bench.system.redact import HIDDEN, redact
 
 _INDENT = "    "
 _VALUE_WIDTH = 80

@@ -9,13 +9,13 @@ from typing import ClassVar, Self
 import numpy as np
 
 from bench.cells.batch import Batch
+from bench.config import Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, epoch_seed, order_after_query
 from bench.stores.library_formats import code_column
 from bench.stores.soma import LAYER, MEASUREMENT
-from bench.validation import Positive
 
 # A read's size in memory, in multiples of its rows' size. SOMA reads 20 bytes for each value, holds the values twice
 # more as CSR, and reads ahead.

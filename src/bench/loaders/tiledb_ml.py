@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from bench.cells.batch import Batch
+from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
-from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
 from bench.loaders.rows import LabelCodes, dense_row_bytes, rank_range
-from bench.validation import Count, Positive
+from bench.writers.tiledb import COLUMNS, KeyedArray, context
 
 _MIB = 2**20
 _BUFFER_ROWS = 16_384

@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Self
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.matrix import Rows
+from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.job import cut
 from bench.loaders.rows import chosen_genes, numbering
 from bench.loaders.sampling import BY_SAMPLER, JobBatches
 from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
-from bench.user_code import Named, UserCall, UserCodeFailed
-from bench.validation import Count
+from bench.system.user_code import Named, UserCall, UserCodeFailed
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from bench.allocation import Limits
-from bench.case import Case
 from bench.cells.selection import Selection, continuous_label_warning
 from bench.cells.source import Source
 from bench.contracts import AFTER_READING
 from bench.metrics import warnings
 from bench.metrics.audit import audit
-from bench.metrics.ideal import ideal_for
 from bench.metrics.record import Record
-from bench.metrics.shuffle import shuffle_metrics
+from bench.metrics.shuffle import ideal_for, shuffle_metrics
 from bench.metrics.timing import time_trial
+from bench.plan.case import Case
 from bench.results.schema import Conditions, Result, Trial, distinct_share
 from bench.results.summary import summarised
 from bench.stores.prepare import Prepared

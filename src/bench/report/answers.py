@@ -3,18 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from bench.console import command_line
 from bench.report import model_answer, races
 from bench.report.costs import ATLAS_ROWS, atlas_epoch, cost_in_words
 from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, some_of, speed_in_words
 from bench.report.points import Answer, Point, command_for
-from bench.report.ranking import unfairness
-from bench.results.claims import has_model_limit, has_small_sample
+from bench.report.tables import unfairness
+from bench.results.claims import has_model_limit, has_small_sample, nearest
 from bench.results.comparable import listed, worth_saying
 from bench.results.findings import Findings
-from bench.results.limits import nearest
 from bench.results.ranking import WINDOW_TOO_SHORT, Group, speed
 from bench.results.schema import Result
+from bench.system.console import command_line
 
 _LIMITS = {
     "copy": "this machine can copy these rows in memory",

@@ -4,15 +4,15 @@ import json
 import textwrap
 from typing import Any
 
-from bench.console import show
 from bench.report.formatting import rate
 from bench.report.markdown import escape_markdown, markdown_table
 from bench.report.points import command_for
-from bench.report.ranking import Cell, Table
+from bench.report.tables import Cell, Table
 from bench.report.terminal import print_table
 from bench.results.estimator import Estimate
 from bench.results.gate import Gate, Judged
 from bench.results.schema import Result
+from bench.system.console import show
 
 _COLUMNS = ("case", "old", "new", "new / old", "95% interval", "verdict")
 _WIDE = 100

@@ -1,11 +1,11 @@
 """What a case costs in time, disk and memory, and when converting has paid for itself."""
 
-from bench.io.disk import human_size
 from bench.report.formatting import duration, plural
 from bench.results.claims import holds_beyond_memory
 from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
 from bench.results.summary import epochs_to_overtake, job_seconds
+from bench.system.disk import human_size
 
 ATLAS_ROWS = 100_000_000
 

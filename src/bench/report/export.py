@@ -17,7 +17,7 @@ from bench.report.answers import answers
 from bench.report.formatting import capitalised
 from bench.report.markdown import escape_markdown, markdown_table
 from bench.report.points import Answer
-from bench.report.ranking import problems, remarks, tables
+from bench.report.tables import problems, remarks, tables
 from bench.results.findings import Findings
 from bench.results.table import as_frame
 

@@ -17,8 +17,8 @@ from bench.report.plotting import (
     scale,
     text,
 )
+from bench.results.claims import applying
 from bench.results.findings import Findings
-from bench.results.limits import applying
 from bench.results.metrics import METRICS
 from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result

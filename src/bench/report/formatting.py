@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bench.contracts import AFTER_READING, IN_THE_STORE
-from bench.results.limits import nearest
+from bench.results.claims import nearest
 from bench.results.schema import Result
 
 NOT_AUDITED = "It changes the values on purpose, so its rows were audited and its values were not."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from bench.report.ranking import Table
+from bench.report.tables import Table
 
 # An underscore inside a word, as in chunk_size, means nothing in Markdown.
 _SYNTAX = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w))")

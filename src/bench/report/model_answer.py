@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-from bench.console import command_line
-from bench.io.disk import human_size
 from bench.report import races
 from bench.report.formatting import all_of, duration, percent, plural, rate, rates_of, some_of, times
 from bench.report.points import Point, command_for
-from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy
-from bench.results.needs import cached_bytes, needs_of
+from bench.results.claims import cached_bytes, has_model_limit, has_unsure_waiting, keeps_model_busy, needs_of
 from bench.results.ranking import WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
 from bench.results.summary import compute_share
-from bench.waiting import BUSY_WAIT_SHARE
+from bench.system.console import command_line
+from bench.system.disk import human_size
+from bench.watch import BUSY_WAIT_SHARE
 
 _FINEST_SHARE = 0.02
 

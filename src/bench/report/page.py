@@ -7,15 +7,15 @@ from dataclasses import asdict, replace
 
 import jinja2
 
-from bench.console import warn
 from bench.report import costs, figures, sweep_figures, time_figures
 from bench.report.answers import answers
 from bench.report.formatting import capitalised, duration, job_time
 from bench.report.plotting import DARK, Figure, Json, Palette, leading, text, with_room_for_legend
-from bench.report.ranking import Cell, Table, problems, remarks, tables
+from bench.report.tables import Cell, Table, problems, remarks, tables
 from bench.results.findings import Findings
 from bench.results.schema import Result, flatten
 from bench.results.summary import has_job_time, job_seconds
+from bench.system.console import warn
 
 # The report's figures, from the top of the page down. To add one, write a function that takes the findings and the
 # palette and yields a `Figure`, or none if the results lack its data, and list it here.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.console import command_line
 from bench.results.schema import Result, as_typed, flatten
+from bench.system.console import command_line
 
 
 @dataclass(frozen=True)

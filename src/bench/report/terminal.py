@@ -7,13 +7,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bench.console import printable, show
 from bench.report.answers import answers
 from bench.report.formatting import capitalised, rate
 from bench.report.points import Answer, Point
-from bench.report.ranking import Problem, problems, remarks, tables
+from bench.report.tables import Problem, problems, remarks, tables
 from bench.results.findings import Findings
 from bench.results.schema import Result
+from bench.system.console import printable, show
 
 _LEAST_WRAPPED_WIDTH = 24
 _UNLIMITED_WIDTH = 10_000

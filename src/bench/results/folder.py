@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from bench.cells.errors import InputError
-from bench.console import warn
-from bench.io.disk import write_atomically
-from bench.redact import redact
 from bench.results.schema import SCHEMA_VERSION, Result, Status
 from bench.results.upgrade import upgrade
+from bench.system.console import warn
+from bench.system.disk import write_atomically
+from bench.system.redact import redact
 
 RESULT = "result.json"
 PENDING = "pending.json"

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy
+from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy, needs_of
 from bench.results.estimator import LEAD, LEAST_ROUNDS, Comparison, Estimate, Series
-from bench.results.needs import needs_of
 from bench.results.schema import Result
 from bench.results.summary import has_job_time, jobs_of
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.results.folder import GENES
 from bench.results.schema import NO_JOB, Result, flatten
-from bench.versions import ALWAYS_RECORDED, changed
+from bench.system.versions import ALWAYS_RECORDED, changed
 
 type Settings = dict[str, Any]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from bench.console import command_line
 from bench.results.folder import CaseFolder, load_cases
 from bench.results.metrics import METRICS
 from bench.results.schema import Result, as_typed, flatten
+from bench.system.console import command_line
 
 
 def load_results(*folders: str | os.PathLike[str]) -> pd.DataFrame:

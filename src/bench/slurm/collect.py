@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.cells.errors import InputError
-from bench.console import say
 from bench.results.folder import SCRATCH, CaseFolder, find_cases
 from bench.results.schema import Result
 from bench.slurm import commands
 from bench.slurm.commands import Queue
 from bench.slurm.job_state import LOGS, cluster_of, has_live_job, how_it_ended
+from bench.system.console import say
 
 _MOST_SILENT_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.cells.errors import InputError
-from bench.io.disk import write_atomically
 from bench.results.folder import CaseFolder
 from bench.results.schema import Status
 from bench.slurm import commands
 from bench.slurm.commands import Queue
+from bench.system.disk import write_atomically
 
 LOGS = ".submitit"
 _CLUSTER = "cluster"

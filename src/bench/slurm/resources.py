@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from bench.allocation import Limits
 from bench.cells.errors import InputError, suggest
-from bench.console import warn
-from bench.plan import PlannedCase, Resources, bytes_to_write
+from bench.plan.campaign import PlannedCase, Resources, bytes_to_write
 from bench.slurm import commands, sbatch
+from bench.system.console import warn
 
 _CPUS_PER_RANK = 8
 _HARNESS_BYTES = 2 * 10**9  # For each task: the watching process, the fork server and the audit.

@@ -18,16 +18,15 @@ from submitit.core.utils import FailedJobError
 
 from bench.cells.errors import InputError
 from bench.cells.listing import digest
-from bench.console import say
 from bench.contracts import Unsupported
-from bench.interrupts import ctrl_c_held_back
-from bench.plan import Plan, PlannedCase, Resources
+from bench.plan.campaign import Plan, PlannedCase, Resources, Runner
 from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder
-from bench.runner import Runner
-from bench.slurm import collect, commands, resources, sbatch, variables
+from bench.slurm import collect, commands, resources, sbatch
 from bench.slurm.commands import Queue, array_of
 from bench.slurm.job_state import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
+from bench.system.console import say
+from bench.system.interrupts import ctrl_c_held_back
 
 type Job = Callable[[], Any]  # It is pickled, and called on a compute node.
 type StoresAndWaiters = Sequence[tuple[PlannedCase, Sequence[CaseFolder]]]
@@ -73,7 +72,7 @@ class SlurmRunner(Runner):
         if len(set(map(sbatch.cluster, cases))) > 1:
             raise InputError("A campaign's jobs wait for each other, so they must go to one cluster. Name only one.")
         if cases:
-            variables.warn_of_ignored(sbatch.for_measuring(cases[0], Resources(1, 1, 1)))
+            sbatch.warn_of_ignored(sbatch.for_measuring(cases[0], Resources(1, 1, 1)))
         checked = []
         for planned in cases:
             sbatch.check_launcher_settings(planned)
@@ -204,7 +203,7 @@ class SlurmRunner(Runner):
         executor = submitit.SlurmExecutor(_logs(plan))
         executor.update_parameters(**options)
         try:
-            with variables.options_hold(options), redirect_stderr(io.StringIO()):  # submitit prints what it raises.
+            with sbatch.options_hold(options), redirect_stderr(io.StringIO()):  # submitit prints what it raises.
                 jobs = executor.submit_array(calls)
         except FailedJobError as error:
             refusal = f"SLURM refused the job: {' '.join(str(error).split())}"

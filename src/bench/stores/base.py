@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from bench.cells.batch import Batch
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored, Unsupported
 from bench.datasets.outline import Outline
-from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
+from bench.system.console import Advance
+from bench.writers import zarr_pipeline  # noqa: F401 (importing it is what counts)
 
 type Read = Callable[[int, int], Batch]  # Given a start and a stop, it returns the rows between them.
 

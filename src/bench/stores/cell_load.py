@@ -11,13 +11,13 @@ import pandas as pd
 
 from bench.cells.selection import class_codes
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import Content, write_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_pieces, csr_row_bytes, plain_column, write_labels
 from bench.stores.slices import anndata_reader
+from bench.system.console import Advance
+from bench.writers.anndata import Content, write_h5ad
 
 CONTROL = "control"  # A column that has this value in every row.
 

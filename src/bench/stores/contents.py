@@ -9,8 +9,8 @@ import numpy as np
 from bench.cells.groups import ROW_COLUMN
 from bench.cells.matrix import Block, Rows
 from bench.cells.source import Source
-from bench.console import Advance
-from bench.io.anndata.write import Content
+from bench.system.console import Advance
+from bench.writers.anndata import Content
 
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.
 _BUFFER_BYTES = 2**29  # Rows that are read, and shuffled, together.

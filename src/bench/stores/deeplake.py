@@ -10,12 +10,12 @@ import numpy as np
 
 from bench.cells.batch import Batch
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.io.deeplake import assemble, matrix_columns, open_dataset
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
+from bench.system.console import Advance
+from bench.writers.deeplake import assemble, matrix_columns, open_dataset
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import ClassVar
 
 from bench.cells.filters import H5adCompressor
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import write_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
-from bench.validation import Positive
+from bench.system.console import Advance
+from bench.writers.anndata import write_h5ad
 
 ATLAS_CHUNK_VALUES = 76_905  # h5py sizes chunks by the array. These are what it gives a plate of 7 million cells.
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
-from bench.io.anndata.write import write_contiguous_h5ad
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order
 from bench.stores.slices import anndata_reader
 from bench.stores.survey import survey
+from bench.system.console import Advance
+from bench.writers.anndata import write_contiguous_h5ad
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from bench.cells.matrix import Block, Rows
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import Content, write_h5ad
 from bench.stores.contents import pieces
+from bench.system.console import Advance
+from bench.writers.anndata import Content, write_h5ad
 
 
 def csr_pieces(source: Source, dtype: Any, advance: Advance) -> Iterator[tuple[Rows, Block]]:

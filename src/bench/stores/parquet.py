@@ -17,14 +17,14 @@ from bench.cells.batch import Batch
 from bench.cells.file_search import GENE_TABLE
 from bench.cells.groups import ROW_COLUMN
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
 from bench.datasets.parquet_source import ParquetSource, inspect_shard
-from bench.io.parquet import FIRST_TOKEN, GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary, as_lists
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_row_bytes
-from bench.validation import Positive
+from bench.system.console import Advance
+from bench.writers.parquet import FIRST_TOKEN, GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary, as_lists
 
 
 @dataclass(frozen=True)

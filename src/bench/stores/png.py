@@ -13,11 +13,11 @@ from pydantic import Field
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Count
 from bench.contracts import Stored
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
-from bench.validation import Count
+from bench.system.console import Advance
 
 
 @dataclass(frozen=True)

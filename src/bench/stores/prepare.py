@@ -12,13 +12,13 @@ from typing import Any
 from bench.cells.errors import InputError
 from bench.cells.listing import digest, size_on_disk
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
-from bench.io.cache import Cache, Recipe
-from bench.io.disk import human_size
 from bench.stores.base import Store
+from bench.system.console import Advance
+from bench.system.disk import human_size
+from bench.writers.cache import Cache, Recipe
 
 _OBS_BYTES_PER_ROW = 64
 _NOT_USERS = {"bench", *sys.stdlib_module_names}

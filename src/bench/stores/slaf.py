@@ -13,13 +13,13 @@ import scipy.sparse as sp
 
 from bench.cells.batch import Batch
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
 from bench.stores.survey import survey
-from bench.validation import Positive
+from bench.system.console import Advance
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")
 

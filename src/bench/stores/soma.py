@@ -12,11 +12,11 @@ import scipy.sparse as sp
 
 from bench.cells.batch import Batch
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Positive
 from bench.contracts import Stored
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import code_column, csr_pieces
-from bench.validation import Positive
+from bench.system.console import Advance
 
 MEASUREMENT, LAYER = "RNA", "data"
 

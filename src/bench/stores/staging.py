@@ -7,10 +7,10 @@ from pathlib import Path
 
 from bench.cells.errors import InputError
 from bench.cells.remote import locate, reaching
-from bench.console import progress
-from bench.io.cache import Cache, copying
-from bench.io.copying import copy_all
 from bench.stores.prepare import Prepared
+from bench.system.console import progress
+from bench.writers.cache import Cache, copying
+from bench.writers.copying import copy_all
 
 _MANIFEST = "entry.json"
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.cells.source import Source
-from bench.io.narrowing import narrowest_dtype
 from bench.stores.contents import pieces
+from bench.writers.narrowing import narrowest_dtype
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.matrix import Block
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Count, Positive
 from bench.contracts import Stored
-from bench.io.tiledb import COLUMNS, KeyedArray, context
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
-from bench.validation import Count, Positive
+from bench.system.console import Advance
+from bench.writers.tiledb import COLUMNS, KeyedArray, context
 
 _ROW_TILE = 1024
 _MOST_TILE_CELLS = 2**22

@@ -12,14 +12,14 @@ import zarr
 from bench.cells.errors import InputError
 from bench.cells.groups import COLLECTION_ATTRS, ROW_COLUMN
 from bench.cells.source import Source
-from bench.console import Advance
+from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import Content, ZarrCompressor, write_zarr
 from bench.stores.base import Read, Store
 from bench.stores.contents import in_order, shuffled
 from bench.stores.slices import anndata_reader
-from bench.validation import Positive
+from bench.system.console import Advance
+from bench.writers.anndata import Content, ZarrCompressor, write_zarr
 
 _CHUNK_ROWS = 64
 _SHARD_BYTES = 2**28

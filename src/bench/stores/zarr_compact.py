@@ -20,17 +20,16 @@ from bench.cells.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
 from bench.cells.matrix import Block, Rows
 from bench.cells.remote import is_remote
 from bench.cells.source import Source
-from bench.console import Advance
 from bench.contracts import Stored
 from bench.datasets.annotations import Table, annotations_of, take_in_order
 from bench.datasets.cut import CutSource
 from bench.datasets.outline import Outline
-from bench.io.anndata.write import mark
-from bench.io.anndata.write_compact import FrameWriter
-from bench.io.anndata.write_shards import NarrowMatrixWriter
 from bench.stores.base import Read, Store
 from bench.stores.contents import piece_rows, read_in_order_of, shuffled_buffers
 from bench.stores.slices import anndata_reader
+from bench.system.console import Advance
+from bench.writers.anndata import mark
+from bench.writers.compact import FrameWriter, NarrowMatrixWriter
 
 _BUFFERS_OF_A_TABLE = 4  # A table's rows are short, and each take opens every file that has one of them.
 

@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from bench.cells.errors import InputError
-from bench.console import show, warn
-from bench.io.lamin import connected, find_collection
-from bench.redact import redact
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
 from bench.results.table import as_frame, one_type_each
+from bench.system.console import show, warn
+from bench.system.lamin import connected, find_collection
+from bench.system.redact import redact
 
 _COMPLETED = 0  # LaminDB's status code for a run that ended well.
 

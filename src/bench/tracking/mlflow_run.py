@@ -13,10 +13,10 @@ import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run
 
-from bench.redact import redact
 from bench.results.claims import has_model_limit, keeps_model_busy
 from bench.results.folder import ARTIFACTS, RESULT, CaseFolder
 from bench.results.schema import Result, as_typed, flatten
+from bench.system.redact import redact
 from bench.tracking.mlflow_pages import FOLDER, KEEPS_MODEL_BUSY, REPORT, as_key
 
 _LACKS_FILES = "lacks_files"  # A run has this tag until its artifacts are logged.

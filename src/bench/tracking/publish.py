@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from bench.console import warn
 from bench.report.answers import answers
 from bench.report.export import as_markdown, write_report
 from bench.results.findings import Findings
+from bench.system.console import warn
 from bench.tracking.tracker import Tracker
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,12 +13,11 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from bench.cells.errors import InputError
-from bench.console import shown, warn
-from bench.redact import redact
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result
+from bench.system.console import explained, shown, warn
+from bench.system.redact import redact
 from bench.tracking import mlflow_pages
-from bench.tracking.problems import cause, cure
 
 _SQLITE = "sqlite:///"
 # With MLflow's own defaults, one call to a dead server takes four minutes.
@@ -25,6 +25,15 @@ _ENVIRONMENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "8",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+# By the words of the error. The first that matches is given.
+_CURES = {
+    r"out-of-date database schema": "Back it up and run `mlflow db upgrade` on it, or choose another database.",
+    r"not a database|disk image is malformed": (
+        "The file is damaged. Move it aside, and `bench sync multirun` makes a new one from the results."
+    ),
+    r"\b401\b|UNAUTHENTICATED": "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN.",
+    r"\b403\b|PERMISSION_DENIED": "Ask the server's owner for that permission, or set mlflow.experiment to your own.",
 }
 
 
@@ -272,3 +281,16 @@ class Tracker:
 def _lock(path: Path | None) -> AbstractContextManager[object]:
     """A lock between processes, or none if there is no path or its folder is read-only."""
     return FileLock(path) if path and os.access(path.parent, os.W_OK) else nullcontext()
+
+
+def cause(error: BaseException) -> str:
+    """The innermost error's message, since MLflow wraps a refused connection in three others."""
+    while not isinstance(error, InputError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return explained(error)
+
+
+def cure(error: BaseException) -> str:
+    """A sentence, or nothing if waiting may be enough."""
+    words = f"{error} {cause(error)} {getattr(error, 'error_code', '')}"
+    return next((cure for pattern, cure in _CURES.items() if re.search(pattern, words)), "")

@@ -22,21 +22,20 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from bench.console import explained
 from bench.contracts import Invalid, Unsupported
 from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
-from bench.io import zarr_pipeline  # noqa: F401 (importing it is what counts)
 from bench.loaders.bucket import allow_requests, default_concurrency
+from bench.system.console import explained
+from bench.system.versions import IMPORTED, users_modules
 from bench.trial import page_cache
 from bench.trial.loop import Loop
-from bench.trial.model_limit import measure_limit
-from bench.trial.monitors.idle import wait_until_idle
+from bench.trial.monitors.processes import wait_until_idle
 from bench.trial.spec import Event, TrialSpec, record_path
-from bench.trial.steps import make_step
+from bench.trial.steps import make_step, measure_limit
 from bench.trial.unmapping import serve_evictor
-from bench.versions import IMPORTED, users_modules
 from bench.workloads.window import Hooks, seconds_for_limit
+from bench.writers import zarr_pipeline  # noqa: F401 (importing it is what counts)
 
 _MOST_IDLE_WAIT_SECONDS = 15
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from bench.console import warn
+from bench.system.console import warn
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
 
 _MOST_SECONDS = 300
@@ -56,7 +56,7 @@ def _gpu_names() -> tuple[str, ...]:
 
 
 def _measure_bus(device: str) -> float:
-    from bench.delivery.bus import time_copies
+    from bench.delivery.device import time_copies
 
     return time_copies(device)
 

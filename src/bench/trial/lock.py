@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bench.cells.errors import InputError
-from bench.console import say
-from bench.interrupts import let_ctrl_c_interrupt
+from bench.system.console import say
+from bench.system.interrupts import let_ctrl_c_interrupt
 
 
 def lock_folder() -> Path:

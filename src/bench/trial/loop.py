@@ -16,11 +16,9 @@ from bench.cells.batch import Batch, checked_epoch
 from bench.contracts import Epochs, Step, Unsupported
 from bench.delivery.blocking import Delivered, Delivery
 from bench.metrics.record import Record
-from bench.metrics.steady import cuts_between, find_steady
-from bench.trial.model_limit import resident_copy
-from bench.trial.number_log import Numbers
-from bench.trial.sample import Sample
-from bench.trial.timeline import COLUMNS, Timeline, start_timeline
+from bench.metrics.timing import cuts_between, find_steady
+from bench.trial.notes import COLUMNS, Numbers, Sample, Timeline, start_timeline
+from bench.trial.steps import resident_copy
 from bench.workloads.window import Hooks, Window
 
 # The batches of a window that the audit samples. However long it turns out to be, they lie all over it, and are few.

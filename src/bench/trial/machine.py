@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from bench import allocation
-from bench.case import Case
 from bench.cells.errors import InputError
+from bench.plan.case import Case
 from bench.stores.prepare import Prepared
 from bench.stores.staging import staged, uploaded
 from bench.trial import page_cache

@@ -13,19 +13,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench import allocation, host
-from bench.case import Case
+from bench import allocation
 from bench.cells.errors import InputError
 from bench.cells.selection import Selection
-from bench.console import explained, say
 from bench.contracts import Invalid, Unsupported
 from bench.metrics import scoring
 from bench.metrics.record import Record
+from bench.plan.case import Case
 from bench.results.claims import has_unsure_waiting
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.folder import INTERRUPTED, CaseFolder
 from bench.results.schema import Result, describe_job
 from bench.stores.prepare import Prepared
+from bench.system import host
+from bench.system.console import explained, say
+from bench.system.versions import changed
 from bench.trial import machine, page_cache
 from bench.trial.evictor import Evictor
 from bench.trial.host_limits import add_host_limits
@@ -35,7 +37,6 @@ from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
 from bench.trial.spec import Event, TrialFailed, TrialSpec, record_path
 from bench.trial.supervise import RankProcess, supervise
 from bench.trial.tasks import Tasks
-from bench.versions import changed
 from bench.workloads.base import model_of
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from bench.case import OpenEpochs
 from bench.contracts import Request, Stored
+from bench.plan.case import OpenEpochs
 from bench.results.schema import Status
-from bench.user_code import UserCall
+from bench.system.user_code import UserCall
 from bench.workloads.window import Window
 
 

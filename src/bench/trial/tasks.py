@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.io.disk import write_atomically
 from bench.results.folder import SCRATCH, CaseFolder
+from bench.system.disk import write_atomically
 from bench.trial.spec import TrialFailed
 
 _GRACE_SECONDS = 120

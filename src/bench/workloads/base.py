@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.stores.prepare import Data
-from bench.user_code import Named, UserCall
+from bench.system.user_code import Named, UserCall
 
 _BUILT_IN_MODELS = {"mlp": "bench.workloads.models.mlp", "vae": "bench.workloads.models.vae"}
 

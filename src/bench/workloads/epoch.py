@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bench.user_code import Named
-from bench.validation import Amount
+from bench.config import Amount
+from bench.system.user_code import Named
 from bench.workloads.base import Workload, model_of
 
 

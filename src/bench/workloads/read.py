@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from bench.cells.batch import Batch
+from bench.config import Amount
 from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.stores.prepare import Data
-from bench.validation import Amount
 from bench.workloads.base import StoreWorkload
 
 

@@ -18,10 +18,10 @@ from bench.cells.listing import size_on_disk
 from bench.cells.matrix import Block
 from bench.cells.source import Source
 from bench.contracts import Epochs, Footprint, Invalid, Request, Stored, Unsupported
-from bench.io.disk import flush
 from bench.stores.base import Store
 from bench.stores.contents import pieces
 from bench.stores.prepare import Data
+from bench.system.disk import flush
 from bench.workloads.base import StoreWorkload
 
 

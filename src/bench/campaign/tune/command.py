@@ -17,21 +17,20 @@ from bench.campaign.run import make_runners, tracker_for
 from bench.campaign.tune.defaults import Defaults, gains
 from bench.campaign.tune.goal import Goal
 from bench.campaign.tune.script import winning_script
-from bench.case import Case
 from bench.cells.errors import InputError
-from bench.console import command_line, say, show, warn
-from bench.io.disk import CONF
-from bench.plan import Plan
-from bench.redact import redact
+from bench.config import checked
+from bench.plan.campaign import Plan
+from bench.plan.case import Case
 from bench.report.answers import answers
 from bench.report.formatting import all_of, percent
 from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
-from bench.results.claims import has_model_limit, keeps_model_busy
+from bench.results.claims import has_model_limit, keeps_model_busy, needs_of
 from bench.results.comparable import differing
-from bench.results.needs import needs_of
 from bench.results.schema import Result, exit_status
-from bench.validation import checked
+from bench.system.console import command_line, say, show, warn
+from bench.system.disk import CONF
+from bench.system.redact import redact
 
 
 def tune(app: HydraApp, arguments: Sequence[str]) -> int:

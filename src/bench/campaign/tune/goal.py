@@ -6,11 +6,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from bench.config import Amount, Duration, Positive
 from bench.results.claims import has_model_limit, has_short_window, shuffle_fault
 from bench.results.ranking import speed
 from bench.results.schema import Result
-from bench.validation import Amount, Duration, Positive
-from bench.waiting import BUSY_WAIT_SHARE
+from bench.watch import BUSY_WAIT_SHARE
 
 _PENALTY = 30  # More than the logarithms of any two speeds differ.
 

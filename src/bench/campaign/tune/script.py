@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench.case import Case
 from bench.cells.job import TrainingJob
 from bench.cells.selection import Selection
 from bench.contracts import Request
 from bench.datasets.cut import Cut
 from bench.loaders import snippets
+from bench.plan.case import Case
 from bench.results.schema import Result
 from bench.trial.machine import place_store
 
@@ -42,7 +42,7 @@ def _job_code(case: Case, request: Request) -> snippets.JobCode:
     imports = [
         "from bench.contracts import TrainingJob",
         "from bench.cells.selection import Selection",
-        "from bench.io.cache import Cache",
+        "from bench.writers.cache import Cache",
     ]
     dataset: Any = case.data.dataset
     uncut = dataset.uncut if isinstance(dataset, Cut) else dataset

@@ -15,18 +15,17 @@ from bench.campaign.run import run_plan
 from bench.campaign.tune.goal import Goal, seems_busy
 from bench.campaign.tune.search import Search
 from bench.cells.listing import digest
-from bench.console import say
-from bench.plan import Plan, PlannedCase
+from bench.plan.campaign import Plan, PlannedCase
 from bench.report.formatting import plural
-from bench.results.claims import has_model_limit
+from bench.results.claims import has_model_limit, needs_of
 from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
 from bench.results.findings import Findings
-from bench.results.needs import needs_of
 from bench.results.ranking import NEAR_THE_FASTEST, speed
 from bench.results.rounds import in_order
 from bench.results.schema import Result
+from bench.system.console import say
 from bench.tracking.tracker import Tracker
-from bench.waiting import BUSY_WAIT_SHARE
+from bench.watch import BUSY_WAIT_SHARE
 
 type Picks = Callable[[Result], bool]
 

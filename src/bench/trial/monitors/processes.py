@@ -1,15 +1,34 @@
-"""Wait for a loader to finish the work that nobody will collect."""
+"""A process and its descendants, and waiting until they are idle."""
 
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
-from bench.trial.monitors.process_tree import process_tree
-
+# To find children, psutil reads the entry of every process on the host, which takes milliseconds.
+# Most Linux kernels list them directly.
+_KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 _POLL_SECONDS = 0.1
 _IDLE_CPU_SECONDS = 0.015  # One tick of the kernel's clock, but not two.
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """The process and all its descendants. The list is empty if it has ended."""
+    try:
+        root = psutil.Process(pid)
+        if not _KERNEL_LISTS_CHILDREN:
+            return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+    tree = [root]
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                for child in (thread / "children").read_text().split():
+                    tree += process_tree(int(child))
+    return tree
 
 
 def wait_until_idle(most_seconds: float) -> None:

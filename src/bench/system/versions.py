@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from bench.host import version_of
+from bench.system.host import version_of
 
 # Reading these would take a second in each trial. So where pip has installed them, their numbers must do.
 _LARGE = ("torch", "triton", "numpy", "scipy", "cupy-cuda12x", "cupy-cuda13x")

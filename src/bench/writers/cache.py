@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 from bench.cells.errors import FILE_SIZE_CURE, InputError, cure_for, one_line
 from bench.cells.listing import DIGEST_LENGTH, size_on_disk
 from bench.cells.remote import is_remote, reaching
-from bench.console import Advance, progress, say
-from bench.io.copying import copy_all
-from bench.io.disk import flush, free_bytes, human_size
+from bench.system.console import Advance, progress, say
+from bench.system.disk import flush, free_bytes, human_size
+from bench.writers.copying import copy_all
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"

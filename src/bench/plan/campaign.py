@@ -1,16 +1,18 @@
-"""A campaign's plan, as plain data. `campaign.planning` makes one, and a `Runner` carries it out."""
+"""A campaign's plan, as plain data, and what a runner is. `campaign.planning` makes a plan."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bench.case import Case
 from bench.cells.listing import digest
 from bench.config import Settings
-from bench.io.cache import Recipe
+from bench.plan.case import Case
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.folder import CaseFolder
 from bench.results.schema import Result, Status
+from bench.writers.cache import Recipe
 
 type RunnerName = Literal["local", "slurm"]
 
@@ -123,3 +125,31 @@ def recipes_of(cases: list[PlannedCase]) -> list[Recipe]:
 
 def bytes_to_write(cases: list[PlannedCase]) -> int:
     return sum(recipe.estimated_bytes for recipe in recipes_of(cases))
+
+
+class Runner(ABC):
+    """Runs those cases of a plan that name it. One campaign may have cases for both runners."""
+
+    @abstractmethod
+    def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
+        """Return the cases, with those that cannot run here skipped. Raise `InputError` if a setting is wrong."""
+
+    @abstractmethod
+    def describe(self, plan: Plan, *, measuring: bool) -> list[str]:
+        """What a dry run shows of this runner's work. Without `measuring`, only the preparing of the data."""
+
+    @abstractmethod
+    def prepare(self, plan: Plan) -> str | None:
+        """Write the missing data and nothing else, for `bench prepare`. Returns the problem, if a job had one."""
+
+    @abstractmethod
+    def start(self, plan: Plan) -> None:
+        """Set the work going, and return at once. The cases' folders exist by now."""
+
+    @abstractmethod
+    def finish(self, plan: Plan) -> Iterator[CaseFolder]:
+        """See the cases through, and yield each as it ends. Nothing is measured on this machine during a yield."""
+
+    @abstractmethod
+    def cancel(self, plan: Plan) -> None:
+        """Stop whatever would otherwise outlive this process."""

@@ -15,13 +15,13 @@ from bench.config import WHOLE_EPOCH, Hardware, Settings
 from bench.contracts import IN_THE_STORE, Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import count_genes
 from bench.delivery.pool import BATCHES_HELD, pinned_size
-from bench.host import version_of
-from bench.io.disk import human_size
 from bench.loaders.base import Loader
 from bench.loaders.job import WithJob, harness_methods
 from bench.stores.prepare import Data
-from bench.user_code import UserCall
-from bench.versions import ALWAYS_RECORDED
+from bench.system.disk import human_size
+from bench.system.host import version_of
+from bench.system.user_code import UserCall
+from bench.system.versions import ALWAYS_RECORDED
 from bench.workloads.base import StoreWorkload, Workload, model_of
 from bench.workloads.window import Window, seconds_for_limit
 
@@ -273,7 +273,7 @@ def absent_libraries(requires: Iterable[str], extra: str | None) -> str | None:
     if not absent:
         return None
     command = f"pip install {' '.join(absent)}"
-    if extra and (Path(__file__).parents[2] / "Makefile").exists():
+    if extra and (Path(__file__).parents[3] / "Makefile").exists():
         command = f"make install EXTRAS={extra}"
     elif extra:
         command += f" (the extra `{extra}`)"

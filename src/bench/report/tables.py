@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.console import shown
 from bench.report.formatting import (
     METRIC_COLUMNS,
     NOT_AUDITED,
@@ -17,14 +16,14 @@ from bench.report.formatting import (
     share_of_limit,
     some_of,
 )
-from bench.results.claims import has_model_limit
+from bench.results.claims import has_model_limit, nearest
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
-from bench.results.limits import nearest
 from bench.results.ranking import Group
 from bench.results.schema import Result, as_typed
 from bench.results.settings import INCIDENTAL
-from bench.waiting import BUSY_WAIT_SHARE
+from bench.system.console import shown
+from bench.watch import BUSY_WAIT_SHARE
 
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
 

@@ -1,4 +1,4 @@
-"""Write a matrix of a zarr AnnData from a stream of rows: narrow, quick to decode, and compressed on all cores.
+"""Write the data frames and matrices of a `zarr_compact` from a stream of rows: narrow, and compressed on all cores.
 
 zarr makes the arrays, and this writes their shards. zarr 3.4 takes longer over each chunk than compressing it does, and
 zarrs 0.2 puts a shard's chunks in the order in which its threads finish them, so that a block is no longer one read.
@@ -6,27 +6,78 @@ zarrs 0.2 puts a shard's chunks in the order in which its threads finish them, s
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import anndata
 import numpy as np
 import zarr
 from numcodecs import CRC32C, blosc
 from numpy.typing import NDArray
 
+from bench.cells.frame import TEXT, Kind, Values
 from bench.cells.groups import Node
-from bench.io.anndata import write_compact
-from bench.io.anndata.write import create_sharded, mark
-from bench.io.narrowing import narrowest_dtype
+from bench.cells.zarr_files import PYTHON_PIPELINE
+from bench.writers.anndata import Appender, create_sharded, mark
+from bench.writers.narrowing import narrowest_dtype
 
+_CODEC = zarr.codecs.BloscCodec(cname="lz4hc", clevel=2, shuffle="shuffle")
+CHUNK_VALUES = 2**16  # Decoded, a chunk stays in a core's own cache.
+_SHARD_ROWS = 2**19  # For arrays with one item for each row.
+_NULLABLE = {"O": "nullable-string-array", "b": "nullable-boolean", "i": "nullable-integer", "u": "nullable-integer"}
 # LZ4HC is decoded as LZ4 is. It saves a fifth of the counts' room, but only 7% of the indices', at 4 times the cost.
 # A delta filter would save a little more, but is no part of zarr's specification, so that only Python could read it.
 _FOR_VALUES, _FOR_INDICES = ("lz4hc", 2), ("lz4", 9)
 _SHARD_VALUES = 2**25
 _CHUNKS_IN_TASK = 8
+
+
+class FrameWriter:
+    """Appends rows to a new data frame at `key`. `kinds` has the type of each column, and under None of the index."""
+
+    def __init__(self, root: Node, key: str, kinds: Mapping[str | None, Kind], index_name: str) -> None:
+        names = [name for name in kinds if name is not None]
+        while index_name in names:
+            index_name += "_"
+        frame = root.create_group(key, attributes={"_index": index_name, "column-order": names})
+        mark(frame, "dataframe")
+        self._values: dict[str | None, Appender] = {}
+        self._masks: dict[str | None, Appender] = {}
+        for name, kind in kinds.items():
+            path = index_name if name is None else name
+            if kind.categories is not None:
+                group = frame.create_group(path, attributes={"ordered": kind.ordered})
+                mark(group, "categorical")
+                anndata.io.write_elem(group, "categories", kind.categories.to_numpy())
+                path += "/codes"
+            elif kind.nullable:
+                mark(frame.create_group(path), _NULLABLE[kind.dtype.kind])
+                self._masks[name] = column_writer(frame, f"{path}/mask", np.dtype(bool))
+                path += "/values"
+            self._values[name] = column_writer(frame, path, kind.dtype)
+
+    def append(self, columns: Mapping[str | None, Values]) -> None:
+        for name, (values, missing) in columns.items():
+            self._values[name].append(values)
+            if name in self._masks:
+                self._masks[name].append(missing)
+
+    def close(self) -> None:
+        for array in (*self._values.values(), *self._masks.values()):
+            array.flush()
+
+
+def column_writer(group: Node, name: str, dtype: np.dtype[Any]) -> Appender:
+    """For a new array with an item for each row."""
+    stored_as, encoding = (str, "string-array") if dtype == TEXT else (dtype, "array")
+    sizes = {"chunk": CHUNK_VALUES, "chunks_per_shard": max(1, _SHARD_ROWS // CHUNK_VALUES)}
+    with zarr.config.set(PYTHON_PIPELINE):
+        array = create_sharded(group, name, (), stored_as, **sizes, codec=_CODEC)
+    mark(array, encoding)
+    return Appender(array)
 
 
 class NarrowMatrixWriter:
@@ -44,7 +95,7 @@ class NarrowMatrixWriter:
             group.attrs["shape"] = list(shape)
             mark(group, "csr_matrix")
             self._indices = _Shards(root, f"{key}/indices", (), np.min_scalar_type(shape[1]), _FOR_INDICES, pool)
-            self._indptr, self._n_values = write_compact.column_writer(group, "indptr", np.dtype(np.int64)), 0
+            self._indptr, self._n_values = column_writer(group, "indptr", np.dtype(np.int64)), 0
             self._indptr.append(np.zeros(1, np.int64))
 
     def append(self, block: Any) -> None:
@@ -88,7 +139,7 @@ class _Shards:
         self, root: Node, key: str, item: tuple[int, ...], dtype: np.dtype[Any], codec: tuple[str, int], pool: Executor
     ) -> None:
         self.dtype, self._codec, self._pool = dtype, codec, pool
-        self._chunk = max(1, write_compact.CHUNK_VALUES // math.prod(item))
+        self._chunk = max(1, CHUNK_VALUES // math.prod(item))
         self._per_shard = max(1, _SHARD_VALUES // (self._chunk * math.prod(item)))
         blosc_codec = zarr.codecs.BloscCodec(cname=codec[0], clevel=codec[1], shuffle="shuffle")
         self._array = create_sharded(

@@ -42,7 +42,7 @@ def version_of(distribution: str) -> str | None:
 @functools.cache
 def commit() -> str | None:
     """loaderbench's own git commit: from its checkout, or from pip's note of the URL that it was installed from."""
-    checkout = Path(__file__).parents[2]
+    checkout = Path(__file__).parents[3]
     if (checkout / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -13,7 +13,7 @@ from bench.cells.errors import InputError, one_line
 
 type Named = str | dict[str, Any]  # Such as "train.make_step", or a section with that as its `_target_`.
 
-_NOT_THE_USERS = (str(Path(__file__).parent), "<frozen ", pkgutil.__file__, importlib.__file__)
+_NOT_THE_USERS = (str(Path(__file__).parents[1]), "<frozen ", pkgutil.__file__, importlib.__file__)
 
 
 class UserCodeFailed(InputError):

@@ -1,1 +1,0 @@
-"""The harness's files: the formats that it writes, and the data folder."""

@@ -1,0 +1,1 @@
+"""A config as a case, and the cases of a campaign as plain data."""
