@@ -99,8 +99,10 @@ def test_a_loader_that_keeps_its_rows_is_not_praised_for_its_later_epochs_alone(
     keeping = with_step("keeping", 990)
     for trial in keeping.trials:
         trial.metrics["first_epoch_samples_per_sec"] = keeping.metrics["first_epoch_samples_per_sec"] = 100
+    keeping.metrics["epoch_hours"] = 6 / 3600
     headline, points = said(keeping, with_step("streaming", 500))
     assert headline.startswith("keeping keeps the model busy after the first epoch")
+    assert points["Epoch"].endswith("The first epoch, with opening, takes 60 s.")
     assert points["Time"].startswith("For one epoch, streaming is the quickest")
 
 

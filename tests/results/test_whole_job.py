@@ -44,6 +44,10 @@ def test_without_epochs_the_verdict_gives_both_ends_and_the_costs_follow_the_sam
     assert payback(found.groups[0], found.measured[1]) == "only below 4 epochs, against keeping"
 
 
+def test_a_loader_that_is_measured_alone_has_its_first_epoch_in_the_headline():
+    assert answers(findings_of(three_ways()[0]))[0].headline.endswith("runs at 600 samples/s.")
+
+
 def test_a_sample_is_scaled_to_the_whole_but_for_its_start_and_only_if_its_rate_holds_there():
     cases = three_ways(epochs=2)
     for case in cases:
@@ -56,7 +60,10 @@ def test_a_sample_is_scaled_to_the_whole_but_for_its_start_and_only_if_its_rate_
         case.conditions.holds_for_whole = False
         del case.metrics["job_seconds"]
     [answer] = answers(findings_of(*map(summarised, cases)))
-    assert answer.headline == "keeping is the fastest, at 6,000 samples/s."
+    assert (
+        answer.headline
+        == "keeping is the fastest, at 6,000 samples/s. The first epoch of keeping runs at 600 samples/s."
+    )
     assert "page_cache=out_of_core" in answer.verdicts[0].text
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from bench.report import model_answer, races
 from bench.report.costs import ATLAS_ROWS, atlas_epoch, cost_in_words
-from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, some_of, speed_in_words
+from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, rate, some_of, speed_in_words
 from bench.report.points import Answer, Point, command_for
 from bench.report.tables import unfairness
 from bench.results.claims import has_model_limit, has_small_sample, nearest
@@ -87,6 +87,9 @@ def _verdict(group: Group) -> str:
         verdict = f"{first.name} is the only case that can be ranked"
     if len(group.ranked) == 1:
         verdict += f": {speed_in_words(first)}."
+    gives_one_epoch = group.epochs or (group.has_job_times and len(group.ranked) > 1)
+    if not gives_one_epoch and (at_first := first.metrics.get("first_epoch_samples_per_sec")):
+        verdict += f" The first epoch of {first.name} runs at {rate(at_first)} samples/s."
     if first.id in group.shuffle_faults:
         return f"No case shuffles well. {verdict} {first.name} {group.shuffle_faults[first.id]}."
     return verdict

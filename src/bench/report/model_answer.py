@@ -124,4 +124,6 @@ def _epoch(result: Result) -> str:
     text = f"{duration(seconds)} for the whole dataset, which has {n_rows} such rows."
     if keeps_model_busy(result) is False:
         text += f" Without waiting it would take {duration(seconds * result.metrics['compute_share'])}."
+    if at_first := result.metrics.get("first_epoch_samples_per_sec"):
+        text += f" The first epoch, with opening, takes {duration(dataset.epoch_rows * dataset.scale / at_first)}."
     return text

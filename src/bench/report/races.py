@@ -60,7 +60,7 @@ def parts_of_job(result: Result, epochs: int) -> Point:
     if epochs > 1:
         parts.append(f"{job_time(centre([job.later_epochs for job in jobs]))} for the other {epochs - 1:,}")
     whole = ", scaled from the sample to the whole dataset" if result.dataset.whole_n_obs else ""
-    return Point("Whole job", f"It takes {', and '.join(parts)}{whole}.")
+    return Point("Whole job" if epochs > 1 else "One epoch", f"It takes {', and '.join(parts)}{whole}.")
 
 
 def _one_epoch(group: Group) -> Race | None:
