@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed.nn  # If torch imports this later, it holds on to the process group for good.
 from accelerate import Accelerator
 
 from bench.direct import DirectLoader
@@ -47,4 +48,6 @@ for epoch in range(loader.state_dict()["epoch"], EPOCHS):
 accelerator.save(
     {"model": linear.state_dict(), "genes": list(loader.var_names), "labels": loader.categories}, "classifier.pt"
 )
+del model  # It holds the process group too. If gloo's threads outlive the script, they can abort it as it ends.
+accelerator.free_memory()
 accelerator.end_training()

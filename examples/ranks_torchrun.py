@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If torch imports this later, it holds on to the process group for good.
 
 from bench.direct import DirectLoader
 
@@ -47,4 +48,5 @@ if dist.get_rank() == 0:
     torch.save(
         {"model": linear.state_dict(), "genes": list(loader.var_names), "labels": loader.categories}, "classifier.pt"
     )
+del model  # It holds the process group too. If gloo's threads outlive the script, they can abort it as it ends.
 dist.destroy_process_group()
