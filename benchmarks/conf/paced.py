@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 import anndata
 import numpy as np
 
-from bench import Batch
+from bench import Batch, Loader
 
 PERIOD = 0.005
 
@@ -22,12 +22,11 @@ def wait_until(moment):
 
 
 @dataclass(frozen=True)
-class Paced:
+class Paced(Loader):
     rhythm: Literal["steady", "bursty", "slow_start", "full_queue", "short_batches"] = "steady"
     period: float = PERIOD
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad",)
-    requires: ClassVar[tuple[str, ...]] = ()
 
     @contextmanager
     def open(self, stored, request):

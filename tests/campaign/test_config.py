@@ -124,7 +124,7 @@ def test_yaml_in_utf_16_is_refused_with_the_cure_and_only_if_it_is_used(bench, f
         ("own", "chunk_size: 1", ["_target_"]),
         ("own", "_target_: [", ["own.yaml"]),
         ("own", "_target_: bench.loaders.annbatch.Annbatch\nchunk_sise: 1", ["Did you mean chunk_size?"]),
-        ("own", "_target_: fractions.Fraction", ["`open`"]),
+        ("own", "_target_: fractions.Fraction", ["subclass of bench.Loader"]),
     ],
 )
 def test_a_wrong_file_of_ones_own_is_refused(bench, name, content, words):

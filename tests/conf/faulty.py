@@ -14,7 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 from anndata.io import read_elem
 
-from bench import Batch, Unsupported
+from bench import Batch, Loader, Unsupported
 
 
 def hold(megabytes):
@@ -23,7 +23,7 @@ def hold(megabytes):
 
 
 @dataclass(frozen=True)
-class Faulty:
+class Faulty(Loader):
     fault: str | None = None
     on_rank: int = 0
     delay_ms: float = 0.0
@@ -104,7 +104,7 @@ def spoil(fault, x, rows, labels, n_obs):
 
 
 @dataclass(frozen=True)
-class FaultyJob:
+class FaultyJob(Loader):
     """Claims every part of a training job, and does one of them wrongly."""
 
     fault: str | None = None

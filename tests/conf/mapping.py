@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import scipy.sparse as sp
 
-from bench import Batch
+from bench import Batch, Loader
 
 KEYS = ("data", "indices")
 
@@ -38,7 +38,7 @@ def as_it_is(batch):
 
 
 @dataclass(frozen=True)
-class Mapping:
+class Mapping(Loader):
     worker: str | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad_compact",)

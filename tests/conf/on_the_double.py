@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from faulty import Faulty
 
-from bench import Batch
+from bench import Batch, Loader
 from bench.loaders.direct import Direct
 from late_cuda import late_cuda
 
@@ -15,7 +15,7 @@ _FOR_THE_LIFE_OF_THE_TRIAL = ExitStack()
 
 
 @dataclass(frozen=True)
-class OnTheDouble:
+class OnTheDouble(Loader):
     kind: str = "pageable"
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad",)
