@@ -85,7 +85,9 @@ def _script_and_files():
 
 def test_a_step_is_made_once_in_each_trial_with_its_swept_arguments(bench):
     model = ["workload.model.ms=1,2", "workload.model=script.make_step", "workload.model.api_token=hunter2"]
-    outcome = bench(*FILES, "loader=direct", *model, "genes=4", "extras=[obs/age]", "-m")
+    job = [*FILES, "loader=direct", "genes=4", "extras=[obs/age]"]
+    bench(*job, "output=dense").all_ok(1)  # Fills numba's cache, since a first trial that compiles is run again.
+    outcome = bench(*job, *model, "-m")
     results = outcome.all_ok(2)
     assert Path("made").read_text().splitlines() == ["4 4 cpu 1", "4 4 cpu 2"]
     assert Path("extras").read_text() == "obs/age"
