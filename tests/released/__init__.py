@@ -51,6 +51,8 @@ def restore(version):
     unpack(version / "data.tar.gz")
     for name in ("campaign", "unfinished", "mine"):
         shutil.copytree(version / name, name)
+    for file in Path("mine").glob("*.py"):  # The changelog's step for loaders of one's own.
+        file.write_text(re.sub(r"(?m)^(class \w+):", r"\1(__import__('bench').Loader):", file.read_text()))
     replace_in_files(Path("unfinished"), HOME, str(Path.cwd()))
     Path("mlflow.db").write_bytes(lzma.decompress((version / "mlflow.db.xz").read_bytes()))
     replace_in_database("mlflow.db", HOME, str(Path.cwd()))

@@ -1,6 +1,5 @@
 """Loaders that users wrote for a release, which subclass nothing, run once they follow the changelog."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -15,19 +14,13 @@ MINE = ["--config-dir", "mine", *SAVED_DATA, *ONE_EPOCH, "batch_size=8", "hardwa
 TUNE = ["tune", *MINE, "tune.min_mixing=0", "hydra.sweep.dir=out"]
 
 
-def restore_with_base_classes():
-    restore(V1)
-    for file in Path("mine").glob("*.py"):
-        file.write_text(re.sub(r"(?m)^(class \w+):", r"\1(__import__('bench').Loader):", file.read_text()))
-
-
 def test_a_loader_without_its_base_class_is_told_to_add_it(launch):
-    restore(V1)
-    assert launch(*MINE, "loader=blocks").finish().refused("subclass of bench.Loader")
+    outcome = launch("--config-dir", str(V1 / "mine"), "dataset=tiny", "loader=blocks").finish()
+    assert outcome.refused("subclass of bench.Loader")
 
 
 def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(bench):
-    restore_with_base_classes()
+    restore(V1)
     outcome = bench(*TUNE, "loader=blocks", "loader.block_size=2")
     result = outcome.all_ok(2)[0]
     assert result["audit"]["labels_checked"]
@@ -38,7 +31,7 @@ def test_the_documented_loader_is_measured_and_gets_a_snippet_that_runs(bench):
 
 
 def test_preload_resolve_and_snippet_take_effect(bench):
-    restore_with_base_classes()
+    restore(V1)
     outcome = bench(*TUNE, "loader=plain")
     assert outcome.status == 0, outcome.out + outcome.err
     result = results_in("out")[0]
@@ -48,7 +41,7 @@ def test_preload_resolve_and_snippet_take_effect(bench):
 
 
 def test_streams_extra_and_footprint_decide_why_a_case_is_skipped(bench):
-    restore_with_base_classes()
+    restore(V1)
     grid = ["loader=plain,blocks", "loader.library=h5py,no-such-library", "loader.memory_gb=1000000"]
     results = bench(*MINE, *grid, "store_url=null,memory://stores", "loader.block_size=3", "-m").results
     reasons = {}

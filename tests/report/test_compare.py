@@ -121,6 +121,6 @@ def test_the_ends_of_an_interval_have_the_same_decimals_and_differ(bench):
 
 def test_sides_that_differ_in_a_setting_each_get_their_own_command_to_settle_it(bench):
     for side, size in ("old", 256), ("new", 64):
-        saved(side, [made_up([100, 150], arguments=[f"loader.chunk_size={size}"])])
+        saved(side, [made_up([100, 150], arguments=[f"loader.chunk_size={size}"], campaign=side)])
     commands = bench("compare", "old", "new").out.splitlines()[-2:]
     assert [command.split()[1] for command in commands] == ["loader.chunk_size=256", "loader.chunk_size=64"]
