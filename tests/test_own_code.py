@@ -70,9 +70,7 @@ def test_the_documented_reader_serves_the_workloads_without_a_loader(bench):
     bench("--config-dir", "mine", "store=npy", "workload=read,write", *BRIEF, "-m").all_ok(2)
 
 
-def test_a_store_that_subclasses_nothing_gets_the_defaults(bench):
-    edit("mine/npy_store.py", "Npy(Store)", "Npy")
-    bench(*ONE_STORE).all_ok(1)
+def test_a_store_without_a_reader_is_skipped_by_the_workload_that_needs_one(bench):
     outcome = bench("--config-dir", "mine", "store=npy", "workload=read", *BRIEF, "data_dir=data")
     assert (outcome.statuses, "no `reader` method" in outcome.out) == (["skipped"], True)
 
@@ -80,6 +78,7 @@ def test_a_store_that_subclasses_nothing_gets_the_defaults(bench):
 @pytest.mark.parametrize(
     ("file", "old", "new", "words"),
     [
+        ("npy_store.py", "Npy(Store)", "Npy", ["npy_store.Npy", "subclass of bench.Store"]),
         ("npy_store.py", "def write(", "def save(", ["npy_store.Npy", "write"]),
         ("npy_store.py", 'format = "npy"', "", ["npy_store.Npy", "`format`"]),
         ("npy_store.py", 'format = "npy"', 'format = "numpy"', ["store/npy.yaml", "numpy"]),
