@@ -122,7 +122,8 @@ def test_a_campaign_under_a_model_is_reported_and_run_again_with_its_saved_genes
     assert int(re.search(r"page_cache=out_of_core dataset.n_obs=(\d+)", report.out)[1]) > 100_000
     again = bench("rerun", V3 / "campaign", "repeats=1")
     assert [result["conditions"]["job"][:7] for result in again.all_ok(2)] == ["3 genes"] * 2
-    assert ([result["varied"] for result in again.results], "saved-genes" in again.err) == ([{}, {}], False)
+    assert [result["varied"] for result in again.results] == [{}, {}]
+    assert not re.search(r"\[\d/2\] \w+ genes=", again.err)  # The saved file is not part of a case's name.
 
 
 def test_a_campaign_of_three_repeats_by_default_resumes_from_its_trials(bench):
