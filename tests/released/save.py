@@ -21,7 +21,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import chdir, closing, redirect_stdout
+from contextlib import chdir, closing, contextmanager, redirect_stdout
 from itertools import islice
 from pathlib import Path
 
@@ -77,6 +77,13 @@ def direct_states():
     return saved
 
 
+def hide_machine(folder, host):
+    """Replace this machine's path and names in a saved campaign."""
+    replace_in_files(folder, str(Path.cwd()), HOME)
+    for key, value in HOST.items():
+        replace_in_files(folder, f'"{key}": "{host[key]}"', f'"{key}": "{value}"')
+
+
 def save_unfinished(version):
     """A campaign of two cases, killed as the second begins."""
     arguments = [*SAVED_DATA, *ONE_EPOCH, "batch_size=8", "loader=scdataset", "loader.block_size=2,4"]
@@ -89,10 +96,7 @@ def save_unfinished(version):
             assert chunk, said
         os.killpg(process.pid, signal.SIGKILL)
     folder = shutil.copytree("unfinished", version / "unfinished")
-    replace_in_files(folder, str(Path.cwd()), HOME)
-    host = read_json(folder / "0" / "result.json")["host"]
-    for key, value in HOST.items():
-        replace_in_files(folder, f'"{key}": "{host[key]}"', f'"{key}": "{value}"')
+    hide_machine(folder, read_json(folder / "0" / "result.json")["host"])
     write_json(version / "unfinished.json", arguments)
 
 
@@ -129,11 +133,18 @@ def write_json(path, content):
     path.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def main(release, version):
+@contextmanager
+def running(release):
+    """Work in a temporary folder, in which commands run the release's code."""
     assert Path(cli.__file__).is_relative_to(release), f"{release}/src should come first in PYTHONPATH."
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ["PYTHONPATH"] = str(release / "src")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        yield
+
+
+def main(release, version):
+    with running(release):
         unpack(version / "data.tar.gz")
         shutil.copytree(version / "campaign", "campaign")
         write_json(version / "names.json", names_in(release / "conf"))

@@ -8,11 +8,8 @@ The release runs in a temporary folder, whose path and host name are then replac
 """
 
 import json
-import os
 import shutil
 import sys
-import tempfile
-from contextlib import chdir
 from itertools import islice
 from pathlib import Path
 
@@ -21,20 +18,17 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-import bench
 from bench.direct import DirectLoader
 from released import (
-    HOME,
     ONE_EPOCH,
     SAVED_DATA,
     contents_of,
     loader_for,
     read_json,
-    replace_in_files,
     rows_of,
     write_tall_chunks,
 )
-from released.save import HOST, pack, run
+from released.save import hide_machine, pack, run, running
 
 FILES = {"paths": "data/atlas/*.h5ad", "join": "inner"}
 GENES, BLOOD = ["g7", "g2", "g5"], {"tissue": "blood"}
@@ -127,18 +121,12 @@ def save_campaign(version):
     run(*SAVED_DATA[:-1], *ONE_EPOCH, *job, "loader=direct", "hardware=cpu", "data_dir=stores", "hydra.sweep.dir=out")
     folder = version / "campaign" / "0"
     shutil.copytree("out/0", folder, ignore=shutil.ignore_patterns("*.log", "*.lock", "hydra.yaml"))
-    replace_in_files(folder, str(Path.cwd()), HOME)
-    host = read_json(folder / "result.json")["host"]
-    for key, value in HOST.items():
-        replace_in_files(folder, f'"{key}": "{host[key]}"', f'"{key}": "{value}"')
+    hide_machine(folder, read_json(folder / "result.json")["host"])
 
 
 def main(release, version):
-    assert Path(bench.__file__).is_relative_to(release), f"{release}/src should come first in PYTHONPATH."
-    os.environ.pop("MLFLOW_TRACKING_URI", None)
-    os.environ["PYTHONPATH"] = str(release / "src")
-    version.mkdir()
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with running(release):
+        version.mkdir()
         save_atlas(version)
         save_states(version)
         save_tall_chunks(version)

@@ -8,19 +8,15 @@ The release runs in a temporary folder, whose path and host name are then replac
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import chdir
 from itertools import islice
 from pathlib import Path
 
-import bench
-from released import HOME, V3_COMMANDS, digest_of, loaders_of_v3, read_json, replace_in_files, rows_of
-from released.save import HOST, pack, run
+from released import V3_COMMANDS, digest_of, loaders_of_v3, read_json, replace_in_files, rows_of
+from released.save import HOST, hide_machine, pack, run, running
 
 
 def kill_in_its_second_round(arguments):
@@ -47,19 +43,14 @@ def keep(name, version):
     folder = version / name
     left_out = shutil.ignore_patterns("*.log", "*.lock", "*.npz", "report.html", "results.*", "artifacts", ".scratch")
     shutil.copytree(name, folder, ignore=left_out)
-    replace_in_files(folder, str(Path.cwd()), HOME)
     host = read_json(next(folder.glob("0/*.json")))["host"]
-    for key, value in HOST.items():
-        replace_in_files(folder, f'"{key}": "{host[key]}"', f'"{key}": "{value}"')
+    hide_machine(folder, host)
     replace_in_files(folder, f'"node": "{host["name"]}"', f'"node": "{HOST["name"]}"')
 
 
 def main(release, version):
-    assert Path(bench.__file__).is_relative_to(release), f"{release}/src should come first in PYTHONPATH."
-    os.environ.pop("MLFLOW_TRACKING_URI", None)
-    os.environ["PYTHONPATH"] = str(release / "src")
-    version.mkdir()
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with running(release):
+        version.mkdir()
         Path("genes.txt").write_text("gene\ngene3\ngene7\ngene11\n")
         for name, arguments in V3_COMMANDS.items():
             if name == "unfinished":
