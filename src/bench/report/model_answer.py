@@ -120,10 +120,10 @@ def _epoch(result: Result) -> str:
     if "epoch_hours" not in result.metrics:
         return races.NO_JOB_TIME
     seconds, dataset = 3600 * result.metrics["epoch_hours"], result.dataset
-    n_rows = f"{'about ' if dataset.whole_n_obs else ''}{round(dataset.epoch_rows * dataset.scale):,}"
-    text = f"{duration(seconds)} for the whole dataset, which has {n_rows} such rows."
+    n_rows, about = dataset.epoch_rows * dataset.scale, "about " if dataset.whole_n_obs else ""
+    text = f"{duration(seconds)} for the whole dataset, which has {about}{round(n_rows):,} such rows."
     if keeps_model_busy(result) is False:
         text += f" Without waiting it would take {duration(seconds * result.metrics['compute_share'])}."
     if at_first := result.metrics.get("first_epoch_samples_per_sec"):
-        text += f" The first epoch, with opening, takes {duration(dataset.epoch_rows * dataset.scale / at_first)}."
+        text += f" The first epoch, with opening, takes {duration(n_rows / at_first)}."
     return text

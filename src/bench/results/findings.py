@@ -41,8 +41,8 @@ class Findings:
     ) -> None:
         cases = fold_finals(with_contents(cases))
         self.unpooled = _named(cases)
-        pooled = pool_campaigns(cases)
-        self.cases = self.unpooled if len(pooled) == len(cases) else _named(pooled)
+        joined = pool_campaigns(cases)
+        self.cases = self.unpooled if len(joined) == len(cases) else _named(joined)
         self.min_mixing = min_mixing
         self.measured = sorted(
             (result for result in self.cases.values() if result.status == "ok"),

@@ -34,8 +34,8 @@ class Goal:
         """Any allowed case beats any other. Among the others, nearer the limits is better, to lead the search back."""
         if self.allows(result):
             # Once the model is busy, the rates differ only by noise, and a case is better if it uses less CPU.
-            is_by_cost = seems_busy(result) and "job_seconds" not in result.metrics
-            return math.log(speed(result)) + (1 + 1 / (1 + result.metrics["busy_cpus"]) if is_by_cost else 0)
+            bonus = 1 + 1 / (1 + result.metrics["busy_cpus"]) if is_judged_by_cost(result) else 0
+            return math.log(speed(result)) + bonus
         if result.status != "ok":
             return -3 * _PENALTY
         memory_over = max(0, result.metrics.get("peak_memory_mb", 0) / (self.max_memory_mb or math.inf) - 1)
@@ -46,3 +46,8 @@ class Goal:
 def seems_busy(result: Result) -> bool:
     """Whether the model waited little in a point's one trial. That steers the search, and only the finals judge."""
     return has_model_limit(result) and result.metrics["wait_share"] <= BUSY_WAIT_SHARE
+
+
+def is_judged_by_cost(result: Result) -> bool:
+    """Whether more speed would gain nothing. With `epochs` it always could, in converting and in the first epoch."""
+    return seems_busy(result) and "job_seconds" not in result.metrics

@@ -12,7 +12,7 @@ from bench.campaign.overrides import key_of
 from bench.campaign.planning import Runners, plan_in_folder
 from bench.campaign.preview import GUESSED_SAMPLES_PER_SEC
 from bench.campaign.run import run_plan
-from bench.campaign.tune.goal import Goal, seems_busy
+from bench.campaign.tune.goal import Goal, is_judged_by_cost, seems_busy
 from bench.campaign.tune.search import Search
 from bench.cells.listing import digest
 from bench.plan.campaign import Plan, PlannedCase
@@ -190,7 +190,7 @@ def _what_ran(result: Result) -> str:
 
 
 def _does_as_well(result: Result, as_this: Result) -> bool:
-    if seems_busy(as_this) and "job_seconds" not in as_this.metrics:
+    if is_judged_by_cost(as_this):
         return seems_busy(result) and speed(result) >= NEAR_THE_FASTEST * speed(as_this)
     return speed(result) >= (1 - BUSY_WAIT_SHARE) * speed(as_this)
 
