@@ -15,7 +15,7 @@ import scipy.sparse as sp
 from bench.cells.errors import InputError
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
-from bench.direct.storage import bucket
+from bench.direct.storage import uncached
 from support import QUICK, counts, free_port, need_deeplake, until, write
 from support.formats import KINDS, in_order, random_case, write_as
 from support.proxy import proxy_to
@@ -120,7 +120,7 @@ def test_direct_gives_right_rows_through_dropped_connections_or_names_the_file(s
     proxy.drops = 3
     assert np.array_equal(in_order(loader), x)
     assert proxy.drops <= 0
-    monkeypatch.setattr(bucket, "_RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(uncached, "_RETRY_PAUSES_SECONDS", (0, 0))
     s3.files.rm(url, recursive=True)
     with pytest.raises(InputError, match=url):
         list(loader)

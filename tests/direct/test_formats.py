@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
-from bench.direct.formats.hdf5_index import list_chunks
-from bench.direct.kernels.decoding import COMPILED
+from bench.direct.formats.hdf5 import list_chunks
+from bench.direct.kernels.sending import COMPILED
 from support import SEEDS, counts, need_module, write
 from support.formats import KINDS, anndata_reads, in_order, random_case, writable, write_as
 

@@ -20,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from bench import allocation
 from bench.cells.errors import InputError
 from bench.direct import DirectLoader
-from bench.direct.storage import bucket, disk
+from bench.direct.storage import uncached
 from support import counts, need_disk, need_module, write
 from support.formats import in_order, write_as
 
@@ -58,30 +58,30 @@ def test_a_file_system_that_refuses_direct_io_is_read_plainly(path, refused_at, 
     need_disk()
     real_open = os.open
 
-    def refusing_open(name, flags):
+    def refusing_open(name, flags, *mode):
         if flags & os.O_DIRECT:
             raise OSError(errno.EINVAL, "Invalid argument")
-        return real_open(name, flags)
+        return real_open(name, flags, *mode)
 
     loader = DirectLoader(path, direct_io=True)
     if refused_at == "open":
         monkeypatch.setattr(os, "open", refusing_open)
     else:  # The kernel itself refuses a read that is not aligned as its device needs.
-        monkeypatch.setattr(disk, "_aligned_memory", lambda n_bytes: np.empty(n_bytes + 1, np.uint8)[1:])
+        monkeypatch.setattr(uncached, "_aligned_memory", lambda n_bytes: np.empty(n_bytes + 1, np.uint8)[1:])
     assert np.array_equal(in_order(loader), X)
     assert not loader.direct_io
 
 
 def test_short_reads_are_completed(path, monkeypatch):
     real_preadv = os.preadv
-    monkeypatch.setattr(disk, "_read_until_short", lambda *_: 0)
+    monkeypatch.setattr(uncached, "_read_until_short", lambda *_: 0)
     monkeypatch.setattr(os, "preadv", lambda file, buffers, at: real_preadv(file, [buffers[0][:8192]], at))
     assert np.array_equal(in_order(DirectLoader(path, direct_io=True)), X)
 
 
 @pytest.mark.parametrize("kind", ["contiguous", "v3 plain", "v3 zstd"])
 def test_chunks_that_are_larger_than_a_step_are_read_whole(kind):
-    path = write_as(".", "a", kind, sp.csr_matrix(X), chunk=(disk.Disk.step_bytes,))
+    path = write_as(".", "a", kind, sp.csr_matrix(X), chunk=(uncached.Disk.step_bytes,))
     assert np.array_equal(in_order(DirectLoader(path, shuffle=False, direct_io=True)), X)
 
 
@@ -102,7 +102,7 @@ def test_many_shards_keep_few_files_open():
     before = psutil.Process().num_fds()
     loader = DirectLoader(path, threads=1)
     assert np.array_equal(in_order(loader), X[:100])
-    assert psutil.Process().num_fds() - before <= disk._MOST_OPEN_FILES
+    assert psutil.Process().num_fds() - before <= uncached._MOST_OPEN_FILES
 
 
 @pytest.mark.parametrize("direct_io", [False, True])
@@ -182,7 +182,7 @@ def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeyp
         return real_cat_file(self, name, start, end - (faults_left[start] >= 0))
 
     monkeypatch.setattr(MemoryFileSystem, "cat_file", unreliable)
-    monkeypatch.setattr(bucket, "_RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(uncached, "_RETRY_PAUSES_SECONDS", (0, 0))
     n_faults = 2
     assert np.array_equal(in_order(loader), X)
     n_faults = 3
@@ -192,7 +192,7 @@ def test_a_request_is_tried_again_and_at_last_names_its_url(path, fault, monkeyp
 
 
 def test_direct_io_reads_into_memory_that_a_forked_child_lacks_and_does_without(path):
-    storage = disk.Disk(direct_io=True)
+    storage = uncached.Disk(direct_io=True)
     memory = storage._read_all(str(path), np.array([[0, 4096, 0]]), 4096)
     maps = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
     [flags] = [flags for start, stop, flags in maps if int(start, 16) <= memory.ctypes.data < int(stop, 16)]
@@ -207,14 +207,14 @@ def test_direct_io_reads_into_memory_that_a_forked_child_lacks_and_does_without(
 def test_a_file_system_that_may_ignore_advice_is_read_with_threads(path, monkeypatch):
     mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=Path.cwd(), fstype="lustre")]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    readers, real_read = set(), disk._OpenFile.read_all
+    readers, real_read = set(), uncached._OpenFile.read_all
     loader = DirectLoader(path)
 
     def read_all(*arguments):
         readers.add(threading.current_thread().name)
         real_read(*arguments)
 
-    monkeypatch.setattr(disk._OpenFile, "read_all", read_all)
+    monkeypatch.setattr(uncached._OpenFile, "read_all", read_all)
     assert np.array_equal(in_order(loader), X)
     assert (loader.direct_io, {name.rpartition("_")[0] for name in readers}) == (False, {"direct-read"})
     assert len(readers) > 1

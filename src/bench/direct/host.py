@@ -20,22 +20,20 @@ from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.selection import Selection, check_column
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
-from bench.direct.fill.extras import Extras
 from bench.direct.fill.kept import Kept
-from bench.direct.fill.pipeline import X, read_batches
+from bench.direct.fill.pipeline import Extras, X, read_batches
 from bench.direct.order.block_shuffle import BlockShuffle
-from bench.direct.order.own_batches import Batches, OwnBatches
 from bench.direct.order.population import (
     RowNumbers,
     checked_rows,
     checked_weights,
     population_of,
     row_dtype,
+    split_rows,
 )
-from bench.direct.order.sampler import Sampler
+from bench.direct.order.sampler import Batches, OwnBatches, Sampler
 from bench.direct.order.sizes import MOST_THREADS
-from bench.direct.order.split import split_rows
-from bench.direct.sizing import Atlas, Sizing
+from bench.direct.sizing import Sizing, Whole
 from bench.direct.state import STATE_VERSION
 
 # Given the epoch, the rank, and the batches to skip.
@@ -77,7 +75,7 @@ class HostLoader:
         extra_categories: Mapping[str, Sequence[str]] | None = None,
         batches: Batches | None = None,
         in_memory: bool | None = None,
-        sample_of: Atlas | None = None,
+        sample_of: Whole | None = None,
         memory_bytes: int | None = None,
     ) -> None:
         self.threads = threads or min(len(allowed_cpus()), MOST_THREADS)

@@ -34,10 +34,9 @@ from bench.direct.arguments import (
     whole_number,
 )
 from bench.direct.host import HostLoader, ReadEpoch
-from bench.direct.order.own_batches import Batches
 from bench.direct.order.population import checked_rows
-from bench.direct.order.position import Passes, Position
-from bench.direct.state import upgrade
+from bench.direct.order.sampler import Batches
+from bench.direct.state import Passes, Position, upgrade
 
 AnyPath: TypeAlias = str | os.PathLike[str] | anndata.AnnData
 Transform: TypeAlias = Callable[[Batch], Any]

@@ -13,7 +13,7 @@ from bench.direct.order.population import Population
 from bench.direct.order.sizes import BUFFER_BYTES, Layout, default_sizes, plain_buffer_rows, whole_batches
 
 
-class Atlas(NamedTuple):
+class Whole(NamedTuple):
     """The dataset of which some files are a sample: its rows, and whether it is one shuffled store."""
 
     n_obs: float
@@ -22,12 +22,12 @@ class Atlas(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizing:
-    """`block_rows` and `buffer_rows` are those that were asked for. The defaults are those of the `atlas`, if any."""
+    """`block_rows` and `buffer_rows` are those that were asked for. The defaults are those of the `whole`, if any."""
 
     collections: Mapping[str, Collection]
     block_rows: int | None
     buffer_rows: int | None
-    atlas: Atlas | None
+    whole: Whole | None
 
     def sized(self, order: BlockShuffle, population: Population) -> BlockShuffle:
         order, layout = replace(order, file_rows=(), block_values=()), self.layout(population)
@@ -57,9 +57,9 @@ class Sizing:
         if population.rows is not None and matrix.chunk_edges is not None and population.is_ascending:
             in_chunks = np.diff(population.members_before(matrix.chunk_edges))
             layout = replace(layout, chunk_rows=float(in_chunks @ in_chunks) / population.size)  # As a row sees it.
-        if self.atlas:
-            n_selected = self.atlas.n_obs * population.size / matrix.source.shape[0]
-            return replace(layout, n_obs=n_selected, shuffled=self.atlas.shuffled or layout.shuffled)
+        if self.whole:
+            n_selected = self.whole.n_obs * population.size / matrix.source.shape[0]
+            return replace(layout, n_obs=n_selected, shuffled=self.whole.shuffled or layout.shuffled)
         return layout
 
     def packs(self, order: BlockShuffle) -> bool:

@@ -1,15 +1,91 @@
-"""The versions of a loader's saved state. No other code knows of the earlier ones.
+"""Where a `DirectLoader` stands in its epochs, and the versions of the state in which it saves that.
+
+No other code knows of the earlier versions.
 
 1  It has no `version`. The earliest also lack `cells`, and in those a held-out part drew its rows as the whole did.
 2  It has `version`. `cells` is None if it is not known, and `draws_as_whole` may be set.
 """
 
+import operator
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from bench.cells.errors import InputError
 
 STATE_VERSION = 2
+
+
+@dataclass
+class Position:
+    """An epoch, and how many of its batches were delivered.
+
+    Attributes
+    ----------
+    turn
+        How many passes came before this one since a trainer began its own epoch, or None without a trainer.
+    length
+        The batches in the epoch, once a pass over it has been asked for one.
+    loaded
+        Whether it comes from a saved state.
+    follows_short_pass
+        Whether it was reached by leaving a pass early, which other ranks may not have done.
+    """
+
+    epoch: int
+    batches: int = 0
+    turn: int | None = None
+    length: int | None = None
+    loaded: bool = False
+    follows_short_pass: bool = False
+
+    @property
+    def begun(self) -> bool:
+        return self.length is not None
+
+    @property
+    def shuffle(self) -> int:
+        """The number of its shuffle. A trainer's further turns must not take those of the trainer's later epochs."""
+        return self.epoch + ((self.turn or 0) << 32)
+
+    def following(self, *, short: bool = False) -> "Position":
+        return Position(self.epoch + 1, turn=None if self.turn is None else self.turn + 1, follows_short_pass=short)
+
+    def become(self, other: "Position") -> None:
+        vars(self).update(vars(other))
+
+
+class Passes:
+    """Keeps the position of the latest pass. Each pass has its own, so that an older one cannot move the loader's."""
+
+    def __init__(self) -> None:
+        self.position = Position(0)
+
+    def start_pass(self) -> Position:
+        """The position of a new pass. One that is never asked for a batch, as Lightning makes some, takes no epoch."""
+        position = self.position
+        if position.begun:  # The previous pass was left before its end, though perhaps after its last batch.
+            self.position = position.following(short=position.batches != position.length or position.batches == 1)
+        return self.position
+
+    def choose(self, epoch: int) -> None:
+        """Set the epoch of the next pass. A position that was loaded for this same epoch is kept."""
+        position = self.position
+        if position.begun or not position.batches or epoch != position.epoch:
+            self.position = Position(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begin a trainer's epoch, in which it may make several passes. A position that was loaded within it is kept.
+
+        Lightning calls this on `loader.sampler`. When it resumes, it has made the pass by then, but not begun it.
+        """
+        position, epoch = self.position, operator.index(epoch)
+        if position.begun:
+            self.position = Position(epoch, turn=0)
+        elif position.loaded and epoch == position.epoch - (position.turn or 0):
+            position.turn = position.turn or 0
+        else:
+            position.become(Position(epoch, turn=0))
 
 
 def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -68,7 +68,7 @@ class Direct(Loader):
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from bench.cells.files import open_source
         from bench.direct.host import HostLoader
-        from bench.direct.sizing import Atlas
+        from bench.direct.sizing import Whole
 
         selection = request.selection
         # A converted store has only some columns of obs, so there these extras are looked up by row.
@@ -85,7 +85,7 @@ class Direct(Loader):
                 **self._arguments(request),
                 world_size=request.world_size,
                 memory_bytes=request.memory_bytes,
-                sample_of=Atlas(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
+                sample_of=Whole(_atlas_rows(stored, request), shuffled=stored.format in _SHUFFLED),
             )
         read_epoch = loader.reader(
             narrow=request.device != "cpu", pinned_for=request.device if request.pin_memory else None

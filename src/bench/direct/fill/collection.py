@@ -24,13 +24,12 @@ from bench.direct.fill.buffers import FLOAT32
 from bench.direct.formats.routes import Columns, General, Reader, open_reader
 from bench.direct.formats.row_index import RowIndex
 from bench.direct.kernels.cutting import LEFT_OUT
-from bench.direct.kernels.destinations import Room
 from bench.direct.kernels.gather import Spans
+from bench.direct.kernels.sending import Room
 from bench.direct.order.sizes import Layout
 from bench.direct.storage.base import ReadStep, Storage
-from bench.direct.storage.bucket import Bucket
 from bench.direct.storage.cached import Cached, takes_advice
-from bench.direct.storage.disk import Disk
+from bench.direct.storage.uncached import Bucket, Disk
 
 _SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
 _MOST_MAPS = 256  # Each holds a descriptor, of which a process often gets only 1,024.

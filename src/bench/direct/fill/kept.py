@@ -14,8 +14,7 @@ from bench.cells.errors import InputError
 from bench.cells.matrix import Rows
 from bench.direct.fill.buffers import Arena, Buffers, Packed
 from bench.direct.fill.collection import Collection
-from bench.direct.fill.packing import start_packing
-from bench.direct.fill.threads import Threads
+from bench.direct.fill.threads import Threads, start_packing
 from bench.direct.order.population import RowNumbers
 
 _TABLE_BYTES = 12  # For each row of the files: its offset and its form.

@@ -1,25 +1,35 @@
-"""Fill the next buffer with threads while the batches of this one are used."""
+"""From the rows of an order to batches: threads fill the next buffer while the batches of this one are used."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from bench.cells.batch import Batch
+from bench.cells.errors import InputError
 from bench.cells.job import TOTAL
-from bench.direct.fill.buffers import Buffers, Filled
+from bench.cells.matrix import Rows
+from bench.cells.obsm import checked, needs_float64
+from bench.cells.selection import Selection
+from bench.delivery.tensors import Array, Csr
+from bench.direct.fill.buffers import Buffers, Filled, Packed
 from bench.direct.fill.collection import Collection
-from bench.direct.fill.feed import Feed, StartPiece, Wait
 from bench.direct.fill.kept import Kept
-from bench.direct.fill.threads import Threads
+from bench.direct.fill.threads import Threads, Wanted, start_copying, start_packing, start_streaming, unpack
 from bench.direct.order.block_shuffle import Fill
 
 X = "X"
 _VALUES_IN_PIECE = 2**23  # Packed rows are widened in whole batches, and about so many values at a time.
 _CHOSEN_GENES_DENSITY = 8  # The genes that people choose are expressed up to so many times as often as others.
+Result = TypeVar("Result")
+Wait: TypeAlias = Callable[[], Result]
+# Given where the piece starts and stops among a buffer's rows.
+StartPiece: TypeAlias = Callable[[int, int], Wait[Filled]]
 
 
 class SparseRows(NamedTuple):
@@ -60,6 +70,130 @@ def read_batches(
             ready = started.batches(unfinished, copy_last=copy_last)
             del started
         yield from ready
+
+
+class Extras:
+    """Completes the batches of a selection.
+
+    Attributes
+    ----------
+    may_round
+        The entries of `obsm` that are stored wider than float32. They are read as float64, and then checked.
+    wide
+        Those that also stay float64.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        obsm = {path: matrix for path, matrix in selection.matrices.items() if path.startswith("obsm/")}
+        self._frames = {path: matrix for path, matrix in obsm.items() if matrix.is_frame}
+        self.may_round = [
+            path for path, matrix in obsm.items() if not matrix.is_frame and not np.can_cast(matrix.dtype, np.float32)
+        ]
+        self.wide = frozenset(path for path, matrix in obsm.items() if needs_float64(matrix))
+
+    def added_to(self, batch: Batch) -> Batch:
+        labels = self._selection.source.labels
+        codes = None if labels is None else labels.codes[batch.rows].astype(np.int64)
+        extras = {**self._selection.obs_at(batch.rows), **(batch.extras or {})}
+        extras |= {path: frame.take(batch.rows) for path, frame in self._frames.items()}
+        extras |= {path: self._checked(path, extras[path]) for path in self.may_round}
+        return Batch(_as_tensors(batch.x), batch.rows, codes, {path: _as_tensors(own) for path, own in extras.items()})
+
+    def _checked(self, path: str, rows: Any) -> Any:
+        check = partial(checked, matrix=self._selection.matrices[path], key=path, wide=path in self.wide)
+        return rows._replace(data=check(rows.data)) if isinstance(rows, SparseRows) else check(rows)
+
+
+class Feed:
+    """Rows come from those that are `kept`, or else from the files. With `packs`, they wait in a buffer packed."""
+
+    def __init__(
+        self, path: str, collection: Collection, buffers: Buffers, team: Threads, kept: Kept | None, *, packs: bool
+    ) -> None:
+        self._path, self.collection, self.buffers, self._team, self._kept = path, collection, buffers, team, kept
+        self._packs = packs or (collection.source.sparse and collection.cuts)
+        self._has_read = False
+        # The rows that the previous buffer is still adding to the kept ones, and a function that waits for them.
+        self._adding: tuple[Rows, Wait[None]] = np.zeros(0, np.int64), lambda: None
+
+    @property
+    def in_pieces(self) -> bool:
+        """Whether the next buffer will be widened a piece at a time."""
+        return self._packs or bool(self._kept and self._kept.held)
+
+    def start(self, rows: Rows) -> StartPiece:
+        """Start reading a buffer's rows."""
+        if not self.in_pieces:
+            self._begin_reading()
+            wait = start_copying(self._team, self.collection, self.buffers, Wanted.of(rows))
+            return lambda start, stop: partial(self._piece_of, wait, start, stop)
+        packed = self._team.planners.submit(self._start_keeping(rows) or self._start_streaming(rows))
+
+        def widen(start: int, stop: int) -> Filled:
+            return unpack(self._team, self.buffers, packed.result().pick(slice(start, stop)))
+
+        return lambda start, stop: self._team.planners.submit(widen, start, stop).result
+
+    def _piece_of(self, wait: Wait[Filled], start: int, stop: int) -> Filled:
+        buffer, places, totals = wait()
+        self.collection.check_unchanged(remote_too=False)
+        return Filled(buffer, places[start : stop + 1], None if totals is None else totals[start:stop])
+
+    def _start_streaming(self, rows: Rows) -> Wait[Packed]:
+        self._begin_reading()
+        wanted = Wanted.of(rows)
+        wait = start_streaming(self._team, self.collection, self.buffers, wanted.rows)
+
+        def packed() -> Packed:
+            table = wait()
+            self.collection.check_unchanged(remote_too=False)
+            return table.pick(wanted.picks)
+
+        return packed
+
+    def _start_keeping(self, rows: Rows) -> Wait[Packed] | None:
+        kept = self._kept
+        if kept is None:
+            return None
+        kept.check_memory()
+        if (held := kept.held) is None:
+            return None
+        arena, table = held[0], held[1][self._path]
+        being_added, wait_for_earlier = self._adding
+        missing = np.setdiff1d(rows[table.offsets[rows] == 0], being_added)
+        wait: Wait[None] | None = None
+        if len(missing):
+            self._begin_reading()
+            missing = kept.with_their_chunks(missing, self.collection)
+            missing = np.setdiff1d(missing[table.offsets[missing] == 0], being_added, assume_unique=True)
+        if len(missing):  # Another pass may have kept them all meanwhile.
+            wait = start_packing(self._team, self.collection, self.buffers, missing, arena, table, missing)
+        self._adding = missing, wait or (lambda: None)
+
+        def packed() -> Packed:
+            with suppress(MemoryError):
+                wait_for_earlier()
+                if wait:
+                    wait()
+                    self._check_what_was_kept(kept)
+                return table.pick(rows)
+            kept.let_go()  # The estimate was too low.
+            return self._start_streaming(rows)()
+
+        return packed
+
+    def _check_what_was_kept(self, kept: Kept) -> None:
+        try:
+            self.collection.check_unchanged(remote_too=False)
+        except InputError:
+            kept.let_go()  # Or the next pass would give what was read from the changed file.
+            raise
+
+    def _begin_reading(self) -> None:
+        if not self._has_read:
+            self.collection.begin_reading()
+            self._has_read = True
 
 
 def _values_per_row(collection: Collection) -> float:
@@ -132,3 +266,9 @@ def _joined(parts: list[Batch]) -> Batch:
     return Batch(
         np.concatenate([part.x for part in parts]), np.concatenate([part.rows for part in parts]), None, joined
     )
+
+
+def _as_tensors(rows: Any) -> Array:
+    if not isinstance(rows, SparseRows):
+        return torch.from_numpy(rows)
+    return Csr(torch.from_numpy(rows.indptr), torch.from_numpy(rows.indices), torch.from_numpy(rows.data), rows.shape)

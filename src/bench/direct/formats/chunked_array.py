@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.direct.formats.codecs import CODECS, Bytes, inflate_start
-from bench.direct.kernels.decoding import COMPILED, decode_and_send
-from bench.direct.kernels.destinations import Destination, send
 from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks
+from bench.direct.kernels.sending import COMPILED, Destination, decode_and_send, send
 from bench.direct.storage.base import Extents, Raw, ReadStep, Use
 
 Fetch: TypeAlias = Callable[[Extents, Use], Iterator[ReadStep]]  # As `Storage.steps`.

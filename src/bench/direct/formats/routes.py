@@ -17,8 +17,8 @@ from bench.cells.part import Part, reading
 from bench.direct.formats import hdf5
 from bench.direct.formats.chunked_array import Bands, Fetch
 from bench.direct.kernels.cutting import LEFT_OUT
-from bench.direct.kernels.destinations import Copy, Destination, FindGenes, PickColumns, PickValues, Room, send_from
 from bench.direct.kernels.gather import Spans
+from bench.direct.kernels.sending import Copy, Destination, FindGenes, PickColumns, PickValues, Room, send_from
 from bench.direct.storage.base import ReadStep
 
 _GENERAL_CHUNK_ROWS = 16  # A slice through h5py or zarr costs about as much as decoding so many rows.

@@ -17,7 +17,7 @@ from bench.direct.formats.chunked_array import Array, Bands, fill_of
 from bench.direct.formats.codecs import CODECS, COMPRESSORS
 from bench.direct.kernels.gather import UNWRITTEN, Numbers
 from bench.direct.storage.base import Extents, Staged
-from bench.direct.storage.bucket import plain_storage
+from bench.direct.storage.uncached import plain_storage
 
 _INDEX_ENTRY_BYTES, _CHECKSUM_BYTES = 16, 4
 

@@ -11,8 +11,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from bench.direct.kernels.gather import SEGMENTS_AHEAD, UNWRITTEN, Segments, prefetch_pages, sum_of
-from bench.direct.kernels.intrinsics import LINE, prefetch
+from bench.direct.kernels.gather import LINE, SEGMENTS_AHEAD, UNWRITTEN, Segments, prefetch, prefetch_pages, sum_of
 
 LEFT_OUT = -1  # In a table of new columns.
 _WORD_BITS = 64

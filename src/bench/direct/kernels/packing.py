@@ -10,8 +10,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.direct.kernels.gather import Numbers, copy_past_caches, copy_plainly
-from bench.direct.kernels.intrinsics import LINE, finish_streaming, prefetch
+from bench.direct.kernels.gather import LINE, Numbers, copy_past_caches, copy_plainly, finish_streaming, prefetch
 
 Forms: TypeAlias = NDArray[np.uint32]
 

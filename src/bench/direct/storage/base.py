@@ -1,4 +1,4 @@
-"""How stored bytes reach the threads that copy them. `disk`, `bucket` and `cached` are the three kinds of storage.
+"""How stored bytes reach the threads that copy them. `Disk`, `Bucket` and `Cached` are the three kinds of storage.
 
 Disks and buckets are fast only with many reads in flight. So a copying thread starts reads well before it needs them,
 and a pool of other threads does nothing but wait for those. Unlike Linux's asynchronous interfaces, that also works on

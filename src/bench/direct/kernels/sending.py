@@ -1,30 +1,105 @@
-"""Decode blosc and deflate chunks, and copy from them, in one compiled loop.
+"""Send stored values to a `Destination`, each kind of which holds the last arguments of a compiled loop.
 
 Small chunks decode in less time than it takes two threads to hand over the GIL, so a loop in Python would halve the
-rate. This one calls the C libraries that numcodecs and deflate are built with. Should a build hide its functions, its
-codecs are not in `COMPILED`, and their chunks go through Python like any others.
+rate. `decode_and_send` therefore calls the C libraries that numcodecs and deflate are built with. Should a build hide
+its functions, its codecs are not in `COMPILED`, and their chunks go through Python like any others.
 """
 
 import ctypes
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import deflate._deflate
 import llvmlite.binding
 import numba
 import numcodecs.blosc
 import numpy as np
+from numba.extending import overload
 from numpy.typing import NDArray
 
-from bench.direct.kernels.destinations import Destination, send
-from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments
+from bench.direct.kernels.cutting import find_genes, pick_columns, pick_values
+from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks, gather
 
+_NO_FLAG, NO_TOTALS = np.zeros(1, bool), np.zeros(0)
 _BLOSC, _ZLIB, _GZIP = range(3)
 _HEADER_BYTES = 16
 _STORED_SIZE_AT = 12  # In blosc's header, as a little-endian uint32.
 _ADDRESS = _SIZE = numba.uintp
 
 _hidden: set[ModuleType] = set()
+
+
+class Copy(NamedTuple):
+    out: NDArray[Any]
+    limit: int = 0
+    unsorted: NDArray[np.bool_] = _NO_FLAG
+    totals: NDArray[np.float64] = NO_TOTALS
+    used_soon: bool = False
+
+
+class FindGenes(NamedTuple):
+    is_wanted: NDArray[np.uint8]
+    new_columns: NDArray[np.int32]
+    origins: NDArray[Any]
+    columns: NDArray[Any]
+    counts: NDArray[np.int64]
+
+
+class PickValues(NamedTuple):
+    origins: NDArray[Any]
+    values: NDArray[Any]
+    counts: NDArray[np.int64]
+    totals: NDArray[np.float64]
+
+
+class PickColumns(NamedTuple):
+    wanted: NDArray[np.int64]
+    new_columns: NDArray[np.int64]
+    out: NDArray[Any]
+    totals: NDArray[np.float64]
+
+
+Destination: TypeAlias = Copy | FindGenes | PickValues | PickColumns
+
+_LOOPS = {Copy: gather, FindGenes: find_genes, PickValues: pick_values, PickColumns: pick_columns}
+
+
+def send(
+    raw: NDArray[np.uint8], positions: NDArray[np.int64], segments: Segments, fill: NDArray[Any], to: Destination
+) -> None:
+    """Run the destination's loop on these segments. `gather` explains the other arguments."""
+    _LOOPS[type(to)](raw, positions, segments, fill, *to)
+
+
+@overload(send, strict=False)  # type: ignore[untyped-decorator]
+def _send_in_compiled_code(raw: Any, positions: Any, segments: Any, fill: Any, to: Any) -> Any:
+    loop = _LOOPS[to.instance_class]
+    # numba 0.68 unpacks only plain tuples, which a slice is.
+    return lambda raw, positions, segments, fill, to: loop(raw, positions, segments, fill, *to[:])
+
+
+def send_from(values: NDArray[Any], spans: Spans, to: Destination) -> None:
+    """Send spans of an array in memory, which counts as one chunk. So the spans may come in any order."""
+    segments = cut_at_chunks(*spans, max(1, len(values)))
+    raw = np.frombuffer(values.data.toreadonly(), np.uint8)
+    send(raw, segments["start"] * values.itemsize, segments, np.zeros(1, values.dtype), to)
+
+
+@dataclass(frozen=True)
+class Room:
+    """Where one thread puts its rows, and what the compiled loops note meanwhile. `find_genes` explains `origins`.
+
+    `totals` has an item for each row, or none if they are not wanted.
+    """
+
+    values: NDArray[Any]
+    indices: NDArray[Any]
+    totals: NDArray[np.float64]
+    origins: NDArray[Any] | None = None
+    used_soon: bool = False
+    unsorted: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
+    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))
 
 
 def _c_function(module: ModuleType, name: str, signature: Any) -> Any:
