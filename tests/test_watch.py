@@ -208,7 +208,7 @@ def test_it_imports_nothing_heavy():
 
 
 LIGHTNING = """
-import json, pathlib, bench, lightning, torch
+import json, os, pathlib, bench, lightning, torch
 
 class Model(lightning.LightningModule):
     def __init__(self):
@@ -225,6 +225,7 @@ if __name__ == "__main__":
     trainer = lightning.Trainer(max_epochs=2, devices=2, strategy="ddp", enable_checkpointing=False, **{QUIET})
     trainer.fit(model, loader)
     pathlib.Path(f"rank{{trainer.global_rank}}").write_text(json.dumps([model.seen, loader.summary()]))
+    os._exit(0)  # Lightning 2.6 leaves gloo's threads running, and they sometimes abort Python as it ends.
 """
 
 

@@ -15,7 +15,7 @@ from bench.campaign.overrides import key_of, parse, value_of
 from bench.campaign.planning import make_plan
 from bench.campaign.run import make_runners, tracker_for
 from bench.campaign.tune.defaults import Defaults, gains
-from bench.campaign.tune.goal import Goal
+from bench.campaign.tune.goal import Goal, is_judged_by_cost
 from bench.campaign.tune.script import winning_script
 from bench.cells.errors import InputError
 from bench.config import checked
@@ -27,6 +27,7 @@ from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
 from bench.results.claims import has_model_limit, keeps_model_busy, needs_of
 from bench.results.comparable import differing
+from bench.results.ranking import Group
 from bench.results.schema import Result, exit_status
 from bench.system.console import command_line, say, show, warn
 from bench.system.disk import CONF
@@ -79,7 +80,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
         print_answer(answer)
     points = [planned.result for planned in grid.cases if planned.result.status != "skipped"]
     show("\n" + "\n".join(gains(findings, points, defaults)))
-    leaders = next((group.tiers[0] for group in findings.groups if group.tiers and goal.allows(group.ranked[0])), [])
+    leaders = next((_leaders(group) for group in findings.groups if group.tiers and goal.allows(group.ranked[0])), [])
     if not leaders:
         show(
             "\nNo point kept to the limits. Lower tune.min_mixing, or raise tune.max_memory_mb or tune.budget_seconds."
@@ -94,6 +95,12 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     if has_model_limit(winner):
         _print_job(winner)
     return exit_status(findings.cases.values())
+
+
+def _leaders(group: Group) -> list[Result]:
+    """Where noise alone decides between points that all seem to keep the model busy, the cheapest comes first."""
+    alike = [case for case in group.ranked if is_judged_by_cost(case) and group.ties(case, group.ranked[0])]
+    return sorted(alike, key=needs_of) if alike and not group.busy else group.tiers[0]
 
 
 def _goal(overrides: Sequence[str]) -> Goal:
