@@ -20,8 +20,9 @@ from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.selection import Selection, check_column
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
+from bench.direct.fill.extras import Extras
 from bench.direct.fill.kept import Kept
-from bench.direct.fill.pipeline import Extras, X, read_batches
+from bench.direct.fill.pipeline import X, read_batches
 from bench.direct.order.block_shuffle import BlockShuffle
 from bench.direct.order.population import (
     RowNumbers,
