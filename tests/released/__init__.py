@@ -1,6 +1,7 @@
 """What a release stored opens whole.
 
-Each folder holds what one release wrote: save.py made v1, save_v2.py v2, and save_v3.py v3. Their data is never edited.
+Each folder holds what one release wrote: save.py made v1, save_v2.py v2, and save_v3.py v3. save_stores.py added to the
+last two. Their data is never edited.
 """
 
 import hashlib
@@ -36,6 +37,19 @@ V3_COMMANDS = {
         "unfinished": ["batch_size=8", "max_seconds=1"],
     }.items()
 }
+FILES_HOME = "/tmp/loaderbench-release"  # Where the stores below were made. Each has its dataset, format and settings.
+_ALIKE, _TYPES, _GENES = ({"path": f"data/{name}", "label": "dose"} for name in ("alike", "types", "genes"))
+STORES_OF_FILES = {
+    "plain": (_ALIKE, "zarr_compact", {"layers": ("spliced",)}),
+    "raw": (_ALIKE | {"layer": "raw"}, "zarr_compact", {}),
+    "raw_as_h5ad": (_ALIKE | {"layer": "raw"}, "h5ad", {}),
+    "raw_with_layer": (_ALIKE | {"layer": "raw"}, "zarr_compact", {"layers": ("spliced",)}),
+    "label_types": (_TYPES, "zarr_compact", {}),
+    "label_types_as_zarr": (_TYPES, "zarr", {}),
+    "inner_join": (_GENES | {"join": "inner"}, "h5ad_compact", {}),
+    "outer_join": (_GENES | {"join": "outer"}, "zarr_compact", {"layers": ("spliced",)}),
+}
+WRONG_IN_V2 = ["raw_with_layer", "label_types", "label_types_as_zarr"]
 
 
 def read_json(path):

@@ -122,6 +122,22 @@ def test_a_homeobox_store_that_may_lack_a_chunk_is_written_again_but_still_opens
     assert_found_with_its_rows(loader_named("homeobox"), COUNTS, store, cache)
 
 
+@pytest.mark.parametrize(
+    ("loader", "store", "settings"),
+    [
+        *[("direct", store, {}) for store in ("h5ad_compact", "zarr", "zarr_compact")],
+        *[("anndata_backed", "h5ad", settings) for settings in ({}, {"compressor": "gzip"})],
+        *[("hf_datasets", store, {}) for store in ("arrow", "parquet")],
+        *[(name, name, {}) for name in ("cell_load", "cellstream", "homeobox", "scdl", "slaf", "soma")],
+        ("direct", "zarr_shuffled", {}),
+        ("tiledb_ml", "tiledb", {}),
+    ],
+)
+def test_the_latest_release_s_stores_are_found_again_and_give_their_rows(loader, store, settings):
+    unpack(V3 / "stores.tar.gz")
+    assert_found_with_its_rows(loader_named(loader), COUNTS, built("store", store, **settings), Cache.at("data"))
+
+
 def test_every_released_store_has_a_saved_copy():
     saved = set()
     for path in [*V1.glob("*.tar.gz"), *V2.glob("*.tar.gz")]:
