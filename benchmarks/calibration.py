@@ -14,7 +14,7 @@ from harness import measure
 from bench import Batch
 from bench.delivery.choose import open_delivery
 from bench.trial.loop import Loop
-from bench.trial.monitors.monitor import Monitor
+from bench.trial.monitor import Monitor
 from bench.workloads.window import Hooks, Window
 
 PERIOD, BATCH = 0.005, 64

@@ -17,8 +17,8 @@ import psutil
 
 from bench import allocation
 from bench.system import host
-from bench.system.versions import ALWAYS_RECORDED, Versions
-from bench.trial.cuda import probe_cuda
+from bench.system.host import ALWAYS_RECORDED, Versions
+from bench.trial.machine import probe_cuda
 
 MOST_SECONDS = 570
 # The parts in gpu_parts.py, and the seconds that each may take. Those that matter most come first, in case the run is

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import bench
 from bench.delivery.choose import open_delivery
 from bench.delivery.device import device_named
-from bench.metrics.timing import time_trial
+from bench.metrics.record import time_trial
 from bench.trial.loop import Loop
 from bench.trial.steps import measure_limit
 from bench.workloads.window import Hooks, Window

@@ -23,13 +23,13 @@ def main(config: DictConfig) -> float | None:
     """
     # Imported here, so that shell completion and `--hydra-help` need not wait for pandas.
     from bench.campaign.build import build_case
+    from bench.campaign.composer import make_importable
     from bench.campaign.jobs import uses_slurm
-    from bench.campaign.search_path import make_importable
     from bench.campaign.slurm_jobs import die_when_cancelled, reopen_if_requeued
     from bench.results.folder import CaseFolder
     from bench.trial.parent import run_case
+    from bench.trial.protocol import Tasks
     from bench.trial.server import SERVER
-    from bench.trial.tasks import Tasks
 
     job = HydraConfig.get()
     folder = CaseFolder(Path(job.runtime.output_dir))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bench import load_results
-from bench.system.versions import Versions
+from bench.system.host import Versions
 from support import CONF, QUICK, ROOT, results_in
 
 pytestmark = pytest.mark.slow

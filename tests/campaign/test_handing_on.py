@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench.campaign.folders import begin
-from bench.campaign.gene_list import read_genes, write_genes
+from bench.campaign.training_job import read_genes, write_genes
 from bench.cells.listing import content_digest
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases
@@ -78,7 +78,7 @@ def test_a_campaign_from_a_cluster_runs_here_or_on_the_colleagues_own(bench):
 def test_a_large_conversion_waits_for_the_command_that_is_printed(bench, monkeypatch, command):
     [case] = planned(*QUICK, "loader=direct", "store=zarr_compact")
     begin(case, CaseFolder(Path("what I got/0")))
-    monkeypatch.setattr("bench.campaign.preview._MOST_UNASKED_BYTES", 1)
+    monkeypatch.setattr("bench.campaign.planning._MOST_UNASKED_BYTES", 1)
     refusal = bench(*command, "data_dir=data")
     assert (refusal.status, Path("data").exists()) == (2, False)
     _, *printed = shlex.split(refusal.err.splitlines()[-1])

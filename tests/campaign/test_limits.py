@@ -16,7 +16,7 @@ import scipy.sparse as sp
 
 from bench.cells.errors import InputError
 from bench.system.interrupts import ctrl_c_never_lost
-from bench.trial.lock import measuring_alone
+from bench.trial.machine import measuring_alone
 from support import CONF, QUICK, ROOT, counts, need, need_module, until, write
 
 
@@ -73,7 +73,7 @@ def test_ctrl_c_within_a_finaliser_still_stops_the_command():
 def test_ctrl_c_ends_the_wait_for_another_measurement_after_polars_was_imported(monkeypatch):
     need_module("polars")
     monkeypatch.setenv("BENCH_LOCK_DIR", ".")
-    script = "import polars; from bench.trial.lock import measuring_alone; measuring_alone().__enter__()"
+    script = "import polars; from bench.trial.machine import measuring_alone; measuring_alone().__enter__()"
     with measuring_alone():
         waiting = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
         until(lambda: f" {waiting.pid} " in Path("/proc/locks").read_text(), 60)
@@ -101,7 +101,7 @@ def test_another_user_waits_for_the_lock_and_then_takes_it(monkeypatch):
     Path.cwd().chmod(0o1777)  # As /tmp is.
     monkeypatch.setenv("BENCH_LOCK_DIR", ".")
     script = (
-        "import os; from bench.trial.lock import measuring_alone; "
+        "import os; from bench.trial.machine import measuring_alone; "
         "os.setgid(65534); os.setuid(65534); measuring_alone().__enter__()"
     )
     with measuring_alone():

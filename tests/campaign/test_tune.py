@@ -11,7 +11,7 @@ from support.results import made_up
 
 pytestmark = pytest.mark.slow
 
-Search = need_module("bench.campaign.tune.search").Search
+Search = need_module("bench.campaign.tune.study").Search
 
 TUNE = ["tune", *QUICK, "repeats=2", "hydra.sweep.dir=out"]
 

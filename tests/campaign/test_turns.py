@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from bench.campaign import local
+from bench.plan.campaign import in_order
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases
-from bench.results.rounds import in_order
 from support import CONF, QUICK, RECORDED, results_in, runs_of, until
 from support.results import made_up
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.campaign.gene_list import read_genes
+from bench.campaign.training_job import read_genes
 from bench.cells.errors import InputError
 
 GENES = ("CD4", "HLA-A", "MT-CO1")

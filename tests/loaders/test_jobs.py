@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench import Unsupported, allocation
-from bench.campaign.tune.script import winning_script
+from bench.campaign.tune.command import winning_script
 from bench.cells.selection import Selection
 from bench.delivery.choose import open_delivery
 from bench.delivery.tensors import as_numpy

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.metrics.timing import time_trial
+from bench.metrics.record import time_trial
 from support.records import in_batches, record
 
 TRUE = 64 / 0.005

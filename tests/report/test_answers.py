@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.report import page
-from bench.report.answers import answers
-from bench.report.costs import payback
+from bench.report import export
+from bench.report.answers import answers, payback
 from bench.report.export import write_report
 from bench.report.terminal import print_answer, print_results
 from bench.results.ranking import Race
@@ -178,7 +177,7 @@ def test_an_epoch_is_projected_only_from_a_rate_that_holds_at_that_size(fields, 
     least_n_obs = fields.pop("least_n_obs", None)
     result = made_up([100_000], arguments=["loader=annbatch", "page_cache=auto"], **fields)
     result.conditions.least_n_obs = least_n_obs
-    assert ("17 min" in page.render(findings_of(result)).partition("<script>")[0]) == projected
+    assert ("17 min" in export.render(findings_of(result)).partition("<script>")[0]) == projected
     if not projected and not least_n_obs:
         assert said(result)[1]["At scale"].endswith("bench loader=annbatch page_cache=out_of_core")
 
@@ -239,7 +238,7 @@ def rankings_in(text, row, between_tables):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_the_headline_the_page_the_terminal_and_markdown_agree_and_never_rank_unlike_cases(seed, monkeypatch):
-    monkeypatch.setattr(page, "FIGURES", [])
+    monkeypatch.setattr(export, "FIGURES", [])
     rng = np.random.default_rng(seed)
     for _ in range(25):
         cases, conditions = random_cases(rng)

@@ -3,9 +3,9 @@
 import pytest
 
 from bench.report.answers import answers
-from bench.report.model_answer import job_line
 from bench.report.tables import tables
-from bench.results.summary import summarised
+from bench.report.verdicts import job_line
+from bench.results.metrics import summarised
 from support.results import findings_of, in_place, made_up
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.report.answers import answers
-from bench.report.costs import payback
-from bench.results.summary import summarised
+from bench.report.answers import answers, payback
+from bench.results.metrics import summarised
 from support import QUICK, counts, write
 from support.results import findings_of, in_place, made_up
 

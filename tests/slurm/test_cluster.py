@@ -12,7 +12,7 @@ import pytest
 
 from bench import load_results
 from bench.slurm import commands
-from bench.slurm.job_state import is_alive
+from bench.slurm.collect import is_alive
 from support import CONF, QUICK, RECORDED, counts, free_port, results_in, runs_of, until, write
 from support.cluster import running_cluster
 from support.web import serving

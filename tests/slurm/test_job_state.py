@@ -15,7 +15,7 @@ from bench.campaign.planning import plan_in_folder
 from bench.plan.campaign import Plan, Resources
 from bench.results.folder import CaseFolder
 from bench.slurm import collect, commands
-from bench.slurm.job_state import how_it_ended, is_alive
+from bench.slurm.collect import how_it_ended, is_alive
 from bench.slurm.runner import SlurmRunner
 from support.planning import planned
 from support.results import made_up, saved

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from bench.campaign.cases import plan_cases
-from bench.campaign.composer import open_composer
+from bench.campaign.composer import open_composer, searching
 from bench.campaign.expand import expand
-from bench.campaign.search_path import searching
 
 
 def planned(*arguments, config_dir=None):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
+from bench.results.metrics import summarised
 from bench.results.schema import Trial
-from bench.results.summary import summarised
 
 _TEMPLATE = CaseFolder(Path(__file__).parents[1] / "released" / "v1" / "campaign" / "0").read()
 

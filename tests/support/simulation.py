@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from bench.plan.campaign import in_order
 from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
 from bench.results.gate import outcome_of
+from bench.results.metrics import summarised
 from bench.results.ranking import Group, comparison_of
-from bench.results.rounds import in_order
 from bench.results.schema import Result, Trial
-from bench.results.summary import summarised
 from support.results import made_up
 
 NOISE = 0.052  # Of a trial on the manual's machine, after taking out the rounds.

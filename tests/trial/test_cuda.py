@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.trial import cuda, host_limits, machine
+from bench.trial import host_limits, machine
 from support import QUICK, need
 from support.browser import looked_at
 from support.loading import LOADERS, loader_named
@@ -22,8 +22,8 @@ BUS = 1e6  # Far below any other limit.
 
 @pytest.fixture
 def on_the_double(mine, monkeypatch):
-    monkeypatch.setattr(machine, "probe_cuda", lambda: cuda.Cuda(("a test double",) * 2))
-    monkeypatch.setattr(cuda, "bus_bytes_per_sec", lambda device: BUS)
+    monkeypatch.setattr(machine, "probe_cuda", lambda: machine.Cuda(("a test double",) * 2))
+    monkeypatch.setattr(machine, "bus_bytes_per_sec", lambda device: BUS)
     monkeypatch.setattr(host_limits, "LEAST_STORE_BYTES", 0)
     return lambda *more: mine(*QUICK, "loader=on_the_double", "hardware=gpu", "batch_size=200", *more)
 
@@ -65,13 +65,15 @@ def test_ranks_on_gpus_meet_without_nccl_and_have_a_bus_each(on_the_double, monk
 
 
 def test_a_bus_that_cannot_be_measured_costs_a_warning(capfd):
-    assert cuda.bus_bytes_per_sec("cuda:99") is None
+    assert machine.bus_bytes_per_sec("cuda:99") is None
     assert "The bus to cuda:99 could not be measured" in capfd.readouterr().err
 
 
 @pytest.mark.gpu
 def test_the_bus_is_measured_without_starting_cuda_here():
-    code = "import sys; from bench.trial import cuda; print(cuda.bus_bytes_per_sec('cuda:0'), 'torch' in sys.modules)"
+    code = (
+        "import sys; from bench.trial import machine as m; print(m.bus_bytes_per_sec('cuda:0'), 'torch' in sys.modules)"
+    )
     speed, imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert (1e8 < float(speed) < 1e12, imported) == (True, "False")
 

@@ -20,9 +20,9 @@ from bench.delivery.device import Device
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import parts_of
 from bench.loaders.job import WithJob
-from bench.metrics.timing import time_trial
+from bench.metrics.record import time_trial
 from bench.trial.loop import Loop
-from bench.trial.monitors.processes import wait_until_idle
+from bench.trial.monitor import wait_until_idle
 from bench.trial.notes import Sample
 from bench.workloads.window import Hooks, Window
 from support import counts

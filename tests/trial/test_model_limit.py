@@ -10,7 +10,7 @@ import torch
 
 from bench import Batch
 from bench.delivery.choose import open_delivery
-from bench.metrics.timing import time_trial
+from bench.metrics.record import time_trial
 from bench.trial.loop import Loop
 from bench.trial.steps import measure_limit
 from bench.workloads.window import Hooks, Window

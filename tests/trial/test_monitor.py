@@ -10,21 +10,21 @@ import pynvml
 import pytest
 import torch
 
-from bench.trial.monitors import memory
-from bench.trial.monitors.monitor import GpuGauge, Monitor
+from bench.trial import monitor
+from bench.trial.monitor import GpuGauge, Monitor
 
 
 def test_what_the_system_cannot_tell_is_absent_and_the_rest_is_measured(monkeypatch):
-    monkeypatch.setattr(memory, "Path", lambda path: Path("/absent"))
+    monkeypatch.setattr(monitor, "Path", lambda path: Path("/absent"))
     monkeypatch.delattr(psutil.Process, "io_counters", raising=False)
-    monitor = Monitor([os.getpid()], os.getppid(), [0], ["absent"], lambda: 0)
-    monitor.mark_window()
+    watching = Monitor([os.getpid()], os.getppid(), [0], ["absent"], lambda: 0)
+    watching.mark_window()
     busy_until = time.process_time() + 0.1
     while time.process_time() < busy_until:
         pass
-    monitor.mark_window()
-    assert monitor.metrics().keys() - {"other_cpus"} == {"cpu_seconds", "busy_cpus", "host_network_mb"}
-    assert monitor.metrics()["cpu_seconds"] >= 0.08
+    watching.mark_window()
+    assert watching.metrics().keys() - {"other_cpus"} == {"cpu_seconds", "busy_cpus", "host_network_mb"}
+    assert watching.metrics()["cpu_seconds"] >= 0.08
 
 
 def test_memory_that_grows_during_an_exact_reading_is_counted_once(monkeypatch):
@@ -36,14 +36,14 @@ def test_memory_that_grows_during_an_exact_reading_is_counted_once(monkeypatch):
         held[0] = 400
         return held[0]
 
-    monkeypatch.setattr(memory, "_total", total)
-    monkeypatch.setattr(memory, "_BUDGET", 1e-12)  # The second reading is a cheap one.
-    gauge = memory.MemoryGauge()
+    monkeypatch.setattr(monitor, "_total", total)
+    monkeypatch.setattr(monitor, "_BUDGET", 1e-12)  # The second reading is a cheap one.
+    gauge = monitor.MemoryGauge()
     assert [gauge.read([1, 2]), gauge.read([1, 2])] == [400, 400]
 
 
 def test_a_batch_in_a_queue_counts_though_no_process_has_mapped_it():
-    gauge, pids = memory.MemoryGauge(), [os.getpid()]
+    gauge, pids = monitor.MemoryGauge(), [os.getpid()]
     before = gauge.read(pids, exact=True)
     with tempfile.TemporaryFile(dir="/dev/shm") as file:
         os.posix_fallocate(file.fileno(), 0, 200 * 10**6)
@@ -53,13 +53,13 @@ def test_a_batch_in_a_queue_counts_though_no_process_has_mapped_it():
 
 
 def test_libraries_count_once_and_data_files_do_not():
-    own = memory.library_bytes([os.getpid()])
+    own = monitor.library_bytes([os.getpid()])
     assert 50e6 < own < psutil.Process().memory_info().shared
     with tempfile.TemporaryFile() as file:
         file.write(bytes(200 * 10**6))
         with mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE):
-            with_data = memory.library_bytes([os.getpid()] * 2)
-    afterwards = memory.library_bytes([os.getpid()])  # The system may have taken some idle pages back meanwhile.
+            with_data = monitor.library_bytes([os.getpid()] * 2)
+    afterwards = monitor.library_bytes([os.getpid()])  # The system may have taken some idle pages back meanwhile.
     assert afterwards - 20e6 < with_data < own + 20e6
 
 

@@ -17,7 +17,7 @@ import zarr
 
 from bench import Unsupported, allocation
 from bench.metrics import warnings
-from bench.trial import evictor, unmapping
+from bench.trial import page_cache, unmapping
 from support import QUICK, counts, need_disk, own_warnings, write
 from support.planning import planned
 
@@ -42,7 +42,7 @@ def test_a_loader_that_maps_its_files_reads_them_again_in_every_epoch_even_in_a_
 
 def test_pages_that_stay_mapped_show_in_the_bytes_read(mine, monkeypatch):
     need_disk()
-    monkeypatch.setattr(evictor, "maps_of", lambda pid, files: [])
+    monkeypatch.setattr(page_cache, "maps_of", lambda pid, files: [])
     [result] = mine(*MAPPED).all_ok(1)
     assert result["conditions"]["page_cache"] in ("warm", "mixed")
     assert "epoch_hours" not in result["metrics"]

@@ -15,7 +15,7 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from bench.campaign.case_config import CaseConfig, needs_resolving
+from bench.campaign.composer import CaseConfig, needs_resolving
 from bench.campaign.training_job import job_of
 from bench.cells.errors import InputError, one_line, suggest
 from bench.cells.job import TrainingJob

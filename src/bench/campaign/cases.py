@@ -22,8 +22,7 @@ from bench.campaign.build import (
     resolve,
     settings_of,
 )
-from bench.campaign.case_config import CaseConfig
-from bench.campaign.composer import Composer
+from bench.campaign.composer import CaseConfig, Composer
 from bench.campaign.overrides import as_the_user_would_type, key_of
 from bench.campaign.training_job import check_job
 from bench.cells.errors import InputError, suggest
@@ -32,11 +31,11 @@ from bench.datasets.outline import Outline
 from bench.plan.campaign import PlannedCase
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.gate import BUILD
+from bench.results.identity import OF_THE_CAMPAIGN, Settings, measured, varying, with_gene_lists
 from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
-from bench.results.settings import OF_THE_CAMPAIGN, Settings, measured, varying, with_gene_lists
-from bench.system.versions import module_of
+from bench.system.host import module_of
 from bench.tracking.tracker import tracking_uri
-from bench.trial.python_path import build_folders
+from bench.trial.server import build_folders
 from bench.writers.cache import Cache
 
 # The values of the settings that release 0.1.0 lacked, at which a case is what it was there.

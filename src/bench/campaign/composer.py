@@ -1,28 +1,42 @@
-"""Hydra's config loader, with a cache and with errors of one line."""
+"""Compose configs: where Hydra looks for them, its loader with a cache and short errors, and one case's config.
 
+A case's config is plain data, since copying one of Hydra's for each case would take minutes for a large grid.
+"""
+
+import codecs
+import copy
 import functools
 import re
-from collections.abc import Iterator, Sequence
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import yaml
 from hydra import initialize_config_dir
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from bench.campaign.overrides import key_of
-from bench.campaign.search_path import CONFIG_DIR
+from bench.campaign.overrides import key_of, value_of
 from bench.cells.errors import InputError, suggest
 from bench.system.disk import CONF
 
 # Composing takes a tenth of a second, and the step before Hydra and the sweeper both ask for the same config.
 _composed: dict[tuple[str, ...], DictConfig] = {}
+_PLAIN = (bool, int, float, str, type(None))
+CONFIG_DIR = "--config-dir"  # Also the name of that folder's provider, as `--info searchpath` shows it.
+_GROUPS_WITH_CODE = ("loader", "store", "dataset", "workload")
 
 
 class Composer:
@@ -114,5 +128,149 @@ def first_paragraph(error: Exception) -> str:
     return " ".join(line.strip() for line in lines[:4])
 
 
+@dataclass(frozen=True)
+class CaseConfig:
+    """What Hydra composed, which many cases share, and the values that were then set for this one.
+
+    `settings` is the outcome, and `hydra` is Hydra's own section. In neither are interpolations resolved.
+    """
+
+    composed: DictConfig
+    settings: dict[str, Any]
+    hydra: dict[str, Any]
+    values: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, composed: DictConfig) -> Self:
+        settings: Any = OmegaConf.to_container(composed)
+        hydra = settings.pop("hydra")
+        return cls(composed, settings, hydra)
+
+    @property
+    def overrides(self) -> list[str]:
+        """Those that give this case alone."""
+        return [*self.hydra["overrides"]["task"], *self.hydra["overrides"]["hydra"]]
+
+    @property
+    def choices(self) -> dict[str, str | None]:
+        """The option of each group."""
+        return dict(self.hydra["runtime"]["choices"])
+
+    def with_value(self, key: str, text: str) -> Self:
+        try:
+            settings = _updated(self.settings, key, value_of(text))
+        except (OmegaConfBaseException, ValueError) as error:
+            raise InputError(f"Cannot set {key}={text}: {str(error).splitlines()[0]}") from None
+        override = f"{key}={text}" if key.partition(".")[0] in self.settings else f"+{key}={text}"
+        overrides = self.hydra["overrides"] | {"task": [*self.hydra["overrides"]["task"], override]}
+        hydra = self.hydra | {"overrides": overrides}
+        return replace(self, settings=settings, hydra=hydra, values=(*self.values, (key, text)))
+
+    def in_full(self) -> DictConfig:
+        """A config of its own, in which Hydra's section can be resolved against this case's values."""
+        config = copy.deepcopy(self.composed)
+        with open_dict(config):
+            for key, text in self.values:
+                OmegaConf.update(config, key, value_of(text), force_add=True)
+        config.hydra.overrides.task = self.hydra["overrides"]["task"]
+        return config
+
+
+def needs_resolving(settings: Any) -> bool:
+    """Whether there may be an interpolation or a missing value in it."""
+    text = repr(settings)
+    return "${" in text or "???" in text
+
+
+def escaped(value: Any) -> Any:
+    """A copy in which OmegaConf reads no `${` as an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+class _ExtraFolders(SearchPathPlugin):
+    """Hydra makes the instances itself, so `searching` hands it the folders through the class."""
+
+    first: ClassVar[dict[str, Path]] = {}
+    last: ClassVar[dict[str, Path]] = {}
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for provider, folder in self.first.items():
+            search_path.prepend(provider, f"file://{folder}", SearchPathQuery(provider="main"))
+        for provider, folder in self.last.items():
+            search_path.append(provider, f"file://{folder}")
+
+
+@contextmanager
+def searching(config_path: Path = CONF, config_dir: Path | None = None) -> Iterator[None]:
+    """Within this, Hydra finds configs in `config_path`, then in the built-in conf/, and then in `config_dir`."""
+    users = [folder for folder in (config_dir, config_path) if folder and folder != CONF]
+    if config_dir and not config_dir.samefile(CONF):
+        _refuse_built_in_names(config_dir)
+    with tempfile.TemporaryDirectory() as copies:
+        for folder in users:
+            _copy_as_plain_yaml(folder, Path(copies))
+        make_importable(users)
+        Plugins.instance().register(_ExtraFolders)
+        if any(Path(copies).iterdir()):
+            _ExtraFolders.first["plain copies"] = Path(copies)
+        if config_path != CONF:
+            _ExtraFolders.last["built-in"] = CONF
+        if config_dir:
+            _ExtraFolders.last[CONFIG_DIR] = config_dir
+        try:
+            yield
+        finally:
+            _ExtraFolders.first.clear()
+            _ExtraFolders.last.clear()
+
+
+def make_importable(folders: Iterable[Path]) -> None:
+    """A user's module may lie at the top of their folder, or beside its YAML."""
+    for folder in folders:
+        for path in (folder, *(folder / group for group in _GROUPS_WITH_CODE)):
+            if str(path) not in sys.path:
+                sys.path.append(str(path))
+
+
 def _bare(name: str) -> str:
     return re.sub(r"[-_]", "", name.lower())
+
+
+def _updated(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy with the value set. OmegaConf is left all but the usual case, a plain value in place of another."""
+    name, dot, rest = key.partition(".")
+    if name in settings and isinstance(value, _PLAIN) and not needs_resolving(value):
+        if dot and isinstance(settings[name], dict):
+            return settings | {name: _updated(settings[name], rest, value)}
+        if not dot and isinstance(settings[name], _PLAIN):
+            return settings | {name: value}
+    config = OmegaConf.create(settings)
+    OmegaConf.update(config, key, value, force_add=True)
+    updated: Any = OmegaConf.to_container(config)
+    return dict(updated)
+
+
+def _yaml_files(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Each config file, and the name by which Hydra would look for it."""
+    for file in [*folder.glob("*.y*ml"), *folder.glob("*/*.y*ml")]:
+        yield file, file.relative_to(folder).with_suffix(".yaml")
+
+
+def _refuse_built_in_names(config_dir: Path) -> None:
+    for file, name in _yaml_files(config_dir):
+        if (CONF / name).exists():
+            cure = "Rename it." if len(name.parts) > 1 else "Rename it and give --config-name, or use --config-path."
+            raise InputError(f"{file} has the name of a built-in config, which Hydra would use instead. {cure}")
+
+
+def _copy_as_plain_yaml(folder: Path, copies: Path) -> None:
+    """Hydra overlooks `.yml`, and misses a `# @package` line that follows a byte-order mark."""
+    for file, name in _yaml_files(folder):
+        content = file.read_bytes()
+        if content.startswith(codecs.BOM_UTF8) or file.suffix != ".yaml":
+            (copies / name).parent.mkdir(exist_ok=True)
+            (copies / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))

@@ -1,4 +1,4 @@
-"""From the command line, and the sweeps that it names, to a config for each case."""
+"""A config for each case: from the command line and the sweeps that it names, or from a saved campaign."""
 
 import functools
 import itertools
@@ -11,16 +11,22 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from bench.campaign.build import TARGETED, settings_of, unknown_setting
-from bench.campaign.case_config import CaseConfig
-from bench.campaign.composer import Composer
-from bench.campaign.overrides import Axis, glob_filter, key_of, parse, value_of
-from bench.campaign.search_path import make_importable
+from bench.campaign.composer import CaseConfig, Composer, escaped, make_importable
+from bench.campaign.overrides import VARIABLES, Axis, glob_filter, key_of, parse, quote, value_of
 from bench.cells.errors import InputError, suggest
 from bench.config import MOST_CASES, checked
-from bench.results.schema import as_typed
-from bench.trial.python_path import build_folders
+from bench.results.folder import GENES, CaseFolder, load_cases
+from bench.results.identity import INCIDENTAL
+from bench.results.schema import Result, as_typed
+from bench.trial.server import build_folders
 
 type Grid = dict[str, Axis]  # Its cases are all combinations of its axes' values.
+type Saved = Mapping[CaseFolder, Result]
+
+# The rest of `hardware` describes a site: its partitions, its accounts and its folders.
+_HARDWARE_OF_A_CASE = ("device", "transfer", "cpus", "ranks")
+_OF_THE_MACHINE = ("data_dir", "mlflow", "lamin", "hardware", "resume", "dry_run", "detach", "hydra")
+_CHOSEN_BY_THE_CAMPAIGN = ("dataset", "store", "workload", "sweep")
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,62 @@ def is_composed(composer: Composer, axis: Axis) -> bool:
 def unswept_overrides(composer: Composer, grid: Grid) -> list[str]:
     """The choices of groups, and Hydra's settings, that hold for all cases of the grid."""
     return [str(axis) for axis in grid.values() if len(axis.values) == 1 and is_composed(composer, axis)]
+
+
+def applies(axis: Axis, config: CaseConfig) -> bool:
+    """A setting of a loader, store, dataset or workload goes only to the cases whose choice has that setting."""
+    if axis.section not in config.settings and not axis.prefix:
+        raise unknown_setting(axis.key, config.composed)
+    if axis.section not in TARGETED:
+        return True
+    section = config.settings.get(axis.section) or {}
+    if axis.section == "store" and "_target_" not in section:
+        return True  # It is `auto`, and the setting is checked once the store has been chosen.
+    name = axis.key.removeprefix(f"{axis.section}.").partition(".")[0]
+    return name in settings_of(axis.section, section)
+
+
+def check_all_applied(grids: list[Grid], configs: list[CaseConfig]) -> None:
+    applied = {key_of(override) for config in configs for override in config.overrides}
+    unused = [axis for grid in grids for axis in grid.values() if axis.key not in applied]
+    if not unused:
+        return
+    key, section = unused[0].key, unused[0].section
+    names = {name for config in configs for name in settings_of(section, config.settings.get(section) or {})}
+    chosen = sorted({config.choices.get(section) or "(given in the config)" for config in configs})
+    hint = "Add dataset=files." if key == "dataset.path" else suggest(key, {f"{section}.{name}" for name in names})
+    raise InputError(f"{section}={','.join(chosen)} has no setting {key}. {hint}")
+
+
+def saved_cases(folder: Path) -> Saved:
+    """Without a search's repeats of its finalists."""
+    return {own: result for own, result in load_cases([folder]).items() if not result.repeat_of}
+
+
+def configs_of(composer: Composer, saved: Saved, arguments: Sequence[str]) -> list[CaseConfig]:
+    """What was measured comes from the results, and where it runs and logs from this machine. `arguments` go on top."""
+    typed = read_grid(composer, arguments)
+    if loaders := typed.pop("loader", None):
+        saved = {folder: result for folder, result in saved.items() if result.loader in loaders.values}
+        if not saved:
+            raise InputError(f"The campaign has no case of {loaders}. Leave that out.")
+    if "dataset" in typed and {*typed["dataset"].values} == {result.dataset.name for result in saved.values()}:
+        del typed["dataset"]
+    for axis in typed.values():
+        if len(axis.values) > 1 or axis.key in _CHOSEN_BY_THE_CAMPAIGN:
+            raise InputError(f"The cases come from the saved campaign, and {axis} would make others. Leave it out.")
+    here = CaseConfig.of(composer.compose(unswept_overrides(composer, typed)))
+    configs = []
+    for folder, result in saved.items():
+        config = _as_saved(here, result, typed)
+        if (folder.path / GENES).exists() and "genes" not in typed:
+            config = config.with_value("genes", quote(str(folder.path / GENES)))
+        for axis in typed.values():
+            if not is_composed(composer, axis) and applies(axis, config):
+                config = config.with_value(axis.key, axis.values[0])
+        configs.append(config)
+    check_all_applied([typed], configs)
+    return configs
 
 
 def _grids(composer: Composer, sweep: str | None, typed: Grid) -> list[Grid]:
@@ -160,33 +222,42 @@ def _cases_of(composer: Composer, grid: Grid) -> Iterator[CaseConfig]:
         yield config
 
 
-def applies(axis: Axis, config: CaseConfig) -> bool:
-    """A setting of a loader, store, dataset or workload goes only to the cases whose choice has that setting."""
-    if axis.section not in config.settings and not axis.prefix:
-        raise unknown_setting(axis.key, config.composed)
-    if axis.section not in TARGETED:
-        return True
-    section = config.settings.get(axis.section) or {}
-    if axis.section == "store" and "_target_" not in section:
-        return True  # It is `auto`, and the setting is checked once the store has been chosen.
-    name = axis.key.removeprefix(f"{axis.section}.").partition(".")[0]
-    return name in settings_of(axis.section, section)
-
-
-def check_all_applied(grids: list[Grid], configs: list[CaseConfig]) -> None:
-    applied = {key_of(override) for config in configs for override in config.overrides}
-    unused = [axis for grid in grids for axis in grid.values() if axis.key not in applied]
-    if not unused:
-        return
-    key, section = unused[0].key, unused[0].section
-    names = {name for config in configs for name in settings_of(section, config.settings.get(section) or {})}
-    chosen = sorted({config.choices.get(section) or "(given in the config)" for config in configs})
-    hint = "Add dataset=files." if key == "dataset.path" else suggest(key, {f"{section}.{name}" for name in names})
-    raise InputError(f"{section}={','.join(chosen)} has no setting {key}. {hint}")
-
-
 def _as_dict(node: Any) -> dict[str, Any]:
     plain = OmegaConf.to_container(node) if OmegaConf.is_config(node) else node or {}
     if not isinstance(plain, Mapping):
         raise InputError("A sweep file is a mapping with `grids`, and perhaps `common`. See docs/sweeps.md.")
     return {str(key): value for key, value in plain.items()}
+
+
+def _as_saved(here: CaseConfig, result: Result, typed: Grid) -> CaseConfig:
+    settings = here.settings | escaped({key: own for key, own in result.config.items() if key not in _OF_THE_MACHINE})
+    if settings["store"].get("path"):
+        settings["store"]["path"] = None
+    if (url := result.config["store_url"]) and "store_url" not in typed:
+        raise InputError(
+            f"The campaign uploaded its stores to {url}. Add store_url=... for a bucket that you may fill."
+        )
+    taken = [key for key in _HARDWARE_OF_A_CASE if key != "device" or "hardware" not in typed]
+    settings["hardware"] = here.settings["hardware"] | {key: result.config["hardware"][key] for key in taken}
+
+    variables = result.config.get("hydra", {}).get("job", {}).get("env_set", {}) | here.hydra["job"]["env_set"]
+    make_importable(map(Path, build_folders(variables)))
+    names = {"loader": result.loader, "dataset": result.dataset.name, "workload": result.workload}
+    choices = here.choices | names | {"store": result.conditions.store}
+    replaced = {*typed, "genes"} if isinstance(result.config.get("genes"), str) else set(typed)
+    overrides = [given for given in result.arguments if _goes_along(given) and key_of(given) not in replaced]
+    hydra: dict[str, Any] = {
+        "runtime": here.hydra["runtime"] | {"choices": choices},
+        "job": here.hydra["job"] | {"env_set": variables},
+        "overrides": here.hydra["overrides"] | {"task": [*overrides, *here.hydra["overrides"]["task"]]},
+    }
+    return replace(here, settings=settings, hydra=here.hydra | hydra)
+
+
+def _goes_along(argument: str) -> bool:
+    """Whether one of a case's arguments belongs in the command that repeats it here. A flag or its value does not."""
+    key = key_of(argument)
+    if key.startswith(VARIABLES) or key in (f"hardware.{name}" for name in _HARDWARE_OF_A_CASE):
+        return True
+    is_setting = "=" in argument and "/" not in key
+    return is_setting and key not in (*INCIDENTAL, "store.path") and key.partition(".")[0] not in _OF_THE_MACHINE

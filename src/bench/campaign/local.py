@@ -15,23 +15,19 @@ from omegaconf import DictConfig
 from submitit.core.utils import UncompletedJobError
 
 from bench import allocation
-from bench.campaign.app import HydraApp
-from bench.campaign.jobs import job_config, make_launcher
+from bench.campaign.jobs import HydraApp, job_config, make_launcher
 from bench.campaign.overrides import key_of
 from bench.cells.errors import InputError
 from bench.contracts import Unsupported
-from bench.plan.campaign import Plan, PlannedCase, Runner
+from bench.plan.campaign import Plan, PlannedCase, Runner, rounds
 from bench.report.formatting import duration, rate
 from bench.report.terminal import outcome
 from bench.results.estimator import MOST_ROUNDS
 from bench.results.folder import SCRATCH, CaseFolder
-from bench.results.rounds import rounds
 from bench.results.schema import Result
 from bench.system.console import explained, say
 from bench.system.redact import redact
-from bench.trial.cuda import probe_cuda
-from bench.trial.lock import lock_folder
-from bench.trial.machine import usable_gpus
+from bench.trial.machine import lock_folder, probe_cuda, usable_gpus
 from bench.trial.server import SERVER
 
 _A_YEAR_IN_MINUTES = 525_600

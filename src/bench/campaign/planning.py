@@ -1,6 +1,10 @@
-"""Make a campaign's plan: which cases will run, what they keep of an earlier one, and where. It writes nothing."""
+"""Make a campaign's plan, and describe it: which cases will run, what they keep of an earlier one, and where.
+
+It writes nothing.
+"""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,21 +12,23 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from bench.campaign.app import HydraApp
-from bench.campaign.case_config import CaseConfig
 from bench.campaign.cases import plan_cases
+from bench.campaign.composer import CaseConfig
 from bench.campaign.folders import Earlier, assign_folders, choose_root, earlier_cases, uses_run_dir
-from bench.campaign.jobs import override_dirname
+from bench.campaign.jobs import HydraApp, override_dirname
 from bench.campaign.overrides import as_the_user_would_type, overrides_in
 from bench.cells.errors import InputError
 from bench.cells.listing import digest
-from bench.plan.campaign import Plan, PlannedCase, Runner, RunnerName, recipes_of
+from bench.plan.campaign import Plan, PlannedCase, Runner, RunnerName, bytes_to_write, recipes_of
+from bench.report.formatting import duration
+from bench.results.estimator import MOST_ROUNDS
 from bench.results.schema import Result
-from bench.slurm.job_state import ask_queue, has_live_job
-from bench.system.console import say
+from bench.slurm.collect import ask_queue, has_live_job
+from bench.system.console import command_line, say, shown
 from bench.system.disk import free_bytes, human_size
-from bench.system.versions import Versions, changed, has_digest
-from bench.trial.python_path import build_folders
+from bench.system.host import Versions, changed, has_digest
+from bench.system.redact import redact
+from bench.trial.server import build_folders
 
 _TRIAL_BYTES, _REPORT_BYTES = 100_000, 10_000_000
 
@@ -30,6 +36,8 @@ type Runners = Mapping[RunnerName, Runner]
 type VersionsNow = Callable[[PlannedCase, Result], dict[str, str]]
 
 _MEASURED = ("trials", "audit", "metrics", "warnings", "conditions", "dataset", "host", "versions", "commit")
+GUESSED_SAMPLES_PER_SEC = 20_000
+_MOST_UNASKED_BYTES = 20 * 10**9
 
 
 def make_plan(app: HydraApp, configs: Sequence[CaseConfig], runners: Runners, *, flat: bool = True) -> Plan:
@@ -69,29 +77,6 @@ def plan_in_folder(cases: Sequence[PlannedCase], root: Path, runners: Runners, *
     return plan
 
 
-def _live_jobs(root: Path, earlier: Earlier) -> list[str]:
-    """The jobs that have outlived the command that submitted them."""
-    uncollected = {
-        folder.job_id: folder for folder, result in earlier.values() if folder.job_id and not result.collected
-    }
-    queue = ask_queue(root, list(uncollected)) if uncollected else {}
-    return [job_id for job_id, folder in uncollected.items() if has_live_job(folder, queue)]
-
-
-def _check_room(to_prepare: list[PlannedCase]) -> None:
-    for cache in {planned.case.data.cache for planned in to_prepare}:
-        cache.check(recipes_of([planned for planned in to_prepare if planned.case.data.cache == cache]))
-
-
-def _check_room_for_results(plan: Plan) -> None:
-    needed = _REPORT_BYTES + _TRIAL_BYTES * sum(planned.result.most_trials for planned in plan.to_run())
-    if needed > (free := free_bytes(plan.root)):
-        raise InputError(
-            f"The results need about {human_size(needed)}, and the disk of {plan.root} has {human_size(free)} free. "
-            "Make room, or set hydra.sweep.dir=... to another disk."
-        )
-
-
 def beside_earlier(cases: Sequence[PlannedCase], earlier: Earlier, live_jobs: Sequence[str]) -> list[PlannedCase]:
     """Each case joins the earlier campaign. It is left alone if it is done or has a job, and else keeps its trials.
 
@@ -113,6 +98,71 @@ def beside_earlier(cases: Sequence[PlannedCase], earlier: Earlier, live_jobs: Se
     if other_code:
         say(f"The code of {', '.join(sorted(other_code))} has changed, so its cases are measured anew, beside the old.")
     return joined
+
+
+def announce(plan: Plan) -> str:
+    """One line with the number of cases and the time that they will take."""
+    to_run = plan.to_run()
+    seconds = 0.0
+    for planned in to_run:
+        at_once = min(planned.case.hardware.max_jobs, len(to_run))
+        seconds += planned.least_trials * planned.case.trial_seconds(GUESSED_SAMPLES_PER_SEC) / at_once
+    count = "1 case" if len(plan.cases) == 1 else f"{len(plan.cases)} cases"
+    if len(to_run) < len(plan.cases):
+        count += f", {len(to_run)} to run"
+    length = duration(round(seconds))
+    if any(planned.case.window.seconds == math.inf for planned in to_run):
+        length += f", if loaders give {GUESSED_SAMPLES_PER_SEC:,} samples/s"
+    may_go_on = any(planned.result.until_sure and (len(to_run) > 1 or planned.case.has_step) for planned in to_run)
+    more = f" Cases that are too close to call get up to {MOST_ROUNDS} trials." if may_go_on else ""
+    return f"{count}: measuring takes about {length}.{more}"
+
+
+def describe(plan: Plan, runners: Runners, *, measuring: bool = True) -> str:
+    """The whole plan, for a dry run."""
+    lines = [f"{planned.result.name}  ({_note(planned)})" for planned in plan.cases]
+    for recipe in recipes_of(plan.to_prepare()):
+        lines.append(f"To write: {recipe.description}, up to about {human_size(recipe.estimated_bytes)}")
+    blocks = ["\n".join(lines)]
+    for runner in runners.values():
+        blocks += runner.describe(plan, measuring=measuring)
+    return str(redact("\n\n".join(blocks)))
+
+
+def refuse_large_conversion(plan: Plan, app: HydraApp, arguments: Sequence[str]) -> None:
+    """Writing this much should be asked for by name."""
+    to_prepare = plan.to_prepare()
+    size = bytes_to_write(to_prepare)
+    if size > _MOST_UNASKED_BYTES:
+        original = [shown(app.original)] if app.original else []
+        command = [*original, *app.composer.flags, *as_the_user_would_type(arguments)]
+        raise InputError(
+            f"This would first write about {human_size(size)} to {to_prepare[0].case.data.cache.root}. "
+            f"To go ahead, run:\n  bench prepare {command_line(command)}"
+        )
+
+
+def _live_jobs(root: Path, earlier: Earlier) -> list[str]:
+    """The jobs that have outlived the command that submitted them."""
+    uncollected = {
+        folder.job_id: folder for folder, result in earlier.values() if folder.job_id and not result.collected
+    }
+    queue = ask_queue(root, list(uncollected)) if uncollected else {}
+    return [job_id for job_id, folder in uncollected.items() if has_live_job(folder, queue)]
+
+
+def _check_room(to_prepare: list[PlannedCase]) -> None:
+    for cache in {planned.case.data.cache for planned in to_prepare}:
+        cache.check(recipes_of([planned for planned in to_prepare if planned.case.data.cache == cache]))
+
+
+def _check_room_for_results(plan: Plan) -> None:
+    needed = _REPORT_BYTES + _TRIAL_BYTES * sum(planned.result.most_trials for planned in plan.to_run())
+    if needed > (free := free_bytes(plan.root)):
+        raise InputError(
+            f"The results need about {human_size(needed)}, and the disk of {plan.root} has {human_size(free)} free. "
+            "Make room, or set hydra.sweep.dir=... to another disk."
+        )
 
 
 def _carried_on(
@@ -150,3 +200,11 @@ def _versions_now() -> VersionsNow:
         return of(tuple(build_folders(planned.hydra["job"]["env_set"])), tuple(before.versions))
 
     return versions_now
+
+
+def _note(planned: PlannedCase) -> str:
+    if planned.kept:
+        return "done or queued"
+    if planned.result.status == "skipped":
+        return f"skipped: {planned.result.reason}"
+    return f"store {planned.result.conditions.store}"

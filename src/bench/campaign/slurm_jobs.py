@@ -14,18 +14,16 @@ from typing import Any
 from hydra.core.singleton import Singleton
 from hydra.plugins.launcher import Launcher
 
-from bench.campaign.app import HydraApp
 from bench.campaign.build import Config, build_case
-from bench.campaign.jobs import Importable, job_config, make_launcher, without_tracking
+from bench.campaign.jobs import HydraApp, Importable, job_config, make_launcher, without_tracking
 from bench.datasets.cut import Cut
 from bench.datasets.files import Files
 from bench.datasets.lamin import Lamin
 from bench.datasets.outline import Outline
-from bench.plan.campaign import Plan, PlannedCase
+from bench.plan.campaign import Plan, PlannedCase, rounds
 from bench.results.folder import CaseFolder
-from bench.results.rounds import rounds
 from bench.system.console import explained
-from bench.trial.tasks import Tasks
+from bench.trial.protocol import Tasks
 
 
 def measuring_job(app: HydraApp, plan: Plan, planned: PlannedCase) -> Callable[[], object]:

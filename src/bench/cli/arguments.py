@@ -15,8 +15,7 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import DictConfig
 
 from bench.campaign.build import unknown_setting
-from bench.campaign.case_config import CaseConfig
-from bench.campaign.composer import Composer
+from bench.campaign.composer import CaseConfig, Composer
 from bench.campaign.expand import Grid, expand, is_composed, read_grid, unswept_overrides
 from bench.campaign.overrides import VARIABLES, Axis, key_of, parse, quote
 from bench.cells.errors import InputError

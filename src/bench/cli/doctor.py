@@ -13,9 +13,9 @@ from bench.plan.case import absent_libraries
 from bench.system import host
 from bench.system.console import show
 from bench.system.disk import human_size
-from bench.system.versions import ALWAYS_RECORDED, Versions
+from bench.system.host import ALWAYS_RECORDED, Versions
 from bench.tracking.tracker import Tracker
-from bench.trial.cuda import probe_cuda
+from bench.trial.machine import probe_cuda
 from bench.writers.cache import Cache
 
 # A campaign runs without these.

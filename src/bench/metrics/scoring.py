@@ -15,12 +15,11 @@ from bench.cells.source import Source
 from bench.contracts import AFTER_READING
 from bench.metrics import warnings
 from bench.metrics.audit import audit
-from bench.metrics.record import Record
+from bench.metrics.record import Record, time_trial
 from bench.metrics.shuffle import ideal_for, shuffle_metrics
-from bench.metrics.timing import time_trial
 from bench.plan.case import Case
+from bench.results.metrics import summarised
 from bench.results.schema import Conditions, Result, Trial, distinct_share
-from bench.results.summary import summarised
 from bench.stores.prepare import Prepared
 
 type Metrics = dict[str, float]
@@ -64,7 +63,7 @@ def add_trial(
         result.audit[name] = result.audit.get(name, 0) + count
     timing = time_trial(records, fixed_work=settings.n_samples is not None)
 
-    # Every metric of a trial is gathered here. `results/summary.py` makes the case's from them.
+    # Every metric of a trial is gathered here. `results/metrics.py` makes the case's from them.
     own_metrics = _reported(artifacts / "metrics.json").items()
     metrics = {name: float(value) for name, value in own_metrics if math.isfinite(value)}
     metrics |= timing.metrics | _combined_usage(usages)

@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from bench.cells.source import Source
-from bench.metrics.record import Record
-from bench.metrics.timing import Timing
+from bench.metrics.record import Record, Timing
 from bench.results.claims import has_small_sample
 from bench.results.schema import Result
 

@@ -19,9 +19,8 @@ from bench.loaders.base import Loader
 from bench.loaders.job import WithJob, harness_methods
 from bench.stores.prepare import Data
 from bench.system.disk import human_size
-from bench.system.host import version_of
+from bench.system.host import ALWAYS_RECORDED, version_of
 from bench.system.user_code import UserCall
-from bench.system.versions import ALWAYS_RECORDED
 from bench.workloads.base import StoreWorkload, Workload, model_of
 from bench.workloads.window import Window, seconds_for_limit
 

@@ -3,17 +3,38 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from bench.report import model_answer, races
-from bench.report.costs import ATLAS_ROWS, atlas_epoch, cost_in_words
-from bench.report.formatting import METRIC_COLUMNS, NOT_AUDITED, capitalised, percent, rate, some_of, speed_in_words
-from bench.report.points import Answer, Point, command_for
+from bench.report.formatting import (
+    METRIC_COLUMNS,
+    NOT_AUDITED,
+    capitalised,
+    duration,
+    percent,
+    plural,
+    rate,
+    some_of,
+    speed_in_words,
+)
 from bench.report.tables import unfairness
-from bench.results.claims import has_model_limit, has_small_sample, nearest
-from bench.results.comparable import listed, worth_saying
+from bench.report.verdicts import (
+    NO_JOB_TIME,
+    Answer,
+    Point,
+    command_for,
+    doubts,
+    lead,
+    model_points,
+    model_verdict,
+    parts_of_job,
+    race_verdict,
+)
+from bench.results.claims import has_model_limit, has_small_sample, holds_beyond_memory, nearest
 from bench.results.findings import Findings
+from bench.results.identity import listed, worth_saying
+from bench.results.metrics import epochs_to_overtake, job_seconds
 from bench.results.ranking import WINDOW_TOO_SHORT, Group, speed
 from bench.results.schema import Result
 from bench.system.console import command_line
+from bench.system.disk import human_size
 
 _LIMITS = {
     "copy": "this machine can copy these rows in memory",
@@ -21,6 +42,7 @@ _LIMITS = {
     "bus": "the bus can carry these rows to the GPU",
 }
 _NOT_AT_SCALE = "This rate need not hold for data that is larger than memory. Measure that:"
+ATLAS_ROWS = 100_000_000
 
 
 def answers(findings: Findings) -> list[Answer]:
@@ -32,6 +54,63 @@ def answers(findings: Findings) -> list[Answer]:
     return [Answer(f"Nothing was measured ({', '.join(f'{count} {status}' for status, count in statuses.items())}).")]
 
 
+def cost_in_words(result: Result) -> str:
+    metrics, sentences = result.metrics, []
+    if "conversion_seconds" in metrics:
+        sentences.append(
+            f"Converting to {result.conditions.store} took {duration(metrics['conversion_seconds'])}, "
+            f"and {size(result, 'store_size_mb')} of disk."
+        )
+        if library := result.conditions.writer_stood_in_for:
+            sentences.append(f"That is the time of loaderbench's writer, and not of {library}'s own.")
+    elif result.conditions.in_place:
+        sentences.append("No conversion and no more disk: it reads the files where they lie.")
+    elif "store_size_mb" in metrics:
+        sentences.append(f"Its store takes {size(result, 'store_size_mb')}.")
+    if memory := size(result, "peak_memory_mb"):
+        on_gpu = size(result, "peak_gpu_memory_mb")
+        sentences.append(f"It used {memory} of memory{f', and {on_gpu} on the GPU' if on_gpu else ''}.")
+    if job_memory := size(result, "job_memory_mb"):
+        sentences.append(f"With Python, its libraries and any model, the whole job used {job_memory}.")
+    return " ".join(sentences)
+
+
+def size(result: Result, metric: str) -> str:
+    """A metric in MB as a size such as "2.3 GB", or nothing if the case lacks it."""
+    return human_size(1e6 * result.metrics[metric]) if metric in result.metrics else ""
+
+
+def atlas_epoch(result: Result) -> str:
+    """The time for an epoch of `ATLAS_ROWS`, or nothing if the rate need not hold at that size."""
+    return duration(ATLAS_ROWS / result.metrics["samples_per_sec"]) if holds_beyond_memory(result) else ""
+
+
+def best_in_place(group: Group) -> Result | None:
+    """The fastest case that needs no conversion and whose rate can be trusted. It shuffles well if any does."""
+    in_place = [case for case in group.cases if case.conditions.in_place and group.note(case) != WINDOW_TOO_SHORT]
+    return next((case for case in in_place if case.id not in group.shuffle_faults), in_place[0] if in_place else None)
+
+
+def payback(group: Group, result: Result) -> str:
+    """When converting has paid for itself, against the group's best case that needs no conversion."""
+    if "conversion_seconds" not in result.metrics:
+        return "no conversion"
+    if group.note(result) == WINDOW_TOO_SHORT:
+        return WINDOW_TOO_SHORT
+    if (rival := best_in_place(group)) is None:
+        return "every case needs a conversion"
+    if not group.has_job_times:
+        return "unknown for the whole dataset"
+    is_ahead_at_first = job_seconds(result, 1) < job_seconds(rival, 1) and not group.ties(result, rival, epochs=1)
+    if group.ties(result, rival):
+        return f"1 epoch, against {rival.name}" if is_ahead_at_first else f"no clear gain: it ties with {rival.name}"
+    if result.metrics["samples_per_sec"] > rival.metrics["samples_per_sec"]:
+        return f"{plural(epochs_to_overtake(result, rival), 'epoch')}, against {rival.name}"
+    if is_ahead_at_first:
+        return f"only below {epochs_to_overtake(rival, result):,} epochs, against {rival.name}"
+    return f"never: {rival.name} is faster"
+
+
 def _answer(findings: Findings, group: Group) -> Answer:
     conditions = _conditions(findings, group)
     if not group.ranked:
@@ -39,20 +118,20 @@ def _answer(findings: Findings, group: Group) -> Answer:
         headline = "No rate can be trusted yet." if all_too_short else "No case kept to the limits that it was given."
         return Answer(headline, conditions, details=list(_not_ranked(group)))
     first, is_race = group.ranked[0], len(group.ranked) > 1
-    headline, verdicts = _verdict(group), list(races.doubts(group)) if not group.busy else []
+    headline, verdicts = _verdict(group), list(doubts(group)) if not group.busy else []
     if has_model_limit(first) and group.epochs:
-        verdicts += [Point("Later epochs" if group.epochs > 1 else "Once running", model_answer.verdict(group))]
+        verdicts += [Point("Later epochs" if group.epochs > 1 else "Once running", model_verdict(group))]
     elif has_model_limit(first):
         verdicts = [*([Point("Time", headline)] if is_race else []), *verdicts]
-        headline = model_answer.verdict(group)
+        headline = model_verdict(group)
     if has_model_limit(first):
-        verdicts += model_answer.points(group)
+        verdicts += model_points(group)
     if first.config["epochs"] and not group.epochs:
-        verdicts.append(Point("Whole job", races.NO_JOB_TIME))
+        verdicts.append(Point("Whole job", NO_JOB_TIME))
     details = [
         Point("Measured", _measured(first)),
-        *([races.parts_of_job(first, group.epochs or 1)] if group.has_job_times else []),
-        *(() if group.busy else (*races.lead(group), *_passed_over(group))),
+        *([parts_of_job(first, group.epochs or 1)] if group.has_job_times else []),
+        *(() if group.busy else (*lead(group), *_passed_over(group))),
         *_not_ranked(group),
         *_cautions(group),
         *(Point("Warning", warning) for warning in first.warnings),
@@ -67,7 +146,7 @@ def _answer(findings: Findings, group: Group) -> Answer:
 def _on_batch_sizes(findings: Findings, group: Group) -> Answer:
     note = Point("Batch size", "This goes by speed alone. The batch size also changes what a model learns.")
     conditions = _conditions(findings, group, besides="batch")
-    return Answer(_verdict(group), conditions, [note, *races.doubts(group)], list(_cautions(group)), group.ranked[0])
+    return Answer(_verdict(group), conditions, [note, *doubts(group)], list(_cautions(group)), group.ranked[0])
 
 
 def _conditions(findings: Findings, group: Group, besides: str = "") -> str:
@@ -80,7 +159,7 @@ def _conditions(findings: Findings, group: Group, besides: str = "") -> str:
 def _verdict(group: Group) -> str:
     first = group.ranked[0]
     if len(group.ranked) > 1:
-        verdict = races.verdict(group)
+        verdict = race_verdict(group)
     elif len(group.cases) == 1:
         verdict = f"{first.name} is the only case that was measured{' like this' if group.title else ''}"
     else:

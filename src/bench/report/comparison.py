@@ -5,10 +5,9 @@ import textwrap
 from typing import Any
 
 from bench.report.formatting import rate
-from bench.report.markdown import escape_markdown, markdown_table
-from bench.report.points import command_for
-from bench.report.tables import Cell, Table
+from bench.report.tables import Cell, Table, escape_markdown, markdown_table
 from bench.report.terminal import print_table
+from bench.report.verdicts import command_for
 from bench.results.estimator import Estimate
 from bench.results.gate import Gate, Judged
 from bench.results.schema import Result

@@ -75,7 +75,7 @@ class Figure:
     """`name` is its id on the page. `data`, a list of traces, and `layout` go to Plotly.
 
     `group` is the title of the group that it shows, if it shows just one. On a screen that is narrower than
-    `least_width` pixels, it scrolls. `page.draw` fills in `file_name`.
+    `least_width` pixels, it scrolls. `export.draw` fills in `file_name`.
     """
 
     name: str

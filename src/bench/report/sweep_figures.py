@@ -22,9 +22,9 @@ from bench.report.plotting import (
     scale,
     text,
 )
-from bench.results.comparable import listed
 from bench.results.estimator import centre
 from bench.results.findings import Findings
+from bench.results.identity import listed
 from bench.results.schema import NO_JOB, Result
 
 _MOST_MAPS_FOR_A_LOADER = 4

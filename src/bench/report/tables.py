@@ -1,5 +1,6 @@
-"""The ranked tables and their notes, as plain text, for the terminal, the page and Markdown alike."""
+"""The ranked tables and their notes, as plain text for the terminal and the page, and as Markdown."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,15 +20,17 @@ from bench.report.formatting import (
 from bench.results.claims import has_model_limit, nearest
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
+from bench.results.identity import INCIDENTAL
 from bench.results.ranking import Group
 from bench.results.schema import Result, as_typed
-from bench.results.settings import INCIDENTAL
 from bench.system.console import shown
 from bench.watch import BUSY_WAIT_SHARE
 
 type Texts = dict[str, Callable[[Result], str]]  # Each column's title, and how it gets its text from a case.
 
 NO_RANK = "-"
+# An underscore inside a word, as in chunk_size, means nothing in Markdown.
+_SYNTAX = re.compile(r"([\\`*\[\]<>|&~#$]|(?<!\w)_|_(?!\w))")
 
 
 class Cell(NamedTuple):
@@ -84,62 +87,6 @@ def tables(findings: Findings) -> list[Table]:
     if findings.unmeasured:
         found.append(_table(findings, "Without a rate", findings.unmeasured, {}))
     return found
-
-
-def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions: Texts, note: str = "") -> Table:
-    """It has only the columns that some case fills. With `conditions` as columns, the cases get no rank."""
-
-    def rank(result: Result) -> Cell:
-        if result.status != "ok" or conditions:
-            return Cell("")
-        text = findings.group_of(result).ranks.get(result.id)
-        return Cell(text, int(text.rstrip("="))) if text else Cell(NO_RANK)
-
-    texts: Texts = {
-        "loader": lambda result: result.loader,
-        "varied": lambda result: result.variation(besides="store"),
-        "note": lambda result: findings.group_of(result).note(result) if result.status == "ok" else "",
-        "store": lambda result: result.conditions.store,
-        "route": lambda result: result.conditions.route or "",
-        "layout": lambda result: result.conditions.layout or "",
-        "cut": how_cut,
-        **conditions,
-    }
-    numbers = [_numbers(result) for result in cases]
-    if len({len(result.trials) for result in cases if result.status == "ok"}) < 2:
-        numbers = [row | {"trials": Cell("")} for row in numbers]
-    columns = {
-        "#": [rank(result) for result in cases],
-        **{title: [Cell(text(result)) for result in cases] for title, text in texts.items()},
-        **{title: [row[title] for row in numbers] for title in numbers[0]},
-    }
-    filled = {title: cells for title, cells in columns.items() if any(cell.text for cell in cells)}
-    positions = [position for position, title in enumerate(filled) if title in numbers[0]]
-    return Table(heading, list(filled), positions, list(zip(*filled.values(), strict=True)), note, cases)
-
-
-def _settings_of(result: Result) -> list[tuple[str, object]]:
-    known = [*result.parameters.items(), *result.varied.items(), ("page_cache", result.conditions.page_cache)]
-    return [(key, value) for key, value in known if key not in INCIDENTAL and not key.endswith("_target_")]
-
-
-def _numbers(result: Result) -> dict[str, Cell]:
-    """A case that has no rate shows its status in that place. One that is under way also shows its trials so far."""
-    if result.status != "ok":
-        status = result.outcome
-        if result.state != "ended" and result.metrics:
-            status += f" ({rate(result.metrics['samples_per_sec'])} so far)"
-        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit", "trials"], Cell("")) | {"samples/s": Cell(status)}
-    metrics, limit = result.metrics, nearest(result)
-    # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
-    left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")
-    return {
-        **{title: Cell(column.cell(result), metrics.get(column.metric)) for title, column in METRIC_COLUMNS.items()},
-        **dict.fromkeys(left_out, Cell("")),
-        "read": Cell(bytes_read(result), metrics.get("bytes_read_per_byte")),
-        "of limit": Cell(share_of_limit(result), limit[1] if limit else None),
-        "trials": Cell(str(len(result.trials)), len(result.trials)),
-    }
 
 
 def remarks(findings: Findings) -> Iterator[str]:
@@ -204,6 +151,75 @@ def problems(findings: Findings) -> list[Problem]:
             names_by_problem.setdefault((kind, text), []).extend(names)
     found = [Problem(kind, text, names) for (kind, text), names in names_by_problem.items()]
     return sorted(found, key=lambda problem: problem.kind == "Warning")
+
+
+def markdown_table(table: Table) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(escape_markdown, cells))} |"
+
+    alignments = ["--:" if index in table.numbers else "---" for index in range(len(table.columns))]
+    return "\n".join(map(line, [table.columns, alignments, *table.texts]))
+
+
+def escape_markdown(words: str) -> str:
+    """The words on one line, with nothing in them that Markdown would read as markup."""
+    return _SYNTAX.sub(r"\\\1", " ".join(words.split()))
+
+
+def _table(findings: Findings, heading: str, cases: Sequence[Result], conditions: Texts, note: str = "") -> Table:
+    """It has only the columns that some case fills. With `conditions` as columns, the cases get no rank."""
+
+    def rank(result: Result) -> Cell:
+        if result.status != "ok" or conditions:
+            return Cell("")
+        text = findings.group_of(result).ranks.get(result.id)
+        return Cell(text, int(text.rstrip("="))) if text else Cell(NO_RANK)
+
+    texts: Texts = {
+        "loader": lambda result: result.loader,
+        "varied": lambda result: result.variation(besides="store"),
+        "note": lambda result: findings.group_of(result).note(result) if result.status == "ok" else "",
+        "store": lambda result: result.conditions.store,
+        "route": lambda result: result.conditions.route or "",
+        "layout": lambda result: result.conditions.layout or "",
+        "cut": how_cut,
+        **conditions,
+    }
+    numbers = [_numbers(result) for result in cases]
+    if len({len(result.trials) for result in cases if result.status == "ok"}) < 2:
+        numbers = [row | {"trials": Cell("")} for row in numbers]
+    columns = {
+        "#": [rank(result) for result in cases],
+        **{title: [Cell(text(result)) for result in cases] for title, text in texts.items()},
+        **{title: [row[title] for row in numbers] for title in numbers[0]},
+    }
+    filled = {title: cells for title, cells in columns.items() if any(cell.text for cell in cells)}
+    positions = [position for position, title in enumerate(filled) if title in numbers[0]]
+    return Table(heading, list(filled), positions, list(zip(*filled.values(), strict=True)), note, cases)
+
+
+def _settings_of(result: Result) -> list[tuple[str, object]]:
+    known = [*result.parameters.items(), *result.varied.items(), ("page_cache", result.conditions.page_cache)]
+    return [(key, value) for key, value in known if key not in INCIDENTAL and not key.endswith("_target_")]
+
+
+def _numbers(result: Result) -> dict[str, Cell]:
+    """A case that has no rate shows its status in that place. One that is under way also shows its trials so far."""
+    if result.status != "ok":
+        status = result.outcome
+        if result.state != "ended" and result.metrics:
+            status += f" ({rate(result.metrics['samples_per_sec'])} so far)"
+        return dict.fromkeys([*METRIC_COLUMNS, "read", "of limit", "trials"], Cell("")) | {"samples/s": Cell(status)}
+    metrics, limit = result.metrics, nearest(result)
+    # With a model, the question is what the whole job needs. Without one, it is what the loader adds.
+    left_out = ("memory",) if has_model_limit(result) else ("job memory", "busy CPUs")
+    return {
+        **{title: Cell(column.cell(result), metrics.get(column.metric)) for title, column in METRIC_COLUMNS.items()},
+        **dict.fromkeys(left_out, Cell("")),
+        "read": Cell(bytes_read(result), metrics.get("bytes_read_per_byte")),
+        "of limit": Cell(share_of_limit(result), limit[1] if limit else None),
+        "trials": Cell(str(len(result.trials)), len(result.trials)),
+    }
 
 
 def _pooled_from(findings: Findings, folder: CaseFolder) -> list[Result]:

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from bench.report.answers import answers
 from bench.report.formatting import capitalised, rate
-from bench.report.points import Answer, Point
 from bench.report.tables import Problem, problems, remarks, tables
+from bench.report.verdicts import Answer, Point
 from bench.results.findings import Findings
 from bench.results.schema import Result
 from bench.system.console import printable, show

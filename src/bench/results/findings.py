@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
-from bench.results.comparable import conditions_of, differing, listed, worth_saying
 from bench.results.folder import CaseFolder
+from bench.results.identity import conditions_of, differing, listed, measured, renamed, told_apart, worth_saying
+from bench.results.metrics import pooled
 from bench.results.ranking import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
-from bench.results.settings import measured, renamed, told_apart
-from bench.results.summary import pooled
 
 # `conditions_of` has what these came to. And more repeats are only more trials.
 _MAY_DIFFER = ("page_cache", "output", "hardware.device", "repeats")

@@ -7,13 +7,12 @@ from typing import Literal
 
 from bench.cells.errors import InputError
 from bench.results.claims import has_short_window
-from bench.results.comparable import CONDITIONS
 from bench.results.estimator import Estimate
+from bench.results.identity import CONDITIONS, INCIDENTAL, VERSION, Settings, measured, renamed
+from bench.results.metrics import pooled
 from bench.results.ranking import comparison_of
 from bench.results.schema import Result, as_typed, flatten
-from bench.results.settings import INCIDENTAL, VERSION, Settings, measured, renamed
-from bench.results.summary import pooled
-from bench.system.versions import changed
+from bench.system.host import changed
 
 type Outcome = Literal["passed", "failed", "unknown"]
 

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from bench.results.claims import has_model_limit, has_unsure_waiting, keeps_model_busy, needs_of
 from bench.results.estimator import LEAD, LEAST_ROUNDS, Comparison, Estimate, Series
+from bench.results.metrics import has_job_time, jobs_of
 from bench.results.schema import Result
-from bench.results.summary import has_job_time, jobs_of
 
 WINDOW_TOO_SHORT = "window too short"
 NOT_A_FINALIST = "not a finalist"

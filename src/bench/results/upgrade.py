@@ -8,8 +8,8 @@
 import math
 import re
 
+from bench.results.metrics import summarised
 from bench.results.schema import SCHEMA_VERSION, Result
-from bench.results.summary import summarised
 
 _SHORT_WINDOW = "The window holds too few refills"
 _SMALL_SAMPLE = re.compile(r"too few to stand for a dataset larger than memory\. Use dataset\.n_obs=(\d+)")

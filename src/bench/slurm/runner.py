@@ -22,9 +22,9 @@ from bench.contracts import Unsupported
 from bench.plan.campaign import Plan, PlannedCase, Resources, Runner
 from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder
-from bench.slurm import collect, commands, resources, sbatch
+from bench.slurm import collect, commands, sbatch
+from bench.slurm.collect import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
 from bench.slurm.commands import Queue, array_of
-from bench.slurm.job_state import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
 from bench.system.console import say
 from bench.system.interrupts import ctrl_c_held_back
 
@@ -69,7 +69,7 @@ class SlurmRunner(Runner):
         self._unsubmitted: list[tuple[list[PlannedCase], Resources]] = []
 
     def check(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
-        if len(set(map(sbatch.cluster, cases))) > 1:
+        if len(set(map(sbatch.cluster_name, cases))) > 1:
             raise InputError("A campaign's jobs wait for each other, so they must go to one cluster. Name only one.")
         if cases:
             sbatch.warn_of_ignored(sbatch.for_measuring(cases[0], Resources(1, 1, 1)))
@@ -79,7 +79,7 @@ class SlurmRunner(Runner):
             for options in (sbatch.for_measuring, sbatch.for_preparing):
                 sbatch.check_text(options(planned, Resources(1, 1, 1)), Path())
             try:
-                checked.append(replace(planned, resources=resources.for_case(planned)))
+                checked.append(replace(planned, resources=sbatch.resources_for_case(planned)))
             except Unsupported as refusal:
                 checked.append(planned.ended_as("skipped", str(refusal)))
         return checked
@@ -230,12 +230,12 @@ def _arrays(plan: Plan) -> Iterator[tuple[list[PlannedCase], Resources]]:
     for cases in groups.values():
         most = len(cases) if cases[0].case.hardware.by_turns else _MOST_IN_AN_ARRAY
         for start in range(0, len(cases), most):
-            yield cases[start : start + most], resources.for_all(cases)
+            yield cases[start : start + most], sbatch.resources_for_all(cases)
 
 
 def _preparing_options(plan: Plan) -> sbatch.Options:
     cases = plan.to_prepare("slurm")
-    return sbatch.for_preparing(cases[0], resources.for_preparing(cases))
+    return sbatch.for_preparing(cases[0], sbatch.resources_for_preparing(cases))
 
 
 def _missing_store(planned: PlannedCase) -> str | None:

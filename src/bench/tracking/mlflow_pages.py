@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from bench.results.settings import INCIDENTAL, varying
+from bench.results.identity import INCIDENTAL, varying
 
 REPORT = "campaign/report.html"  # Among a run's artifacts.
 KEEPS_MODEL_BUSY = "keeps_model_busy"  # A tag of each run that had a training step.

@@ -27,11 +27,11 @@ from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
 from bench.loaders.bucket import allow_requests, default_concurrency
 from bench.system.console import explained
-from bench.system.versions import IMPORTED, users_modules
+from bench.system.host import IMPORTED, users_modules
 from bench.trial import page_cache
 from bench.trial.loop import Loop
-from bench.trial.monitors.processes import wait_until_idle
-from bench.trial.spec import Event, TrialSpec, record_path
+from bench.trial.monitor import wait_until_idle
+from bench.trial.protocol import Event, TrialSpec, record_path
 from bench.trial.steps import make_step, measure_limit
 from bench.trial.unmapping import serve_evictor
 from bench.workloads.window import Hooks, seconds_for_limit

@@ -16,7 +16,7 @@ from bench.cells.listing import files_under
 from bench.plan.case import Case
 from bench.results.schema import Result, distinct_share
 from bench.stores.prepare import Prepared
-from bench.trial import cuda, machine
+from bench.trial import machine
 
 _LEAST_ROW_BYTES = 8
 LEAST_STORE_BYTES = 2**26  # A smaller store may sit in the CPU's caches, where neither limit holds.
@@ -61,7 +61,7 @@ def _bus_bytes_per_sec(case: Case, ranks: Sequence[int]) -> float | None:
     """Each GPU is measured alone. GPUs that share a switch get less together, so the sum is still a limit."""
     total = 0.0
     for rank in ranks:
-        speed = cuda.bus_bytes_per_sec(machine.device_of(case, rank))
+        speed = machine.bus_bytes_per_sec(machine.device_of(case, rank))
         if speed is None:
             return None
         total += speed

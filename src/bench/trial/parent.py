@@ -1,17 +1,25 @@
-"""Measure one case on this machine: start a fresh process for each rank of each trial, and write the result."""
+"""Measure one case on this machine: start a fresh process for each rank of each trial, and write the result.
+
+Meanwhile the parent listens to those processes, monitors them, notices a hang, and ends them.
+"""
 
 import ctypes
 import itertools
 import os
 import resource
 import shutil
+import signal
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from bench import allocation
 from bench.cells.errors import InputError
@@ -23,21 +31,21 @@ from bench.plan.case import Case
 from bench.results.claims import has_unsure_waiting
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.folder import INTERRUPTED, CaseFolder
-from bench.results.schema import Result, describe_job
+from bench.results.schema import Result, Status, describe_job
 from bench.stores.prepare import Prepared
 from bench.system import host
 from bench.system.console import explained, say
-from bench.system.versions import changed
+from bench.system.host import changed
 from bench.trial import machine, page_cache
-from bench.trial.evictor import Evictor
 from bench.trial.host_limits import add_host_limits
-from bench.trial.lock import measuring_alone
-from bench.trial.monitors.monitor import Monitor
+from bench.trial.machine import measuring_alone
+from bench.trial.monitor import Monitor
+from bench.trial.page_cache import Evictor
+from bench.trial.protocol import Event, Tasks, TrialFailed, TrialSpec, record_path
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
-from bench.trial.spec import Event, TrialFailed, TrialSpec, record_path
-from bench.trial.supervise import RankProcess, supervise
-from bench.trial.tasks import Tasks
 from bench.workloads.base import model_of
+
+_LEAST_STARTUP_SECONDS = 120
 
 
 def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, working_dir: Path, *, by_turns: bool) -> None:
@@ -66,6 +74,101 @@ def run_case(build: Callable[[], Case], folder: CaseFolder, tasks: Tasks, workin
     if tasks.is_leader and result.state == "ended":
         result.ended = result.ended or time.time()
         folder.save(result)
+
+
+class RankProcess:
+    """The parent's handle on one rank. `progress` is a counter that the rank raises as it delivers batches."""
+
+    def __init__(self, spec: TrialSpec, process: BaseProcess, connection: Connection, progress: ctypes.c_int64) -> None:
+        assert process.pid is not None
+        self.pid = process.pid
+        self.spec = spec
+        self.process = process
+        self.connection = connection
+        self.progress = progress
+        self.events: dict[Event, Any] = {}
+        self._last_progress = progress.value
+        self._last_active = time.monotonic()
+
+    def listen(self) -> None:
+        """Take in the events that it has sent, and raise if it has failed."""
+        exit_code = self.process.exitcode
+        with suppress(EOFError, ConnectionError):
+            while self.connection.poll():
+                event, value = self.connection.recv()
+                self.events[event] = value
+        if Event.FAILED in self.events:
+            raise self._failure(*self.events[Event.FAILED])
+        if exit_code is not None and Event.DONE not in self.events:
+            raise self._failure("failed", self._cause_of_death(exit_code))
+
+    def note_activity(self) -> None:
+        self._last_progress = self.progress.value
+        self._last_active = time.monotonic()
+
+    def raise_if_hung(self, timeout: float) -> None:
+        if self.progress.value != self._last_progress:
+            self.note_activity()
+        elif time.monotonic() - self._last_active > timeout:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGUSR1)  # It writes its stack to the log.
+            time.sleep(0.2)
+            raise self._failure("timeout", f"No progress for {timeout:g} s. If it is only slow, raise timeout_seconds.")
+
+    def release(self) -> None:
+        """Answer the event that it is waiting on."""
+        with suppress(ConnectionError):  # The next `listen` will name the cause.
+            self.connection.send(None)
+
+    def end(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join(10)  # A process stuck in a dead file system cannot be killed.
+        self.connection.close()
+
+    def _failure(self, status: Status, reason: str) -> TrialFailed:
+        request = self.spec.request
+        return TrialFailed(status, f"Rank {request.rank}: {reason}" if request.world_size > 1 else reason)
+
+    def _cause_of_death(self, exit_code: int) -> str:
+        if Event.READY not in self.events:  # It may have died before it had a log, and so printed to the server's.
+            output = SERVER.take_output()
+            CaseFolder(self.spec.log.parent).add_to_log(output)
+            if error := last_error(output):
+                return f"The trial's process could not start: {error}"
+        if exit_code >= 0:
+            return f"The trial's process exited with status {exit_code}."
+        if exit_code == -signal.SIGKILL:
+            return "The trial's process was killed (SIGKILL), most likely because memory ran out."
+        return f"The trial's process crashed: {signal.strsignal(-exit_code)} ({signal.Signals(-exit_code).name})."
+
+
+def supervise(ranks: Sequence[RankProcess], tasks: Tasks) -> Monitor:
+    """Follow the ranks until they are done, and return the monitor that saw what they used."""
+    timeout = ranks[0].spec.timeout_seconds
+    _wait_for(Event.READY, ranks, tasks, max(timeout, _LEAST_STARTUP_SECONDS))
+    monitor = Monitor(
+        roots=[rank.pid for rank in ranks],
+        server=psutil.Process(ranks[0].pid).ppid(),
+        cpus=sorted({cpu for rank in ranks for cpu in rank.spec.cpus}),
+        gpus=[rank.events[Event.READY] for rank in ranks if rank.events[Event.READY]],
+        own_bytes=lambda: sum(rank.progress.value for rank in ranks),
+    )
+    try:
+        for rank in ranks:
+            rank.release()
+        for event in (Event.STARTED, Event.STOPPED):
+            _wait_for(event, ranks, tasks, timeout, monitor)
+            monitor.mark_window()
+        for rank in ranks:
+            rank.release()
+        _wait_for(Event.DONE, ranks, tasks, timeout)
+    finally:
+        for process in monitor.processes:  # This also reaches a worker that has left its process group.
+            with suppress(psutil.Error):
+                process.kill()
+    return monitor
 
 
 def _measure(
@@ -224,3 +327,24 @@ def _as_failure(error: Exception, folder: CaseFolder) -> TrialFailed:
             return TrialFailed("failed", f"The process that imports torch for the trials died: {cause}")
     folder.add_to_log("".join(traceback.format_exception(error)))
     return TrialFailed("failed", explained(error))
+
+
+def _wait_for(
+    event: Event, ranks: Sequence[RankProcess], tasks: Tasks, timeout: float, monitor: Monitor | None = None
+) -> None:
+    """Return once every rank has sent `event`, and meanwhile let the monitor take its samples."""
+    for rank in ranks:
+        rank.note_activity()
+    while True:
+        for rank in ranks:
+            rank.listen()
+        awaited = [rank for rank in ranks if event not in rank.events]
+        if not awaited:
+            return
+        tasks.raise_if_one_failed()
+        for rank in awaited:
+            rank.raise_if_hung(timeout)
+        if monitor and not monitor.seconds_until_due():
+            monitor.sample()
+        handles = [handle for rank in awaited for handle in (rank.connection, rank.process.sentinel)]
+        wait(handles, monitor.seconds_until_due() if monitor else 0.1)

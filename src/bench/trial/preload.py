@@ -8,7 +8,7 @@ import os
 import sys
 from contextlib import suppress
 
-from bench.system.versions import ALWAYS_RECORDED, IMPORTED, users_modules
+from bench.system.host import ALWAYS_RECORDED, IMPORTED, users_modules
 
 # CUDA does not survive a fork, and a library may ask torch for it on import. This way of asking does not start it.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

@@ -10,13 +10,11 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import IO, Any
-
-from bench.trial.python_path import build_folders
 
 CONTEXT = multiprocessing.get_context("forkserver")
 _ALWAYS_PRELOADED = ("bench.trial.child", "bench.cells.columns")
-_OWN_PYTHONPATH = build_folders(os.environ)  # This package itself may be found there.
 
 
 class ServerDied(Exception):
@@ -29,6 +27,7 @@ class ForkServer:
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}
         self.build_folders: list[str] = []
+        self._own_pythonpath = build_folders(os.environ)  # This package itself may be found there.
         self._modules: list[str] = []
         self._output: IO[bytes] | None = None
         self._bytes_read = 0
@@ -37,7 +36,7 @@ class ForkServer:
         """Add these to the server's environment. Libraries read many only on import, so a change restarts it."""
         variables, folders = dict(variables), build_folders(variables)
         if folders:
-            variables["PYTHONPATH"] = os.pathsep.join([*folders, *_OWN_PYTHONPATH])
+            variables["PYTHONPATH"] = os.pathsep.join([*folders, *self._own_pythonpath])
         if variables != self.variables:
             self._stop()
             self.variables, self.build_folders = variables, folders
@@ -92,9 +91,6 @@ class ForkServer:
             server._stop()
 
 
-SERVER = ForkServer()
-
-
 def last_error(output: str) -> str | None:
     """The line that names the cause, if a process's output ends in a traceback or a crash report."""
     lines = output.strip().splitlines()
@@ -104,6 +100,19 @@ def last_error(output: str) -> str | None:
         if lines[number].startswith("Traceback (most recent call last)"):
             return next((line for line in lines[number + 1 :] if not line.startswith(" ")), lines[-1])
     return None
+
+
+def build_folders(variables: Mapping[str, str]) -> list[str]:
+    """The folders that come first on a trial's path. Relative ones start from the working folder.
+
+    They are those of PYTHONPATH in `hydra.job.env_set`, which chooses the build of a library that a case runs. The
+    variable alone would not do, since multiprocessing gives each child its parent's `sys.path`.
+    """
+    entries = variables.get("PYTHONPATH", "").split(os.pathsep)
+    return [str(Path(entry).expanduser().absolute()) for entry in entries if entry]
+
+
+SERVER = ForkServer()
 
 
 @contextmanager

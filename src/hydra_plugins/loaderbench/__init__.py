@@ -47,7 +47,7 @@ class CampaignSweeper(Sweeper):
         self.command = command
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from bench.campaign.app import HydraApp
+        from bench.campaign.jobs import HydraApp
 
         self.app = HydraApp(hydra_context, task_function, config)
 

@@ -1,37 +1,44 @@
-"""`bench tune`: search the loaders' grids within a time budget, and print the winner."""
+"""`bench tune`: search the loaders' grids within a time budget, and print the winner with its script."""
 
+import dataclasses
 import importlib.util
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from bench.campaign import preview, summary
-from bench.campaign.app import HydraApp
+from bench.campaign import planning, run
 from bench.campaign.build import Config, resolve
 from bench.campaign.expand import expand
+from bench.campaign.jobs import HydraApp
 from bench.campaign.overrides import key_of, parse, value_of
 from bench.campaign.planning import make_plan
 from bench.campaign.run import make_runners, tracker_for
-from bench.campaign.tune.defaults import Defaults, gains
-from bench.campaign.tune.goal import Goal, is_judged_by_cost
-from bench.campaign.tune.script import winning_script
+from bench.campaign.tune.goal import Defaults, Goal, gains, is_judged_by_cost
 from bench.cells.errors import InputError
+from bench.cells.job import TrainingJob
+from bench.cells.selection import Selection
 from bench.config import checked
+from bench.contracts import Request
+from bench.datasets.cut import Cut
+from bench.loaders import snippets
 from bench.plan.campaign import Plan
 from bench.plan.case import Case
 from bench.report.answers import answers
 from bench.report.formatting import all_of, percent
-from bench.report.model_answer import job_line
 from bench.report.terminal import print_answer
+from bench.report.verdicts import job_line
 from bench.results.claims import has_model_limit, keeps_model_busy, needs_of
-from bench.results.comparable import differing
+from bench.results.identity import differing
 from bench.results.ranking import Group
 from bench.results.schema import Result, exit_status
 from bench.system.console import command_line, say, show, warn
 from bench.system.disk import CONF
 from bench.system.redact import redact
+from bench.trial.machine import place_store
 
 
 def tune(app: HydraApp, arguments: Sequence[str]) -> int:
@@ -61,11 +68,11 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     for result in {result.loader: result for result in skipped}.values():
         say(f"Left out, among others perhaps: {result.name}. {result.reason}")
     if grid.settings.dry_run:
-        show(preview.describe(grid, runners))
+        show(planning.describe(grid, runners))
         return 0
     if len(skipped) == len(grid.cases):
         return 1
-    preview.refuse_large_conversion(grid, app, overrides)
+    planning.refuse_large_conversion(grid, app, overrides)
 
     tracker = tracker_for(grid)
     study = Study(grid, runners, tracker, goal, rounds, deadline=started + goal.budget_seconds)
@@ -74,7 +81,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     study.note_untried_loaders()
     app.set_folder(study.root)
     cases = {planned.result.key: planned.case for planned in grid.cases}
-    findings = summary.conclude(study.root, tracker, goal.min_mixing, study.bars)
+    findings = run.conclude(study.root, tracker, goal.min_mixing, study.bars)
     for answer in answers(findings):
         show()
         print_answer(answer)
@@ -95,6 +102,28 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     if has_model_limit(winner):
         _print_job(winner)
     return exit_status(findings.cases.values())
+
+
+def winning_script(case: Case, winner: Result, folder: Path) -> str:
+    """For the device on which the winner ran, and with the automatic settings that the loader needs to be told.
+
+    A long list of genes is saved in `folder`, and the script reads it from there.
+    """
+    loader = case.loader
+    assert loader is not None
+    came_to = {name: own for name, own in winner.conditions.loader_settings.items() if name not in loader.own_choices}
+    if dataclasses.is_dataclass(type(loader)):
+        loader = replace(loader, **came_to)  # type: ignore[type-var]
+    device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
+    dense = case.workload.model is not None and winner.conditions.layout == "dense"
+    request = replace(case.request, device=device, world_size=1, dense=dense)
+    prepared = place_store(case) if case.streams else case.data.prepare()  # Not a node's staged copy.
+    if not request.job.parts:
+        return loader.snippet(prepared.stored, request)
+    request = replace(request, selection=Selection(prepared.source, request.job), artifacts=folder.absolute())
+    if script := loader.job_snippet(prepared.stored, request):
+        return script
+    return snippets.adapter_script(loader, prepared.stored, request, _job_code(case, request))
 
 
 def _leaders(group: Group) -> list[Result]:
@@ -154,3 +183,31 @@ def _print_winner(winner: Result, case: Case, root: Path, only_for_the_search: S
     show(f"\nIn a training script:\n\n{redact(winning_script(case, winner, root))}")
     if winner.dataset.whole_n_obs:
         show("\nThese paths are those of the sample. Give the script the whole dataset's, and keep its settings.")
+
+
+def _job_code(case: Case, request: Request) -> snippets.JobCode:
+    """The job's genes and cells are found in the dataset's own files, as in a trial."""
+    imports = [
+        "from bench.contracts import TrainingJob",
+        "from bench.cells.selection import Selection",
+        "from bench.writers.cache import Cache",
+    ]
+    dataset: Any = case.data.dataset
+    uncut = dataset.uncut if isinstance(dataset, Cut) else dataset
+    imports.append(snippets.import_of(type(uncut)))
+    setup = [f"dataset = {snippets.call(type(uncut).__name__, snippets.settings_of(uncut))}"]
+    if isinstance(dataset, Cut):
+        imports.append(snippets.import_of(Cut))
+        setup.append(f"dataset = Cut(dataset, {_job_call(dataset.job, request)})")
+    setup.append(f"source = dataset.source(Cache(Path({str(case.data.cache.root)!r})))")
+    setup.append(f"job = {_job_call(request.job, request)}")
+    opener = "loader.open"
+    if left := case.parts_for_harness:
+        imports.append("from bench.loaders.job import WithJob")
+        opener = f"WithJob(loader.open, {left!r})"
+    return snippets.JobCode("\n".join(imports) + "\n", "\n".join(setup) + "\n", opener)
+
+
+def _job_call(job: TrainingJob, request: Request) -> str:
+    genes = [] if job.genes is None else [f"genes=tuple({snippets.genes_of(request)})"]
+    return snippets.call("TrainingJob", {part: getattr(job, part) for part in job.parts if part != "genes"}, *genes)

@@ -1,27 +1,31 @@
-"""Try points of a grid until the budget is nearly spent, and then measure the finalists again."""
+"""Try points of a grid until the budget is nearly spent, and then measure the finalists again.
+
+Optuna chooses the points. It learns from results alone, so the results are all the state there is.
+"""
 
 import statistics
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from bench.campaign.folders import earlier_cases
 from bench.campaign.local import write_stores
 from bench.campaign.overrides import key_of
-from bench.campaign.planning import Runners, plan_in_folder
-from bench.campaign.preview import GUESSED_SAMPLES_PER_SEC
+from bench.campaign.planning import GUESSED_SAMPLES_PER_SEC, Runners, plan_in_folder
 from bench.campaign.run import run_plan
 from bench.campaign.tune.goal import Goal, is_judged_by_cost, seems_busy
-from bench.campaign.tune.search import Search
 from bench.cells.listing import digest
-from bench.plan.campaign import Plan, PlannedCase
+from bench.plan.campaign import Plan, PlannedCase, in_order
 from bench.report.formatting import plural
 from bench.results.claims import has_model_limit, needs_of
 from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
 from bench.results.findings import Findings
 from bench.results.ranking import NEAR_THE_FASTEST, speed
-from bench.results.rounds import in_order
 from bench.results.schema import Result
 from bench.system.console import say
 from bench.tracking.tracker import Tracker
@@ -31,6 +35,7 @@ type Picks = Callable[[Result], bool]
 
 _SECONDS_BETWEEN_CASES = 0.5
 _STEPS_FOR_CPUS = 2  # About how many cases it takes to find a finalist's fewest CPUs.
+_RANDOM_POINTS = 4
 
 
 class Study:
@@ -184,6 +189,62 @@ class Study:
         return self._points[0].case.trial_seconds(GUESSED_SAMPLES_PER_SEC)
 
 
+def point_key(result: Result) -> str:
+    """The key of the grid's point, of which this may be a case with fewer CPUs."""
+    return result.key.partition("-cpus")[0]
+
+
+class Search:
+    """`points` are each a loader's name and its varied settings. The methods refer to a point by its position."""
+
+    def __init__(self, points: Sequence[tuple[str, dict[str, Any]]], seed: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        loaders = list(dict.fromkeys(loader for loader, _ in points))
+        self.untried = list(range(len(points)))
+        self._space: dict[str, BaseDistribution] = {"loader": CategoricalDistribution(loaders)}
+        self._params: list[dict[str, Any]] = [{"loader": loader} for loader, _ in points]
+        for loader, key in dict.fromkeys((loader, key) for loader, settings in points for key in settings):
+            values = {index: settings.get(key) for index, (name, settings) in enumerate(points) if name == loader}
+            self._add_dimension(f"{loader}/{key}", values)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_POINTS, seed=seed)
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+
+    def ask(self) -> int:
+        """The untried point that is nearest to what Optuna suggests. A loader that has had no turn comes first."""
+        trial = self._study.ask(self._space)
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # Only measured points may inform the search.
+        suggested = trial.params
+        had_a_turn = {params["loader"] for index, params in enumerate(self._params) if index not in self.untried}
+
+        def distance(index: int) -> tuple[bool, bool, int]:
+            params = self._params[index]
+            steps = sum(_steps_between(value, suggested[name]) for name, value in params.items())
+            return params["loader"] in had_a_turn, params["loader"] != suggested["loader"], steps
+
+        chosen = min(self.untried, key=distance)
+        self.untried.remove(chosen)
+        return chosen
+
+    def tell(self, index: int, score: float) -> None:
+        if index in self.untried:
+            self.untried.remove(index)
+        params = self._params[index]
+        distributions = {key: self._space[key] for key in params}
+        self._study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
+
+    def _add_dimension(self, name: str, values: dict[int, Any]) -> None:
+        """Numbers count by their rank and not by their size, since grids are geometric. Other values have no order."""
+        if all(type(value) in (int, float) for value in values.values()):
+            ascending = sorted(set(values.values()))
+            self._space[name] = IntDistribution(0, len(ascending) - 1)
+            for index, value in values.items():
+                self._params[index][name] = ascending.index(value)
+        else:
+            self._space[name] = CategoricalDistribution(sorted(set(map(str, values.values()))))
+            for index, value in values.items():
+                self._params[index][name] = str(value)
+
+
 def _what_ran(result: Result) -> str:
     """The same for two points if an automatic setting of one came to the value that the other was given."""
     return digest(result.parameters)
@@ -208,11 +269,6 @@ def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
     return replace(point, case=case, config=config, result=result, kept=False)
 
 
-def point_key(result: Result) -> str:
-    """The key of the grid's point, of which this may be a case with fewer CPUs."""
-    return result.key.partition("-cpus")[0]
-
-
 def _as_final(point: PlannedCase, seed: int, *, until_sure: bool) -> PlannedCase:
     """The same point as a new case, with another seed."""
     result = point.result.model_copy(deep=True)
@@ -223,3 +279,9 @@ def _as_final(point: PlannedCase, seed: int, *, until_sure: bool) -> PlannedCase
     result.arguments.append(f"seed={seed}")
     case = replace(point.case, settings=replace(point.case.settings, seed=seed))
     return replace(point, case=case, config=point.config | {"seed": seed}, result=result, kept=False)
+
+
+def _steps_between(value: int | str, other: Any) -> int:
+    if isinstance(value, int):
+        return int(abs(value - other))
+    return 0 if value == other else 1

@@ -1,13 +1,14 @@
-"""Which settings set cases apart."""
+"""Which cases are the same, which may be compared, and which settings set them apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 from bench.results.folder import GENES
-from bench.results.schema import NO_JOB, Result, flatten
-from bench.system.versions import ALWAYS_RECORDED, changed
+from bench.results.schema import NO_JOB, Result, as_typed, flatten
+from bench.system.host import ALWAYS_RECORDED, changed
 
+type Describe = Callable[[Result], str]
 type Settings = dict[str, Any]
 
 VERSION = "version."  # In a case's name, before a package of which the cases ran several builds.
@@ -35,6 +36,73 @@ _OF_THE_JOB = (
     "prepare_qos",
 )
 INCIDENTAL = frozenset([*OF_THE_CAMPAIGN, "data_dir", "timeout_seconds", *(f"hardware.{key}" for key in _OF_THE_JOB)])
+
+
+def _workload(result: Result) -> str:
+    return f"{result.workload} {result.config['workload'].get('pattern', '')}".strip()
+
+
+def _data(result: Result) -> str:
+    return f"{result.dataset.name} ({result.dataset.n_obs:,} x {result.dataset.n_vars:,})"
+
+
+def _output(result: Result) -> str:
+    default = "dense" if result.conditions.device == "cuda" or result.config["workload"].get("model") else "native"
+    if default == "dense" and result.config["output"] is None and result.conditions.layout == "sparse":
+        return "native"  # As a model on a CPU got its batches in earlier releases.
+    return "default" if result.config["output"] in (None, default) else str(result.config["output"])
+
+
+def _step(result: Result) -> str:
+    step_ms, model = result.config["step_ms"], result.config["workload"].get("model")
+    if isinstance(model, dict):
+        arguments = [f"{key}={as_typed(value)}" for key, value in sorted(model.items()) if not key.startswith("_")]
+        model = " ".join([model["_target_"], *arguments])
+    return " + ".join(filter(None, [model, f"{step_ms:g} ms" if step_ms else None])) or "none"
+
+
+# Two rates are comparable only if all of these are the same, and the data's identity too.
+CONDITIONS: dict[str, Describe] = {
+    "workload": _workload,
+    "data": _data,
+    "job": lambda result: result.conditions.job or "plain",
+    "epochs": lambda result: str(result.config["epochs"] or "any"),
+    "output": _output,
+    "step": _step,
+    "device": lambda result: str(result.host.get("gpu", "CPU")),
+    "processor": lambda result: str(result.host.get("cpu", "")),
+    "ranks": lambda result: str(result.config["hardware"]["ranks"]),
+    "batch": lambda result: str(result.config["batch_size"]),
+    "cache": lambda result: result.conditions.page_cache or "",
+}
+_USUAL = {"workload": "epoch", "job": "plain", "epochs": "any", "output": "default", "step": "none", "ranks": "1"}
+
+
+def conditions_of(result: Result, besides: str = "") -> tuple[str, ...]:
+    """What is equal for two cases exactly if they are comparable, or would be but for the condition `besides`."""
+    return result.dataset.identity, *(describe(result) for name, describe in CONDITIONS.items() if name != besides)
+
+
+def differing(results: Sequence[Result]) -> dict[str, Describe]:
+    """The conditions that are not the same for all these cases, with how each is written."""
+    found = {name: describe for name, describe in CONDITIONS.items() if len(set(map(describe, results))) > 1}
+    datasets = {(_data(result), result.dataset.identity) for result in results}
+    if len({described for described, _ in datasets}) < len(datasets):  # Two would look alike.
+        found["data"] = lambda result: f"{_data(result)} #{result.dataset.identity[:4]}"
+    elif len({result.dataset.name for result in results}) == len(datasets) > 1:  # Their names are enough.
+        found["data"] = lambda result: result.dataset.name
+    return found
+
+
+def worth_saying(result: Result, besides: Iterable[str] = ()) -> dict[str, str]:
+    """A case's conditions, without those that have their usual value."""
+    values = {name: describe(result) for name, describe in CONDITIONS.items() if name not in ("processor", *besides)}
+    return {name: value for name, value in values.items() if value != _USUAL.get(name)}
+
+
+def listed(conditions: dict[str, str]) -> str:
+    """Such as "batch 1024, cache warm"."""
+    return ", ".join(f"{name} {value}" for name, value in conditions.items())
 
 
 def measured(result: Result) -> Settings:
@@ -97,19 +165,6 @@ def renamed(results: Sequence[Result]) -> list[Result]:
     return copies
 
 
-def _differing_code(results: Sequence[Result]) -> list[str]:
-    """The fewest packages, or nearly, whose versions tell apart the builds that these cases ran.
-
-    A loader's own library and the user's modules come first, since they are the likeliest to be meant.
-    """
-    builds = list({repr(result.versions): result.versions for result in results}.values())
-    names: list[str] = []
-    for one, other in combinations(builds, 2):
-        if (differing := changed(one, other)) and not set(differing) & set(names):
-            names.append(next((name for name in differing if name not in ("python", *ALWAYS_RECORDED)), differing[0]))
-    return names
-
-
 def told_apart(results: Sequence[Result], campaigns: Mapping[str, str]) -> list[Result]:
     """Copies in which cases that had the same name also name their loader's class, or else their campaign."""
     namesakes: dict[str, list[Result]] = {}
@@ -125,3 +180,16 @@ def told_apart(results: Sequence[Result], campaigns: Mapping[str, str]) -> list[
         result.model_copy(update={"varied": result.varied | more[result.id]}) if result.id in more else result
         for result in results
     ]
+
+
+def _differing_code(results: Sequence[Result]) -> list[str]:
+    """The fewest packages, or nearly, whose versions tell apart the builds that these cases ran.
+
+    A loader's own library and the user's modules come first, since they are the likeliest to be meant.
+    """
+    builds = list({repr(result.versions): result.versions for result in results}.values())
+    names: list[str] = []
+    for one, other in combinations(builds, 2):
+        if (differing := changed(one, other)) and not set(differing) & set(names):
+            names.append(next((name for name in differing if name not in ("python", *ALWAYS_RECORDED)), differing[0]))
+    return names

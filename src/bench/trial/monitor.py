@@ -1,23 +1,40 @@
-"""Sample what a trial's processes use, from outside them."""
+"""Watch what a trial's processes use of memory, CPUs, disk, network and GPUs.
+
+In their memory, shared pages count once, and pages of data files not at all.
+"""
 
 import math
+import os
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml
 
-from bench.trial.monitors.memory import MemoryGauge, library_bytes
-from bench.trial.monitors.processes import process_tree
-
 type Reading = dict[str, float]
 
 _COUNTERS = ("cpu_seconds", "disk_read_mb", "host_network_mb")
 _INTERVAL_SECONDS = 0.1
-_BUDGET = 0.005  # The share of a CPU that sampling may take.
+_BUDGET = 0.005  # The share of a CPU that sampling may take, and likewise walking page tables.
+_RESIDENT = ("RssAnon", "RssShmem")
+_PROPORTIONAL = ("Pss_Anon", "Pss_Shmem")
+_BLOCK_BYTES = 512
+# An entry of /proc/PID/smaps whose first line ends in a file's path.
+_FILE_MAPPING = re.compile(
+    r"^\w+-\w+ (?P<rights>\S+) (?P<offset>\w+) \S+ \d+ +(?P<file>/[^\n]*)"
+    r".*?^Rss: +(?P<resident>\d+).*?^Anonymous: +(?P<anonymous>\d+)",
+    re.MULTILINE | re.DOTALL,
+)
+# To find children, psutil reads the entry of every process on the host, which takes milliseconds.
+# Most Linux kernels list them directly.
+_KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+_POLL_SECONDS = 0.1
+_IDLE_CPU_SECONDS = 0.015  # One tick of the kernel's clock, but not two.
 
 
 class Monitor:
@@ -134,10 +151,6 @@ class Monitor:
         return [process for root in self._roots for process in process_tree(root)]
 
 
-def _values_of(name: str, readings: Sequence[Reading]) -> list[float]:
-    return [reading[name] for reading in readings if name in reading]
-
-
 class GpuGauge:
     """Reads the use of some GPUs. They are named by UUID, since NVML and CUDA number them differently."""
 
@@ -160,9 +173,138 @@ class GpuGauge:
         return reading
 
 
+class MemoryGauge:
+    """Reads the memory of a group of processes, cheaply enough to do so during a measurement.
+
+    Resident sizes are nearly free, but count a shared page in each process that maps it. Proportional sizes count it
+    once, but cost 8 ms a gigabyte and stall the process that is read.
+    So each reading is the sum of resident sizes, less the double counting that the latest proportional reading found.
+    """
+
+    def __init__(self) -> None:
+        self._pids: frozenset[int] = frozenset()
+        self._counted_twice = 0
+        self._next_exact = 0.0
+
+    def read(self, pids: Iterable[int], *, exact: bool = False) -> int | None:
+        """The processes' memory in bytes. `exact` forces a proportional reading.
+
+        The result is None off Linux, and while a new set of processes awaits its first proportional reading.
+        """
+        pids = frozenset(pids)
+        started = time.perf_counter()
+        resident = _total(pids, "status", _RESIDENT)
+        if not resident:
+            return None
+        if exact or started >= self._next_exact:
+            cpu_before = time.thread_time()
+            proportional = _total(pids, "smaps_rollup", _PROPORTIONAL)
+            unmapped = _unmapped_shared_bytes(pids)
+            self._next_exact = started + (time.thread_time() - cpu_before) / _BUDGET
+            if not proportional:
+                return None
+            # Growth during that slow reading must not pass for less double counting, or it would be counted again.
+            resident = max(resident, _total(pids, "status", _RESIDENT))
+            self._pids = pids
+            self._counted_twice = resident - proportional - unmapped
+        return resident - self._counted_twice if pids == self._pids else None
+
+
+def library_bytes(pids: Iterable[int]) -> int:
+    """The pages of programs and their libraries that these processes have in use. A job cannot run without them."""
+    kilobytes: dict[tuple[str, str], int] = {}  # By a mapping's file and offset, the most that any process has.
+    with_code = set()
+    for pid in pids:
+        for found in _FILE_MAPPING.finditer(_read(f"/proc/{pid}/smaps")):
+            if "x" in found["rights"]:
+                with_code.add(found["file"])
+            mapping = found["file"], found["offset"]
+            kilobytes[mapping] = max(kilobytes.get(mapping, 0), int(found["resident"]) - int(found["anonymous"]))
+    return 1024 * sum(size for (file, _), size in kilobytes.items() if file in with_code)
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """The process and all its descendants. The list is empty if it has ended."""
+    try:
+        root = psutil.Process(pid)
+        if not _KERNEL_LISTS_CHILDREN:
+            return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+    tree = [root]
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                for child in (thread / "children").read_text().split():
+                    tree += process_tree(int(child))
+    return tree
+
+
+def wait_until_idle(most_seconds: float) -> None:
+    """Wait until this process and its workers use neither CPU nor disk, but no longer than `most_seconds`.
+
+    Workers go on prefetching an epoch that was left midway, and the next epoch would have to wait for them.
+    """
+    deadline = time.monotonic() + most_seconds
+    cpu_before, read_before = _work_done()
+    while time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        cpu_seconds, read_bytes = _work_done()
+        if cpu_seconds - cpu_before < _IDLE_CPU_SECONDS and read_bytes == read_before:
+            return
+        cpu_before, read_before = cpu_seconds, read_bytes
+
+
+def _values_of(name: str, readings: Sequence[Reading]) -> list[float]:
+    return [reading[name] for reading in readings if name in reading]
+
+
 def _handle(uuid: str) -> Any:
     """NVML's handle for the bare UUID that torch gives. NVML wants a prefix, which differs for a MIG slice."""
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except pynvml.NVMLError:
         return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+
+
+def _unmapped_shared_bytes(pids: Iterable[int]) -> int:
+    """The files in /dev/shm that are open and not mapped. A batch is one while it waits in a DataLoader's queue."""
+    sizes = {}
+    for pid in pids:
+        with suppress(OSError):
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    file = str(descriptor.readlink())
+                    if file.startswith("/dev/shm/") and file.endswith(" (deleted)"):  # Any other may be the data.
+                        sizes[file] = _BLOCK_BYTES * descriptor.stat().st_blocks
+    mapped = "".join(_read(f"/proc/{pid}/maps") for pid in pids) if sizes else ""
+    return sum(size for file, size in sizes.items() if file not in mapped)
+
+
+def _read(file: str) -> str:
+    """Nothing, if its process has ended."""
+    try:
+        return Path(file).read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def _total(pids: Iterable[int], file: str, names: tuple[str, ...]) -> int:
+    """The sum in bytes of the named fields of each `/proc/PID/file`. Processes that have ended are skipped."""
+    kilobytes = 0
+    for pid in pids:
+        lines = _read(f"/proc/{pid}/{file}").splitlines()
+        kilobytes += sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in names)
+    return 1024 * kilobytes
+
+
+def _work_done() -> tuple[float, int]:
+    """The CPU seconds and the bytes read from disk so far, by this process and its descendants."""
+    cpu_seconds, read_bytes = 0.0, 0
+    for process in process_tree(os.getpid()):
+        with suppress(psutil.Error, AttributeError, ValueError):
+            times = process.cpu_times()
+            cpu_seconds += times.user + times.system
+            read_bytes += process.io_counters().read_bytes
+    # This thread's polling takes CPU time too, which is not the loader's.
+    return cpu_seconds - time.thread_time(), read_bytes
