@@ -1,6 +1,7 @@
 """Against a real S3 server. Each command has a process of its own, since libraries keep their first connection."""
 
 import os
+import stat
 import subprocess
 import sys
 import uuid
@@ -13,9 +14,11 @@ import pytest
 import scipy.sparse as sp
 
 from bench.cells.errors import InputError
+from bench.cells.remote import locate
 from bench.datasets.files import Files
 from bench.direct import DirectLoader
 from bench.direct.storage import uncached
+from bench.writers.cache import copy_all
 from support import QUICK, counts, free_port, need_deeplake, until, write
 from support.formats import KINDS, in_order, random_case, write_as
 from support.proxy import proxy_to
@@ -153,6 +156,26 @@ def test_one_object_needs_no_right_to_list_its_bucket(s3, proxy, cache, monkeypa
         fsspec.filesystem("s3").ls("atlas")
     assert np.array_equal(in_order(DirectLoader(url)), counts())
     assert np.array_equal(Files(url, stream=False).source(cache).take(np.arange(40)), counts())
+
+
+@pytest.mark.slow
+def test_a_folder_is_copied_between_disks_and_buckets_whatever_its_names_and_rights(s3, proxy):
+    contents = {"zarr.json": b"{}", "obs/dose [uM]/c/0": b"12", "obs/a*/c/0": b"3", "empty": b""}
+    original = Path("a [1].zarr").absolute()
+    for name, content in contents.items():
+        (original / name).parent.mkdir(parents=True, exist_ok=True)
+        (original / name).write_bytes(content)
+    (original / "obs").symlink_to((original / "obs").rename("elsewhere").absolute())
+    original.chmod(0o555)
+    near, far = (locate(f"s3://atlas/{uuid.uuid4().hex}") for _ in range(2))
+    Path("disk").mkdir()
+    [staged] = copy_all([original], Path("disk"))
+    list(copy_all([staged], near))  # As an upload that was interrupted leaves it.
+    [uploaded] = copy_all([staged], near)
+    [moved] = copy_all([uploaded], far)
+    [back] = copy_all([moved], Path("disk"))
+    assert {str(file.relative_to(back)): file.read_bytes() for file in back.rglob("*") if file.is_file()} == contents
+    assert staged.stat().st_mode & stat.S_IWUSR  # Or `bench cache` could not remove it.
 
 
 def test_without_any_credentials_a_public_bucket_is_read_as_lamin_would(s3, launch):

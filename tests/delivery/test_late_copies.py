@@ -18,7 +18,7 @@ from bench.cells.job import TrainingJob
 from bench.cells.selection import Selection
 from bench.contracts import Invalid
 from bench.datasets.files import Files
-from bench.delivery import overlapped
+from bench.delivery import transfer
 from bench.delivery.choose import open_delivery
 from bench.delivery.device import time_copies
 from bench.delivery.pool import BATCHES_HELD, BATCHES_IN_FLIGHT, Pool
@@ -69,7 +69,7 @@ class EagerThread(LazyThread):
 
 @pytest.fixture
 def lazy_thread(monkeypatch):
-    monkeypatch.setattr(overlapped, "ThreadPoolExecutor", LazyThread)
+    monkeypatch.setattr(transfer, "ThreadPoolExecutor", LazyThread)
 
 
 def pinned_copy(x):
@@ -288,7 +288,7 @@ def test_a_step_waits_for_no_copy_on_another_stream(cuda):
 
 @pytest.mark.parametrize("warmup_seconds", [0, 1e-9, 0.02])
 def test_no_batch_of_the_window_was_fetched_before_the_clock_started(cuda, monkeypatch, warmup_seconds):
-    monkeypatch.setattr(overlapped, "ThreadPoolExecutor", EagerThread)
+    monkeypatch.setattr(transfer, "ThreadPoolExecutor", EagerThread)
     log = []
 
     def logged(epoch):

@@ -15,10 +15,10 @@ import torch
 from bench import Batch, Request, Unsupported
 from bench.cells.batch import checked_epoch
 from bench.cells.errors import InputError
-from bench.delivery.blocking import Delivery
 from bench.delivery.device import Device
 from bench.delivery.finish import Finish
 from bench.delivery.tensors import parts_of
+from bench.delivery.transfer import Delivery
 from bench.loaders.job import WithJob
 from bench.metrics.record import time_trial
 from bench.trial.loop import Loop

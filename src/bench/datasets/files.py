@@ -18,8 +18,7 @@ from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline, Whole
 from bench.datasets.parquet_source import ParquetSource, Shard, inspect_shard
 from bench.datasets.whole import rows_of_all, whole_of
-from bench.writers.cache import Cache, Recipe, copying
-from bench.writers.copying import check_copyable
+from bench.writers.cache import Cache, Recipe, check_copyable, copying
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ from collections.abc import Collection
 
 import torch
 
-from bench.delivery.blocking import Delivery
 from bench.delivery.device import device_named
 from bench.delivery.finish import Finish
-from bench.delivery.overlapped import OverlappedDelivery
+from bench.delivery.transfer import Delivery, OverlappedDelivery
 
 
 def open_delivery(

@@ -20,9 +20,9 @@ from bench.cells.files import open_source
 from bench.cells.frame import Frame
 from bench.cells.selection import continuous_label_warning
 from bench.cells.values import recoded
-from bench.delivery.blocking import Delivery
 from bench.delivery.choose import open_delivery
 from bench.delivery.collector import is_collecting
+from bench.delivery.transfer import Delivery
 from bench.direct.arguments import (
     categories_of_extras,
     category_names,

@@ -23,8 +23,8 @@ from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
 from bench.loaders.base import Loader
 from bench.loaders.bucket import allow_requests, default_concurrency, pool_size
+from bench.loaders.frameworks import QUEUED_BATCHES, default_workers
 from bench.loaders.rows import in_store_order, rank_range, read_obs
-from bench.loaders.workers import QUEUED_BATCHES, default_workers
 
 # The default buffer has this many rows, or fills an eighth of the memory if that is less.
 _BUFFER_ROWS = 16_384

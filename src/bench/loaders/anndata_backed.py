@@ -12,8 +12,7 @@ from bench.cells.batch import Batch
 from bench.cells.matrix import Block, Rows, by_part, stack
 from bench.contracts import Epochs, Request, Stored
 from bench.loaders.base import Loader
-from bench.loaders.rows import numbering
-from bench.loaders.sampling import BY_SAMPLER, JobBatches, read_with_repeats
+from bench.loaders.rows import BY_SAMPLER, JobBatches, numbering, read_with_repeats
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,17 @@ from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import count_genes
 from bench.loaders.base import Loader
-from bench.loaders.rows import FLOAT32_BYTES, chosen_genes, chosen_rows, dense_row_bytes, epoch_seed, labels_at
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, with_default_workers
+from bench.loaders.rows import (
+    BY_SAMPLER,
+    FLOAT32_BYTES,
+    JobBatches,
+    chosen_genes,
+    chosen_rows,
+    dense_row_bytes,
+    epoch_seed,
+    labels_at,
+)
 from bench.stores.cell_load import CONTROL
 from bench.stores.library_formats import plain_column, read_labels
 

@@ -12,7 +12,7 @@ from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import Framework, tensorflow_on_the_host
 from bench.loaders.rows import RandomBatches, dense_row_bytes, rank_range
-from bench.writers.deeplake import assemble, matrix_columns, open_dataset
+from bench.stores.deeplake import assemble, matrix_columns, open_dataset
 
 
 @dataclass(frozen=True)

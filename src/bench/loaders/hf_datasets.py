@@ -9,8 +9,8 @@ from bench.cells.batch import Batch
 from bench.config import Count, Positive
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES, data_loader, with_default_workers
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, with_default_workers
+from bench.loaders.rows import BY_SAMPLER, JobBatches
 
 _BATCHES_IN_A_WORKER = 6  # What it holds at once: Arrow's rows, their copy as CSR, and those that it has queued.
 _COPIES_OF_THE_BUFFER = 5  # Its tokens are int64, and it is joined and permuted into new tables.

@@ -15,9 +15,8 @@ from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
-from bench.loaders.rows import chosen_genes, chosen_rows, labels_at, order_after_query
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES
+from bench.loaders.frameworks import QUEUED_BATCHES
+from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, chosen_rows, labels_at, order_after_query
 from bench.stores.homeobox import SPACE, as_csr, gene_uids, opened_atlas
 from bench.stores.library_formats import plain_column, read_labels
 

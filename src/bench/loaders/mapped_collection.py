@@ -10,8 +10,8 @@ from bench.cells.batch import Batch
 from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
+from bench.loaders.frameworks import data_loader, dense_footprint, with_default_workers
+from bench.loaders.rows import BY_SAMPLER, JobBatches
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from bench.cells.matrix import Matrix
 from bench.contracts import Epochs, Footprint, Request, Stored
 from bench.datasets.cut import count_genes, cut_columns
 from bench.loaders.base import Loader
-from bench.loaders.rows import FLOAT32_BYTES, chosen_genes
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
+from bench.loaders.rows import BY_SAMPLER, FLOAT32_BYTES, JobBatches, chosen_genes
 
 type Arrangement = Literal["arrays", "struct_scalar", "struct_shaped", "matrix_by_item", "matrix_by_batch", "tensor"]
 type GetItem = Callable[[Any], Any]

@@ -18,9 +18,8 @@ from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, U
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.bucket import allow_requests, default_concurrency
-from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering, stored_matrices
-from bench.loaders.sampling import read_with_repeats
-from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, default_workers
+from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering, read_with_repeats, stored_matrices
 
 # The advice of scDataset 0.3.0, since larger fetches spread the cost of reading. Its quick start goes up to 256 batches
 # of 64 rows, and its examples ask for 16 batches or more from files. Its `suggest_parameters` also stops at 256, and

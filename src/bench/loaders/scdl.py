@@ -11,10 +11,9 @@ from bench.cells.matrix import Rows
 from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, default_workers
 from bench.loaders.job import cut
-from bench.loaders.rows import chosen_genes, labels_at
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES, data_loader, default_workers
+from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, labels_at
 from bench.stores.library_formats import read_labels
 from bench.stores.scdl import open_scdl
 

@@ -17,9 +17,8 @@ from bench.config import Count
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
-from bench.loaders.rows import chosen_genes, chosen_rows, dense_row_bytes, numbering
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import QUEUED_BATCHES
+from bench.loaders.frameworks import QUEUED_BATCHES
+from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, chosen_rows, dense_row_bytes, numbering
 
 _COPIES_OF_THE_DATASET = 1.5  # One, and at most half as much again while its files are joined.
 

@@ -13,10 +13,9 @@ from bench.cells.matrix import Rows
 from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
+from bench.loaders.frameworks import data_loader, dense_footprint, with_default_workers
 from bench.loaders.job import cut
-from bench.loaders.rows import chosen_genes, numbering
-from bench.loaders.sampling import BY_SAMPLER, JobBatches
-from bench.loaders.workers import data_loader, dense_footprint, with_default_workers
+from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, numbering
 from bench.system.user_code import Named, UserCall, UserCodeFailed
 
 

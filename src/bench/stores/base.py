@@ -1,12 +1,16 @@
-"""The base class of every store."""
+"""The base class of every store, and that of the stores that are AnnData."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from bench.cells.batch import Batch
+from bench.cells.groups import open_group
+from bench.cells.matrix import Matrix, by_part, stack
 from bench.cells.source import Source
 from bench.contracts import Stored, Unsupported
 from bench.datasets.outline import Outline
@@ -69,3 +73,22 @@ class Store(ABC):
     def reader(self, stored: Stored) -> AbstractContextManager[Read]:
         """Open the store for reading slices without a loader. Only `workload=read` and `workload=write` need this."""
         raise Unsupported(f"The store {self.format} has no `reader` method, which this workload needs.")
+
+
+class AnnDataStore(Store):
+    """A store of .h5ad or zarr files. A slice that is read may span several of them."""
+
+    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
+        groups = [open_group(path) for path in stored.paths]
+        matrices = [Matrix(group["X"], cache_indptr=True) for group in groups]
+        lengths = [matrix.shape[0] for matrix in matrices]
+        source_rows = None
+        if stored.row_column:
+            source_rows = np.concatenate([group["obs"][stored.row_column][...] for group in groups])
+
+        def read(start: int, stop: int) -> Batch:
+            positions = np.arange(start, stop)
+            x = stack([matrices[part].take(rows) for part, rows in by_part(positions, lengths)])
+            return Batch(x, positions if source_rows is None else source_rows[positions])
+
+        return nullcontext(read)

@@ -13,9 +13,8 @@ from bench.cells.selection import class_codes
 from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.stores.base import Read, Store
+from bench.stores.base import AnnDataStore, Read
 from bench.stores.library_formats import csr_pieces, csr_row_bytes, plain_column, write_labels
-from bench.stores.slices import anndata_reader
 from bench.system.console import Advance
 from bench.writers.anndata import Content, write_h5ad
 
@@ -23,7 +22,7 @@ CONTROL = "control"  # A column that has this value in every row.
 
 
 @dataclass(frozen=True)
-class CellLoad(Store):
+class CellLoad(AnnDataStore):
     """It is one file, because cell-load draws each set of cells from a single one."""
 
     format: ClassVar[str] = "cell_load"
@@ -42,4 +41,4 @@ class CellLoad(Store):
         return [path, write_labels(source, columns, folder)]
 
     def reader(self, stored: Stored) -> AbstractContextManager[Read]:
-        return anndata_reader(replace(stored, paths=stored.paths[:1]))
+        return super().reader(replace(stored, paths=stored.paths[:1]))

@@ -14,8 +14,8 @@ from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
+from bench.stores.contents import survey
 from bench.stores.library_formats import csr_pieces, write_labels
-from bench.stores.survey import survey
 from bench.system.console import Advance
 
 _VALUES_IN_A_BLOCK = 2**24  # What the writer encodes at once.

@@ -1,16 +1,20 @@
-"""Cut a source into the files of a store, in its own order or shuffled, a buffer at a time."""
+"""Read a source for a store, a buffer at a time: in its own order, shuffled, or to survey its values first."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.cells.groups import ROW_COLUMN
 from bench.cells.matrix import Block, Rows
 from bench.cells.source import Source
 from bench.system.console import Advance
 from bench.writers.anndata import Content
+from bench.writers.compact import narrowest_dtype
 
 _FILE_ROWS = 2**21  # annbatch's advice for a collection. It also bounds the memory that a file's obs takes.
 _BUFFER_BYTES = 2**29  # Rows that are read, and shuffled, together.
@@ -49,14 +53,26 @@ def shuffled_buffers(n_obs: int, row_bytes: int) -> Iterator[Rows]:
     return chain.from_iterable(_shuffled_files(n_obs, buffer_rows, block_rows))
 
 
-def _shuffled_files(n_obs: int, buffer_rows: int, block_rows: int) -> Iterator[Buffers]:
-    """annbatch's method: fill a buffer with blocks from all over the source, and permute its rows."""
-    rng = np.random.default_rng(0)
-    block_starts = rng.permutation(np.arange(0, n_obs, block_rows))
-    for starts in _split(block_starts, _FILE_ROWS // block_rows):
-        rows = (starts[:, None] + np.arange(block_rows)).ravel()
-        rows = rows[rows < n_obs]  # The source's last block may be short.
-        yield [rng.permutation(buffer) for buffer in _split(rows, buffer_rows)]
+@dataclass(frozen=True)
+class Survey:
+    """`dtype` is the narrowest that loses nothing, and `row_lengths` counts each row's stored values."""
+
+    dtype: np.dtype[Any]
+    row_lengths: NDArray[np.int32]
+
+
+def survey(source: Source) -> Survey:
+    """Read the whole source, and find the narrowest type for its values and the length of each row."""
+    lengths = np.full(source.shape[0], source.shape[1], np.int32)
+
+    def values() -> Iterator[NDArray[Any]]:
+        for rows in pieces(source):
+            block = source.take(rows)
+            if source.sparse:
+                lengths[rows] = np.diff(block.indptr)
+            yield block.data if source.sparse else block
+
+    return Survey(narrowest_dtype(source.dtype, values()), lengths)
 
 
 def read_in_order_of(source: Source, rows: Rows) -> Iterator[Block]:
@@ -81,6 +97,16 @@ def pieces(source: Source, multiple: int = 1, *, dense: bool = False) -> Iterato
     step = max(1, _PIECE_BYTES // row_bytes // multiple) * multiple
     for start in range(0, n_obs, step):
         yield np.arange(start, min(start + step, n_obs))
+
+
+def _shuffled_files(n_obs: int, buffer_rows: int, block_rows: int) -> Iterator[Buffers]:
+    """annbatch's method: fill a buffer with blocks from all over the source, and permute its rows."""
+    rng = np.random.default_rng(0)
+    block_starts = rng.permutation(np.arange(0, n_obs, block_rows))
+    for starts in _split(block_starts, _FILE_ROWS // block_rows):
+        rows = (starts[:, None] + np.arange(block_rows)).ravel()
+        rows = rows[rows < n_obs]  # The source's last block may be short.
+        yield [rng.permutation(buffer) for buffer in _split(rows, buffer_rows)]
 
 
 def _split(rows: Rows, most: int) -> list[Rows]:

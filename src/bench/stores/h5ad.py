@@ -1,7 +1,6 @@
 """Ordinary .h5ad files."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -9,11 +8,9 @@ from typing import ClassVar
 from bench.cells.filters import H5adCompressor
 from bench.cells.source import Source
 from bench.config import Positive
-from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.stores.base import Read, Store
+from bench.stores.base import AnnDataStore
 from bench.stores.contents import in_order
-from bench.stores.slices import anndata_reader
 from bench.system.console import Advance
 from bench.writers.anndata import write_h5ad
 
@@ -21,7 +18,7 @@ ATLAS_CHUNK_VALUES = 76_905  # h5py sizes chunks by the array. These are what it
 
 
 @dataclass(frozen=True)
-class H5ad(Store):
+class H5ad(AnnDataStore):
     chunk_size: Positive | None = None
     compressor: H5adCompressor | None = None
 
@@ -40,9 +37,6 @@ class H5ad(Store):
         if self.compressor in (None, "none"):
             return outline.row_bytes
         return outline.row_bytes // 2  # Compression is taken to halve the size.
-
-    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
-        return anndata_reader(stored)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         settings = {name: value for name, value in asdict(self).items() if value is not None}

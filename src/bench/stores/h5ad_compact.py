@@ -1,28 +1,21 @@
 """Ordinary .h5ad files whose arrays are contiguous, and as narrow as their values allow."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from bench.cells.source import Source
-from bench.contracts import Stored
-from bench.stores.base import Read, Store
-from bench.stores.contents import in_order
-from bench.stores.slices import anndata_reader
-from bench.stores.survey import survey
+from bench.stores.base import AnnDataStore
+from bench.stores.contents import in_order, survey
 from bench.system.console import Advance
 from bench.writers.anndata import write_contiguous_h5ad
 
 
 @dataclass(frozen=True)
-class H5adCompact(Store):
+class H5adCompact(AnnDataStore):
     format: ClassVar[str] = "h5ad_compact"
     requires: ClassVar[tuple[str, ...]] = ("h5py",)
-
-    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
-        return anndata_reader(stored)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         values = survey(source)

@@ -1,6 +1,11 @@
-"""Get a dataset into a store: in place if it has the format already, or else converted into the cache."""
+"""Get a dataset into a store: in place if it has the format already, or else converted into the cache.
+
+`staged` and `uploaded` then put a copy where it is to be measured: on the node's own disk, or in a bucket.
+"""
 
 import inspect
+import json
+import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,17 +16,19 @@ from typing import Any
 
 from bench.cells.errors import InputError
 from bench.cells.listing import digest, size_on_disk
+from bench.cells.remote import locate, reaching
 from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.datasets.base import Dataset
 from bench.datasets.outline import Outline
 from bench.stores.base import Store
-from bench.system.console import Advance
+from bench.system.console import Advance, progress
 from bench.system.disk import human_size
-from bench.writers.cache import Cache, Recipe
+from bench.writers.cache import Cache, Recipe, copy_all, copying
 
 _OBS_BYTES_PER_ROW = 64
 _NOT_USERS = {"bench", *sys.stdlib_module_names}
+_MANIFEST = "entry.json"
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,34 @@ class Data:
         )
 
 
+def staged(prepared: Prepared, stage_dir: str) -> Prepared:
+    """Copy the store to `stage_dir` on this node, unless an earlier case has done so."""
+    folder = os.path.expandvars(stage_dir)
+    if "$" in folder:
+        raise InputError(f"hardware.stage_dir={stage_dir} uses a variable that is not set on this node.")
+    recipe = copying(f"staged-{prepared.name}", f"a copy of {prepared.name}", prepared.stored.paths)
+    return _with_paths(prepared, Cache.at(folder).ensure(recipe).paths)
+
+
+def uploaded(prepared: Prepared, url: str) -> Prepared:
+    """Upload the store to a folder of its own below `url`, unless it is there already.
+
+    The manifest is written last, and marks the copy as whole.
+    """
+    folder, originals = locate(url) / prepared.name, prepared.stored.paths
+    with reaching(url):
+        try:
+            names = json.loads((folder / _MANIFEST).read_text())["paths"]
+        except FileNotFoundError:
+            names = []
+            with progress(f"Uploading to {folder}", len(originals)) as advance:
+                for copy in copy_all(originals, folder):
+                    names.append(copy.name)
+                    advance(1)
+            (folder / _MANIFEST).write_text(json.dumps({"version": 1, "paths": names}))
+    return _with_paths(prepared, tuple(folder / name for name in names))
+
+
 def _as_typed(value: object) -> str:
     return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
 
@@ -218,3 +253,7 @@ def _users_code(store: Store) -> list[str]:
 def _source_of(module: ModuleType) -> str:
     """Read once, so that an edit in the middle of a campaign does not rename the store."""
     return inspect.getsource(module)
+
+
+def _with_paths(prepared: Prepared, paths: tuple[Path, ...]) -> Prepared:
+    return replace(prepared, stored=replace(prepared.stored, paths=paths))

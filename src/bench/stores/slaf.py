@@ -17,8 +17,8 @@ from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
+from bench.stores.contents import survey
 from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
-from bench.stores.survey import survey
 from bench.system.console import Advance
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -13,11 +12,9 @@ from bench.cells.errors import InputError
 from bench.cells.groups import COLLECTION_ATTRS, ROW_COLUMN
 from bench.cells.source import Source
 from bench.config import Positive
-from bench.contracts import Stored
 from bench.datasets.outline import Outline
-from bench.stores.base import Read, Store
+from bench.stores.base import AnnDataStore
 from bench.stores.contents import in_order, shuffled
-from bench.stores.slices import anndata_reader
 from bench.system.console import Advance
 from bench.writers.anndata import Content, ZarrCompressor, write_zarr
 
@@ -26,7 +23,7 @@ _SHARD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Zarr(Store):
+class Zarr(AnnDataStore):
     chunk_size: Positive | None = None
     shard_size: Positive | None = None
     compressor: ZarrCompressor | None = None
@@ -49,9 +46,6 @@ class Zarr(Store):
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         return self._write(in_order(source, columns, advance), source, folder, "part{}.zarr")
-
-    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
-        return anndata_reader(stored)
 
     def _write(self, contents: Iterable[Content], source: Source, folder: Path, name_pattern: str) -> list[Path]:
         shard_size = self.shard_size or _SHARD_BYTES // source.row_bytes

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -20,13 +20,11 @@ from bench.cells.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
 from bench.cells.matrix import Block, Rows
 from bench.cells.remote import is_remote
 from bench.cells.source import Source
-from bench.contracts import Stored
 from bench.datasets.annotations import Table, annotations_of, take_in_order
 from bench.datasets.cut import CutSource
 from bench.datasets.outline import Outline
-from bench.stores.base import Read, Store
+from bench.stores.base import AnnDataStore
 from bench.stores.contents import piece_rows, read_in_order_of, shuffled_buffers
-from bench.stores.slices import anndata_reader
 from bench.system.console import Advance
 from bench.writers.anndata import mark
 from bench.writers.compact import FrameWriter, NarrowMatrixWriter
@@ -35,7 +33,7 @@ _BUFFERS_OF_A_TABLE = 4  # A table's rows are short, and each take opens every f
 
 
 @dataclass(frozen=True)
-class ZarrCompact(Store):
+class ZarrCompact(AnnDataStore):
     path: str | None = None
     layers: tuple[str, ...] = ()
     obsm: tuple[str, ...] = ()
@@ -56,9 +54,6 @@ class ZarrCompact(Store):
 
     def row_bytes(self, outline: Outline) -> int:
         return (1 + len(self.layers)) * outline.row_bytes // 2  # Counts take half of that, and other values more.
-
-    def reader(self, stored: Stored) -> AbstractContextManager[Read]:
-        return anndata_reader(stored)
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         annotations = annotations_of(source, columns, self.layers, self.obsm)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bench.cells.batch import Batch, checked_epoch
 from bench.contracts import Epochs, Step, Unsupported
-from bench.delivery.blocking import Delivered, Delivery
+from bench.delivery.transfer import Delivered, Delivery
 from bench.metrics.record import Record, cuts_between, find_steady
 from bench.trial.notes import COLUMNS, Numbers, Sample, Timeline, start_timeline
 from bench.trial.steps import resident_copy

@@ -16,8 +16,7 @@ from typing import BinaryIO
 from bench import allocation
 from bench.cells.errors import InputError
 from bench.plan.case import Case
-from bench.stores.prepare import Prepared
-from bench.stores.staging import staged, uploaded
+from bench.stores.prepare import Prepared, staged, uploaded
 from bench.system.console import say, warn
 from bench.system.interrupts import let_ctrl_c_interrupt
 from bench.trial import page_cache

@@ -15,10 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench.delivery.blocking import Times
 from bench.delivery.device import Device, Mark
 from bench.delivery.pool import BATCHES_IN_FLIGHT
 from bench.delivery.tensors import as_numpy, parts_of
+from bench.delivery.transfer import Times
 from bench.metrics.record import Sampled
 
 COLUMNS = ("ends", "fetch", "transfer", "densify", "step")

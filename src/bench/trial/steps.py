@@ -13,10 +13,10 @@ from torch import Tensor
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.contracts import Step
-from bench.delivery.blocking import Delivered
 from bench.delivery.device import Device, Mark
 from bench.delivery.pool import BATCHES_IN_FLIGHT
 from bench.delivery.tensors import Csr, as_csr, as_tensor, parts_of
+from bench.delivery.transfer import Delivered
 from bench.system.user_code import UserCall, UserCodeFailed
 
 _LEAST_STEPS = 3

@@ -13,16 +13,16 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from bench.cells.errors import FILE_SIZE_CURE, InputError, cure_for, one_line
-from bench.cells.listing import DIGEST_LENGTH, size_on_disk
-from bench.cells.remote import is_remote, reaching
+from bench.cells.listing import DIGEST_LENGTH, file_sizes, size_on_disk
+from bench.cells.remote import is_folder, is_remote, is_web, reaching
 from bench.system.console import Advance, progress, say
 from bench.system.disk import flush, free_bytes, human_size
-from bench.writers.copying import copy_all
 
 _MANIFEST = "entry.json"
 _DRAFT = ".partial"
 _LINK_TO_UNFINISHED = "unfinished"  # In a draft whose store is being written beside its destination.
 _DRAFT_GLOB = "*-" + "[0-9a-f]" * DIGEST_LENGTH + _DRAFT  # Strict, so that no file of the user's passes for a draft.
+_COPY_BUFFER_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -214,6 +214,47 @@ class Cache:
         return entry
 
 
+def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:
+    """A recipe for an entry that holds copies of these files or folders, which may be remote."""
+
+    def write(folder: Path, advance: Advance) -> list[Path]:
+        copies = []
+        with reaching(originals[0]) if is_remote(originals[0]) else nullcontext():
+            for copy in copy_all(originals, folder):
+                copies.append(copy)
+                advance(1)
+        return copies
+
+    return Recipe(name, description, size_on_disk(originals), len(originals), write)
+
+
+def check_copyable(originals: Sequence[Path]) -> None:
+    if folder := next((path for path in originals if is_web(path) and is_folder(path)), None):
+        raise InputError(
+            f"{folder} cannot be copied, since a web server need not list its chunks. "
+            "Use dataset.stream=true, without hardware.stage_dir or store_url."
+        )
+
+
+def copy_all(originals: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """Copy files and folders, from anywhere to anywhere, and yield each copy when it is whole.
+
+    `UPath.copy` of universal-pathlib 0.3.10 would need the right to list a bucket, fail on objects that mark folders,
+    and refuse to finish an interrupted upload.
+    """
+    check_copyable(originals)
+    for index, original in enumerate(originals):
+        duplicate = folder / f"{index}-{original.name}"
+        for name in file_sizes(original) or [""]:
+            source = original / name if name else original
+            target = duplicate / name if name else duplicate
+            if not is_remote(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+            with source.open("rb") as reader, target.open("wb") as writer:
+                shutil.copyfileobj(reader, writer, _COPY_BUFFER_BYTES)
+        yield duplicate
+
+
 def _unfinished_store_of(draft: Path) -> Path | None:
     """The hidden folder that a killed conversion left beside its `store.path`."""
     link = draft / _LINK_TO_UNFINISHED
@@ -239,17 +280,3 @@ def _claimed(destination: Path | None) -> Iterator[None]:
     finally:
         lock_file.unlink(missing_ok=True)
         lock.release()
-
-
-def copying(name: str, description: str, originals: Sequence[Path]) -> Recipe:
-    """A recipe for an entry that holds copies of these files or folders, which may be remote."""
-
-    def write(folder: Path, advance: Advance) -> list[Path]:
-        copies = []
-        with reaching(originals[0]) if is_remote(originals[0]) else nullcontext():
-            for copy in copy_all(originals, folder):
-                copies.append(copy)
-                advance(1)
-        return copies
-
-    return Recipe(name, description, size_on_disk(originals), len(originals), write)

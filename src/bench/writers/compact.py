@@ -6,7 +6,7 @@ zarrs 0.2 puts a shard's chunks in the order in which its threads finish them, s
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import chain
 from pathlib import Path
@@ -22,7 +22,6 @@ from bench.cells.frame import TEXT, Kind, Values
 from bench.cells.groups import Node
 from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.writers.anndata import Appender, create_sharded, mark
-from bench.writers.narrowing import narrowest_dtype
 
 _CODEC = zarr.codecs.BloscCodec(cname="lz4hc", clevel=2, shuffle="shuffle")
 CHUNK_VALUES = 2**16  # Decoded, a chunk stays in a core's own cache.
@@ -33,6 +32,7 @@ _NULLABLE = {"O": "nullable-string-array", "b": "nullable-boolean", "i": "nullab
 _FOR_VALUES, _FOR_INDICES = ("lz4hc", 2), ("lz4", 9)
 _SHARD_VALUES = 2**25
 _CHUNKS_IN_TASK = 8
+_NARROWEST_FIRST = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")  # SciPy has no float16.
 
 
 class FrameWriter:
@@ -132,6 +132,15 @@ class NarrowMatrixWriter:
         return _Shards(self._root, self._key, self._item, dtype, _FOR_VALUES, self._pool)
 
 
+def narrowest_dtype(widest: np.dtype[Any], arrays: Iterable[NDArray[Any]]) -> np.dtype[Any]:
+    """`widest` is known to hold them all."""
+    candidates = [np.dtype(name) for name in _NARROWEST_FIRST if np.dtype(name).itemsize <= widest.itemsize]
+    for values in arrays:
+        if values.size and candidates:
+            candidates = _lossless(values, candidates)
+    return candidates[0] if candidates else widest
+
+
 class _Shards:
     """A new array that grows by items of this shape. `codec` is blosc's compressor and its level."""
 
@@ -211,3 +220,19 @@ class _Shards:
         with path.open("wb") as file:
             file.writelines([*self._shard, CRC32C(location="end").encode(index.tobytes())])
         self._shard, self._n_shards = [], self._n_shards + 1
+
+
+def _lossless(values: NDArray[Any], dtypes: list[np.dtype[Any]]) -> list[np.dtype[Any]]:
+    """Those of `dtypes` that hold every one of the values exactly."""
+    low, high = values.min().item(), values.max().item()
+    are_integers = values.dtype.kind != "f" or np.array_equal(np.trunc(values), values)
+
+    def holds(dtype: np.dtype[Any]) -> bool:
+        if dtype.kind != "f":
+            return bool(are_integers and np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+        if dtype == values.dtype:
+            return True
+        with np.errstate(all="ignore"):
+            return np.array_equal(values.astype(dtype).astype(values.dtype), values, equal_nan=True)
+
+    return [dtype for dtype in dtypes if holds(dtype)]
