@@ -40,8 +40,6 @@ class CellLoad(Loader):
     preload: ClassVar[tuple[str, ...]] = ("cell_load.data_modules.samplers",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.num_workers is not None:
-            return self
         return with_default_workers(self, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:

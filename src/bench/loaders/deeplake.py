@@ -10,7 +10,7 @@ from bench.cells.batch import Batch
 from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
-from bench.loaders.frameworks import Framework, tensorflow_on_the_host
+from bench.loaders.frameworks import Framework, tensorflow_on_the_host, worker_arguments
 from bench.loaders.rows import RandomBatches, dense_row_bytes, rank_range
 from bench.stores.deeplake import assemble, matrix_columns, open_dataset
 
@@ -67,15 +67,11 @@ class DeepLake(Loader):
         from torch.utils.data import DataLoader
 
         sampler = RandomBatches(stored.shape[0], request)
-        worker_options: dict[str, Any] = {}
-        if self.num_workers:
-            worker_options = {"prefetch_factor": self.prefetch, "persistent_workers": True}
         loader = DataLoader(
             dataset.pytorch(),
             batch_sampler=sampler,  # type: ignore[arg-type]
             collate_fn=functools.partial(_collate, stored, label_column),
-            num_workers=self.num_workers,
-            **worker_options,
+            **worker_arguments(self.num_workers, prefetch_factor=self.prefetch),
         )
 
         def batches(epoch: int) -> Iterator[Batch]:

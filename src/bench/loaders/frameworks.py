@@ -23,7 +23,9 @@ def default_workers(request: Request, bytes_each: int) -> int:
 
 
 def with_default_workers[Adapter](loader: Adapter, stored: Stored, request: Request) -> Adapter:
-    """A copy with `num_workers` filled in, where a worker takes as much memory as its `footprint` with one says."""
+    """Fill in `num_workers` unless it was given. A worker takes as much memory as the `footprint` with one says."""
+    if loader.num_workers is not None:  # type: ignore[attr-defined]
+        return loader
     with_one: Any = replace(loader, num_workers=1)  # type: ignore[type-var]
     workers = default_workers(request, with_one.footprint(stored, request).memory_bytes)
     return replace(loader, num_workers=workers)  # type: ignore[type-var]
@@ -48,8 +50,13 @@ def data_loader(dataset: Any, num_workers: int | None, sampler: Any = None, **wo
     """
     from torch.utils.data import DataLoader
 
-    options = {"num_workers": num_workers, "persistent_workers": True, **worker_options} if num_workers else {}
+    options = worker_arguments(num_workers, **worker_options)
     return DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_as_is, **options)
+
+
+def worker_arguments(num_workers: int | None, **options: Any) -> dict[str, Any]:
+    """A DataLoader's arguments for workers that outlive an epoch. Without workers, torch would refuse the others."""
+    return {"num_workers": num_workers, "persistent_workers": True, **options} if num_workers else {}
 
 
 def tensorflow_on_the_host() -> Any:

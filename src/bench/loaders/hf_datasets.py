@@ -30,9 +30,7 @@ class HfDatasets(Loader):
     preload: ClassVar[tuple[str, ...]] = ("datasets", "bench.loaders.hf_batches")
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.num_workers is not None:
-            return self
-        if stored.format == "parquet" and not request.shuffle:
+        if self.num_workers is None and stored.format == "parquet" and not request.shuffle:
             return replace(self, num_workers=0)  # Workers would interleave the files.
         return with_default_workers(self, stored, request)
 

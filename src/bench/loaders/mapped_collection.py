@@ -25,8 +25,6 @@ class MappedCollection(Loader):
     preload: ClassVar[tuple[str, ...]] = ("bench.loaders.numbered_collection",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.num_workers is not None:
-            return self
         return with_default_workers(self, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:

@@ -18,7 +18,7 @@ from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, U
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.bucket import allow_requests, default_concurrency
-from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, default_workers
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, default_workers, with_default_workers
 from bench.loaders.rows import Numbering, chosen_genes, in_store_order, numbering, read_with_repeats, stored_matrices
 
 # The advice of scDataset 0.3.0, since larger fetches spread the cost of reading. Its quick start goes up to 256 batches
@@ -57,10 +57,7 @@ class ScDataset(Loader):
         loader = replace(self, fetch_factor=fetch_factor, prefetch_factor=self.prefetch_factor or fetch_factor + 1)
         if "zarr" in stored.format:
             loader = replace(loader, zarr_concurrency=self.zarr_concurrency or default_concurrency(stored))
-        if self.num_workers is not None:
-            return loader
-        worker_bytes = replace(loader, num_workers=1).footprint(stored, request).memory_bytes
-        return replace(loader, num_workers=default_workers(request, worker_bytes))
+        return with_default_workers(loader, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers, n_obs = self.num_workers or 0, stored.shape[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,7 @@ from bench.cells.matrix import Rows
 from bench.config import Count
 from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.loaders.base import Loader
-from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, default_workers
+from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, with_default_workers
 from bench.loaders.job import cut
 from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, labels_at
 from bench.stores.library_formats import read_labels
@@ -30,10 +30,7 @@ class Scdl(Loader):
     preload: ClassVar[tuple[str, ...]] = ("bionemo.scdl.io.single_cell_memmap_dataset",)
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        if self.num_workers is not None:
-            return self
-        worker_bytes = _BATCHES_IN_A_WORKER * request.batch_size * stored.row_bytes
-        return replace(self, num_workers=default_workers(request, worker_bytes))
+        return with_default_workers(self, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         workers = self.num_workers or 0

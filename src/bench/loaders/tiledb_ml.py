@@ -11,7 +11,7 @@ from bench.cells.batch import Batch
 from bench.config import Count, Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
-from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host
+from bench.loaders.frameworks import Framework, from_tensorflow, tensorflow_on_the_host, worker_arguments
 from bench.loaders.rows import LabelCodes, dense_row_bytes, rank_range
 from bench.writers.tiledb import COLUMNS, KeyedArray, context
 
@@ -115,21 +115,13 @@ class TileDBML(Loader):
 
         import bench.loaders.flatmap  # noqa: F401 (registers a datapipe that TileDB-ML needs)
 
-        worker_options: dict[str, Any] = {}
-        if self.num_workers:
-            worker_options = {
-                "prefetch_factor": self.prefetch,
-                "persistent_workers": True,
-                # A forked child would wait for TileDB's threads, which it does not have.
-                "multiprocessing_context": "spawn",
-            }
         loader = PyTorchTileDBDataLoader(
             *arrays,
             shuffle_buffer_size=self.shuffle_buffer_size if request.shuffle else 0,
             batch_size=request.batch_size,
             drop_last=request.drop_last,
-            num_workers=self.num_workers,
-            **worker_options,
+            # A forked child would wait for TileDB's threads, which it does not have.
+            **worker_arguments(self.num_workers, prefetch_factor=self.prefetch, multiprocessing_context="spawn"),
         )
         return lambda: loader
 

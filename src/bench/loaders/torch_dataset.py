@@ -35,7 +35,7 @@ class TorchDataset(Loader):
         UserCall.of("loader.dataset", self.dataset).check_module_exists()
 
     def resolve(self, stored: Stored, request: Request) -> Self:
-        return self if self.num_workers is not None else with_default_workers(self, stored, request)
+        return with_default_workers(self, stored, request)
 
     def footprint(self, stored: Stored, request: Request) -> Footprint:
         return dense_footprint(self.num_workers or 0, stored, request)

@@ -12,7 +12,6 @@ import pandas as pd
 from bench.cells.batch import Batch
 from bench.cells.source import Source
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
 from bench.stores.base import Read, Store
 from bench.stores.contents import survey
 from bench.stores.library_formats import csr_pieces, write_labels
@@ -23,12 +22,11 @@ _VALUES_IN_A_BLOCK = 2**24  # What the writer encodes at once.
 
 @dataclass(frozen=True)
 class Cellstream(Store):
+    """It needs the room of the rows in memory: the archive is far smaller, but the writer stages them beside it."""
+
     format: ClassVar[str] = "cellstream"
     requires: ClassVar[tuple[str, ...]] = ("cellstream",)
     extra: ClassVar[str] = "cellstream"
-
-    def row_bytes(self, outline: Outline) -> int:
-        return outline.row_bytes  # The archive is far smaller, but the writer stages the data beside it.
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         from cellstream.cell.archive_writer import CellArchiveWriter
