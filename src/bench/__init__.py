@@ -8,16 +8,18 @@ from bench.cells.errors import InputError
 from bench.watch import watch
 
 if TYPE_CHECKING:
-    from bench.contracts import Footprint, Request, Stored, Unsupported
+    from bench.contracts import Chosen, Footprint, Opened, Request, Stored, Unsupported
     from bench.loaders.base import Loader
     from bench.results.table import load_results
     from bench.stores.base import Store
 
 __all__ = [
     "Batch",
+    "Chosen",
     "Footprint",
     "InputError",
     "Loader",
+    "Opened",
     "Request",
     "Store",
     "Stored",
@@ -28,7 +30,7 @@ __all__ = [
 
 # These belong to the harness, which a training script should not have to load.
 _IMPORTED_ON_USE = {
-    **dict.fromkeys(["Footprint", "Request", "Stored", "Unsupported"], "bench.contracts"),
+    **dict.fromkeys(["Chosen", "Footprint", "Opened", "Request", "Stored", "Unsupported"], "bench.contracts"),
     "Loader": "bench.loaders.base",
     "Store": "bench.stores.base",
     "load_results": "bench.results.table",

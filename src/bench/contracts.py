@@ -97,9 +97,6 @@ class Request:
         Whether the script that `bench tune` prints must make its batches dense, as they were for the model.
     artifacts
         A folder whose files are kept with the result. The numbers in a `metrics.json` there join the trial's.
-        A `conditions.json` may give what automatic settings came to, and the `route` by which the files were read.
-        Under `balance` it gives `block_rows`, if the loader draws several neighbouring rows at once.
-        If it has `in_memory` as true by the time `open` yields, the first epoch is timed apart from the later ones.
     job, selection
         The training job, and in `open`, what it comes to in the source: a `bench.cells.selection.Selection`.
         That is None if the job is empty. A loader does only the parts that it names in `job_methods`.
@@ -137,5 +134,45 @@ class Footprint:
     row_bytes: int | None = None
 
 
+@dataclass(kw_only=True)
+class Chosen:
+    """What a loader chose once it saw the files. It may fill this in until `open` ends.
+
+    Attributes
+    ----------
+    settings
+        What its automatic settings came to, as numbers or text.
+    job_methods
+        How it did those parts of the job for which `Loader.job_methods` could not yet tell.
+    route
+        If it has several ways to read a file, the one that it took.
+    block_rows
+        How many neighbouring rows it draws at once under `balance`.
+    in_memory
+        Whether it keeps its rows. If that is true by the time `open` yields, the first epoch is timed apart.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    job_methods: dict[str, str] = field(default_factory=dict)
+    route: str | None = None
+    block_rows: int = 1
+    in_memory: bool | None = None
+
+
 type Epochs = Callable[[int], Iterable[Batch]]
 type Step = Callable[[Batch], object]  # Trains on a batch that is on the device.
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What `Loader.open` yields in place of its bare `epochs`, to say what it chose."""
+
+    epochs: Epochs
+    chosen: Chosen
+
+    def __call__(self, epoch: int) -> Iterable[Batch]:
+        return self.epochs(epoch)
+
+
+def chosen_by(epochs: Epochs) -> Chosen:
+    return epochs.chosen if isinstance(epochs, Opened) else Chosen()

@@ -67,6 +67,8 @@ def restore(version):
         shutil.copytree(version / name, name)
     for file in Path("mine").glob("*.py"):  # The changelog's step for loaders of one's own.
         file.write_text(re.sub(r"(?m)^(class \w+):", r"\1(__import__('bench').Loader):", file.read_text()))
+    plain, opened = Path("mine/plain.py"), "yield Opened(batches, Chosen(route='plainly'))"  # And for conditions.json.
+    plain.write_text("from bench import Chosen, Opened\n" + plain.read_text().replace("yield batches", opened))
     replace_in_files(Path("unfinished"), HOME, str(Path.cwd()))
     Path("mlflow.db").write_bytes(lzma.decompress((version / "mlflow.db.xz").read_bytes()))
     replace_in_database("mlflow.db", HOME, str(Path.cwd()))

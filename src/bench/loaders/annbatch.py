@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from bench.cells.groups import open_group
 from bench.cells.job import spelled
 from bench.cells.remote import is_s3
 from bench.config import Count, Positive
-from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import Chosen, Epochs, Footprint, Opened, Request, Stored, Unsupported
 from bench.delivery.pool import pinned_size
 from bench.loaders import snippets
 from bench.loaders.base import Loader
@@ -151,6 +150,7 @@ class Annbatch(Loader):
         groups = [open_group(path) for path in stored.paths]
         obs = [read_obs(group, stored) for group in groups] if stored.label or stored.row_column else None
         sampler = None if request.job.balance is None else self._class_sampler(stored, request)
+        block_rows = math.lcm(self.chunk_size, 1 if request.job.group_by is None else request.batch_size)
 
         def batches(epoch: int) -> Iterator[Batch]:
             for batch in loader:
@@ -160,7 +160,7 @@ class Annbatch(Loader):
 
         with zarr.config.set(self._zarr_settings()):
             loader = build_loader(groups, obs, sampler=sampler, **self._arguments(stored, request))
-            yield batches
+            yield Opened(batches, Chosen(block_rows=block_rows))
 
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script with the source of `build_loader` in it, which needs nothing from this project."""
@@ -245,8 +245,6 @@ if __name__ == "__main__":
                 f"{spelled(request.job.balance)}. "
                 f"Use loader.chunk_size={shortest}, or files sorted by it with store=zarr."
             )
-        block_rows = math.lcm(self.chunk_size, request.batch_size) if is_grouped else self.chunk_size
-        (request.artifacts / "conditions.json").write_text(json.dumps({"block_rows": block_rows}))
         share, known = rank_range(selection.n_rows, request), np.arange(codes.max() + 1)
         return (ClassSampler if is_grouped else WeightedClassSampler)(
             self.chunk_size,

@@ -13,7 +13,7 @@ from bench.cells.batch import Batch
 from bench.cells.job import TOTAL, TrainingJob
 from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.config import Positive
-from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import Chosen, Epochs, Footprint, Opened, Request, Stored, Unsupported
 from bench.delivery.pool import BATCHES_IN_FLIGHT, pinned_size
 from bench.direct.order.sizes import MOST_THREADS, Layout, default_sizes, plain_buffer_rows
 from bench.loaders import snippets
@@ -98,19 +98,18 @@ class Direct(Loader):
                 looked_up = {} if stored.in_place or not request.job.extras else selection.obs_at(rows)
                 yield Batch(batch.x, rows, labels, {**(batch.extras or {}), **looked_up})
 
-        (request.artifacts / "conditions.json").write_text(json.dumps({"in_memory": loader.in_memory}))
-        yield batches
+        chosen = Chosen(in_memory=loader.in_memory)
+        yield Opened(batches, chosen)
         if loader.in_memory:
             (request.artifacts / "metrics.json").write_text(json.dumps({"kept_mb": loader.kept_bytes / 1e6}))
-        conditions = {
+        chosen.in_memory, chosen.block_rows = loader.in_memory, loader.order.block_size
+        chosen.route = "+".join(sorted(set(loader.routes)))
+        chosen.settings = {
             "block_size": loader.order.block_size,
-            "block_rows": loader.order.block_size,
             "buffer_size": loader.order.buffer_size,
             "direct_io": loader.direct_io,
             "in_memory": loader.in_memory,
-            "route": "+".join(sorted(set(loader.routes))),
         }
-        (request.artifacts / "conditions.json").write_text(json.dumps(conditions))
 
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""

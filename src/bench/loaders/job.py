@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bench.cells.batch import Batch, checked_epoch
 from bench.cells.job import TOTAL
 from bench.cells.matrix import Rows, row_sums
-from bench.contracts import AFTER_READING, Epochs, Request, Stored, Unsupported
+from bench.contracts import AFTER_READING, Epochs, Opened, Request, Stored, Unsupported, chosen_by
 from bench.datasets.cut import cut_columns
 
 _BY_ROW = "looked up by row"
@@ -69,7 +69,7 @@ class WithJob:
                 yield Batch(cut(x, columns=columns), rows, labels, extras)
 
         with self.open_loader(stored, request) as epochs:
-            yield lambda epoch: finished(checked_epoch(epochs, epoch))
+            yield Opened(lambda epoch: finished(checked_epoch(epochs, epoch)), chosen_by(epochs))
 
 
 def cut(x: Any, *, rows: Rows | None = None, columns: NDArray[np.intp] | None = None) -> Any:

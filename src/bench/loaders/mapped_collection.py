@@ -1,6 +1,5 @@
 """LaminDB's MappedCollection: a map-style dataset that reads one dense row at a time."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from bench.cells.batch import Batch
 from bench.config import Count
-from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
+from bench.contracts import AFTER_READING, Chosen, Epochs, Footprint, Opened, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import data_loader, dense_footprint, with_default_workers
 from bench.loaders.rows import BY_SAMPLER, JobBatches
@@ -41,7 +40,8 @@ class MappedCollection(Loader):
         from bench.loaders.numbered_collection import NumberedCollection
 
         with NumberedCollection(stored, request, parallel=bool(self.num_workers)) as mapped:
-            sampler = JobBatches(stored.shape[0], request, _label_weights(mapped, request))
+            weights = _label_weights(mapped, request)
+            sampler = JobBatches(stored.shape[0], request, weights)
             loader = data_loader(mapped, self.num_workers, sampler, worker_init_fn=mapped.torch_worker_init_fn)
 
             def batches(epoch: int) -> Iterator[Batch]:
@@ -49,7 +49,7 @@ class MappedCollection(Loader):
                 for x, rows, labels, matrices in loader:
                     yield Batch(x, rows, labels, matrices and matrices | request.selection.obs_at(rows))
 
-            yield batches
+            yield Opened(batches, Chosen(job_methods={} if weights is None else {"balance": "get_label_weights"}))
 
 
 def _label_weights(mapped: Any, request: Request) -> Any:
@@ -57,5 +57,4 @@ def _label_weights(mapped: Any, request: Request) -> Any:
     job = request.job
     if not isinstance(job.balance, str) or job.where or not request.selection.classes.all():
         return None
-    (request.artifacts / "conditions.json").write_text(json.dumps({"balance": "get_label_weights"}))
     return mapped.get_label_weights(job.balance)

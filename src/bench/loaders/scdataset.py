@@ -1,6 +1,5 @@
 """scDataset: fetches several batches' worth of random blocks at once, from whatever collection it is given."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from bench.cells.batch import Batch
 from bench.cells.groups import open_group
 from bench.cells.matrix import Block, Matrix, Rows, by_part, stack
 from bench.config import Count, Positive
-from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored, Unsupported
+from bench.contracts import AFTER_READING, Chosen, Epochs, Footprint, Opened, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.bucket import allow_requests, default_concurrency
@@ -98,7 +97,7 @@ class ScDataset(Loader):
                 extras = dict(zip(request.job.matrices, matrices, strict=True))
                 yield Batch(x, rows, labels, extras and extras | request.selection.obs_at(rows))
 
-        yield batches
+        yield Opened(batches, Chosen(block_rows=self.block_size))
 
     def _default_fetch_factor(self, stored: Stored, request: Request) -> int:
         """Each rank must get a fetch. It exceeds the least that is advised only as far as each worker gets one too."""
@@ -119,7 +118,6 @@ class ScDataset(Loader):
         indices = np.flatnonzero(in_store_order(stored, selection.mask)) if request.job.where else None
         if request.job.balance is None:
             return BlockShuffling(self.block_size, indices) if request.shuffle else Streaming(indices)
-        (request.artifacts / "conditions.json").write_text(json.dumps({"block_rows": self.block_size}))
         classes = in_store_order(stored, selection.classes)
         return ClassBalancedSampling(classes if indices is None else classes[indices], self.block_size, indices)
 

@@ -1,7 +1,6 @@
 """A user's own map-style torch Dataset, under a DataLoader. docs/own-loader.md has its YAML."""
 
 import inspect
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.matrix import Rows
 from bench.config import Count
-from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
+from bench.contracts import AFTER_READING, Chosen, Epochs, Footprint, Opened, Request, Stored
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import data_loader, dense_footprint, with_default_workers
 from bench.loaders.job import cut
@@ -64,9 +63,10 @@ class TorchDataset(Loader):
                 x, positions, cut_by_dataset = read
                 yield Batch(x, *rows_and_labels(positions))
 
-        yield batches
+        chosen = Chosen()
+        yield Opened(batches, chosen)
         if cut_by_dataset:
-            (request.artifacts / "conditions.json").write_text(json.dumps({"genes": "the Dataset"}))
+            chosen.job_methods["genes"] = "the Dataset"
 
 
 def _open_dataset(call: UserCall, stored: Stored) -> Any:

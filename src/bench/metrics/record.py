@@ -5,14 +5,17 @@ cycle counts rows whose cost fell outside it, or the reverse. So the rate is tak
 docs/methodology.md has a worked example.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from bench.contracts import Chosen
 
 _LEAST_COVERAGE = 0.4  # The share of the window's time that the whole cycles must span.
 _SLOW_SHARE = 0.2
@@ -68,6 +71,7 @@ class Record:
     keeps_rows: bool = False  # Whether the first epoch was timed apart, since it has another rate.
     compiled: bool = False  # Whether numba compiled a function that was not in its cache.
     model_limit: float = 0.0  # The samples a second of the training step alone, or 0 without one.
+    chosen: Chosen = field(default_factory=Chosen)
     # How the batches reached the device, as in `Delivery` and `Finish`.
     passed_through: bool = True
     copied_bytes: int = 0
@@ -89,7 +93,7 @@ class Record:
 
     def save(self, path: Path) -> None:
         """Write an .npz with an array for each field. A sample's arrays have keys such as "rows:x"."""
-        arrays: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays: dict[str, Any] = vars(self) | {"chosen": json.dumps(asdict(self.chosen))}
         for name, sample in arrays.pop("samples").items():
             for part, array in sample._asdict().items():
                 arrays[f"{part}:{name}"] = array
@@ -107,6 +111,7 @@ class Record:
                     sample_parts[name][part] = array
                 else:
                     values[key] = array if array.ndim else array.item()
+        values["chosen"] = Chosen(**json.loads(values["chosen"]))
         return cls(samples={name: Sampled(**parts) for name, parts in sample_parts.items()}, **values)
 
 

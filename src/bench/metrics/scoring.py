@@ -12,7 +12,7 @@ import numpy as np
 from bench.allocation import Limits
 from bench.cells.selection import Selection, continuous_label_warning
 from bench.cells.source import Source
-from bench.contracts import AFTER_READING
+from bench.contracts import AFTER_READING, Chosen
 from bench.metrics import warnings
 from bench.metrics.audit import audit
 from bench.metrics.record import Record, time_trial
@@ -57,14 +57,14 @@ def add_trial(
     Raises `Invalid` if the audit fails.
     """
     settings, source, conditions = case.settings, selection.source, result.conditions
-    reported = _reported(artifacts / "conditions.json")
-    may_drop, block_rows = _rows_that_may_be_dropped(case, selection), int(reported.get("block_rows", 1))
+    may_drop, block_rows = _rows_that_may_be_dropped(case, selection), records[0].chosen.block_rows
     for name, count in audit(records, selection, may_drop, block_rows, values=not conditions.changes_values).items():
         result.audit[name] = result.audit.get(name, 0) + count
     timing = time_trial(records, fixed_work=settings.n_samples is not None)
 
     # Every metric of a trial is gathered here. `results/metrics.py` makes the case's from them.
-    own_metrics = _reported(artifacts / "metrics.json").items()
+    own_file = artifacts / "metrics.json"
+    own_metrics = json.loads(own_file.read_text()).items() if own_file.exists() else ()
     metrics = {name: float(value) for name, value in own_metrics if math.isfinite(value)}
     metrics |= timing.metrics | _combined_usage(usages)
     if selection.job.balance is not None:
@@ -101,23 +101,20 @@ def add_trial(
             warnings=found,
         )
     )
-    _add_reported(conditions, reported)
+    _add_chosen(conditions, records[0].chosen)
     conditions.layout = records[0].layout
     conditions.densifier = records[0].densifier or None
     if case.on_gpu:
         conditions.transfer = "loader" if records[0].passed_through else case.hardware.transfer
 
 
-def _reported(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_text()) if file.exists() else {}
-
-
-def _add_reported(conditions: Conditions, reported: dict[str, Any]) -> None:
-    """Add what a loader learns only from the files, such as its automatic settings."""
-    conditions.loader_settings |= {key: reported[key] for key in conditions.loader_settings if key in reported}
-    conditions.job_methods |= {part: str(reported[part]) for part in conditions.job_methods if part in reported}
-    conditions.holds_dataset = bool(reported.get("in_memory", conditions.holds_dataset))
-    conditions.route = str(reported["route"]) if "route" in reported else None
+def _add_chosen(conditions: Conditions, chosen: Chosen) -> None:
+    """Add what a loader learns only from the files. It counts only for the settings and the parts that the case has."""
+    conditions.loader_settings = {key: chosen.settings.get(key, own) for key, own in conditions.loader_settings.items()}
+    conditions.job_methods = {part: chosen.job_methods.get(part, own) for part, own in conditions.job_methods.items()}
+    conditions.route = chosen.route
+    if chosen.in_memory is not None:
+        conditions.holds_dataset = chosen.in_memory
 
 
 def summarise_case(result: Result, case: Case, prepared: Prepared, node: Limits, cache_attempted: str) -> None:

@@ -5,7 +5,6 @@ import faulthandler
 import fcntl
 import functools
 import importlib
-import json
 import multiprocessing
 import os
 import signal
@@ -22,7 +21,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from bench.contracts import Invalid, Unsupported
+from bench.contracts import Invalid, Unsupported, chosen_by
 from bench.datasets.cut import count_genes
 from bench.delivery.choose import open_delivery
 from bench.loaders.bucket import allow_requests, default_concurrency
@@ -140,13 +139,10 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
         started = time.perf_counter()
         epochs = stack.enter_context(spec.open_epochs(spec.stored, request))
         open_seconds = time.perf_counter() - started
-        reported = request.artifacts / "conditions.json"
-        keeps_rows = spec.holds_dataset or (
-            reported.exists() and json.loads(reported.read_text()).get("in_memory", False)
-        )
+        chosen = chosen_by(epochs)
         loop = Loop(epochs, delivery, hooks, step)
-        record = loop.run(spec.window, spec.warmup_seconds, keeps_rows=keeps_rows)
-        record = replace(record, open_seconds=open_seconds, compiled=bool(compilations))
+        record = loop.run(spec.window, spec.warmup_seconds, keeps_rows=spec.holds_dataset or bool(chosen.in_memory))
+        record = replace(record, open_seconds=open_seconds, compiled=bool(compilations), chosen=chosen)
     if step:
 
         def show_progress() -> None:
