@@ -7,9 +7,9 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from bench.cells.errors import InputError, suggest
 
@@ -35,40 +35,39 @@ type Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidat
 
 def checked(cls: type, values: Mapping[str, Any], section: str = "") -> dict[str, Any]:
     """Every field of `cls`, in its declared type, from `values` or else from its default."""
-    prefix = f"{section}." if section else ""
-    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
-    for key in values:
-        if key not in fields:
-            raise InputError(f"There is no setting {prefix}{key}. {suggest(str(key), fields)}")
-    result = {}
-    for name, field in fields.items():
-        if name in values:
-            result[name] = _coerced(_adapter(cls, name), values[name], prefix + name)
-        elif field.default is not dataclasses.MISSING:
-            result[name] = field.default
-        elif field.default_factory is dataclasses.MISSING:
-            raise InputError(f"{prefix}{name} has no default. Add {prefix}{name}=...")
-    return result
+    try:
+        return dict(_adapter(cls).validate_python(values))
+    except ValidationError as error:
+        problems, known = error.errors(), [field.name for field in dataclasses.fields(cls) if field.init]
+    problem = min(problems, key=lambda problem: problem["loc"][0] in known)  # A mistyped key also leaves one missing.
+    name = problem["loc"][0]
+    key = f"{section}.{name}" if section else name
+    if name not in known:
+        raise InputError(f"There is no setting {key}. {suggest(str(name), known)}")
+    if name not in values:
+        raise InputError(f"{key} has no default. Add {key}=...")
+    value = values[str(name)]
+    cause = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").partition(", unable to parse")[0]
+    raise InputError(f"{key}={'null' if value is None else value}: {cause}.")
 
 
 @functools.cache
-def _adapter(cls: type, name: str) -> TypeAdapter[Any]:
+def _adapter(cls: type) -> TypeAdapter[Any]:
+    """It checks a dict with the fields of `cls`. Checking `cls` itself would run a user's constructor."""
     try:
-        hint = get_type_hints(cls, include_extras=True)[name]
+        hints = get_type_hints(cls, include_extras=True)
     except NameError:  # An annotation names something that is imported only for type checkers.
-        hint = Any
-    # The tuple lets the config apply to every kind of type: pydantic refuses one for a bare dataclass.
-    config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
-    return TypeAdapter(tuple[hint], config=config)  # type: ignore[valid-type]
+        hints = {}
+    keys = {field.name: _key_for(field, hints.get(field.name, Any)) for field in dataclasses.fields(cls) if field.init}
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    return TypeAdapter(with_config(config)(TypedDict(cls.__name__, keys)))  # type: ignore[operator]
 
 
-def _coerced(adapter: TypeAdapter[Any], value: object, key: str) -> Any:
-    try:
-        return adapter.validate_python((value,))[0]
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        problem = problem.partition(", unable to parse")[0]
-        raise InputError(f"{key}={'null' if value is None else value}: {problem}.") from None
+def _key_for(field: dataclasses.Field[Any], hint: Any) -> Any:
+    """A factory is left to the constructor, since it may give another value where the case runs."""
+    if field.default is not dataclasses.MISSING:
+        return Annotated[hint, Field(default=field.default)]
+    return hint if field.default_factory is dataclasses.MISSING else NotRequired[hint]
 
 
 def _count_names_or_file(genes: object) -> object:

@@ -81,7 +81,7 @@ def resolve(case: CaseConfig) -> Config:
         "loader": {} if is_store_workload else checked_section("loader", config["loader"]),
         "workload": checked_section("workload", config["workload"]),
         **{section: checked(schema, config[section], section) for section, schema in _FIXED.items()},
-        **checked(Settings, {key: value for key, value in config.items() if key in _SETTINGS}),
+        **vars(_settings_in(config)),
         **redact(notes),
     }
 
@@ -132,7 +132,7 @@ def _built(section: str, pickled_node: bytes, target: object) -> Any:
 
 
 def build_case(config: Config, outline: Outline | None = None) -> Case:
-    settings = Settings(**checked(Settings, {name: config[name] for name in _SETTINGS if name in config}))
+    settings = _settings_in(config)
     hardware = Hardware(**checked(Hardware, config["hardware"], "hardware"))
     workload = build("workload", config["workload"])
     loader = build("loader", config["loader"]) if config["loader"] else None
@@ -167,6 +167,10 @@ def build_case(config: Config, outline: Outline | None = None) -> Case:
 def is_cut(config: Config) -> bool:
     """Whether the store is written with only the job's genes and cells."""
     return bool(config.get("cut_store") and (config.get("genes") is not None or config.get("where")))
+
+
+def _settings_in(config: Config) -> Settings:
+    return Settings(**checked(Settings, {name: config[name] for name in _SETTINGS if name in config}))
 
 
 def _interpolated(case: CaseConfig) -> Config:

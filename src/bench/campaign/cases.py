@@ -29,19 +29,14 @@ from bench.cells.errors import InputError, suggest
 from bench.cells.listing import digest
 from bench.datasets.outline import Outline
 from bench.plan.campaign import PlannedCase
-from bench.results.estimator import LEAST_ROUNDS
 from bench.results.gate import BUILD
-from bench.results.identity import OF_THE_CAMPAIGN, Settings, measured, varying, with_gene_lists
-from bench.results.schema import NO_JOB, Conditions, DatasetFacts, Result, describe_job, flatten
+from bench.results.identity import OF_THE_CAMPAIGN, Identity, Settings, variant_key, varying, with_gene_lists
+from bench.results.schema import Conditions, DatasetFacts, Result, describe_job, flatten
 from bench.system.host import module_of
 from bench.tracking.tracker import tracking_uri
 from bench.trial.server import build_folders
 from bench.writers.cache import Cache
 
-# The values of the settings that release 0.1.0 lacked, at which a case is what it was there.
-_AS_RELEASED = NO_JOB | dict.fromkeys(
-    ["epochs", "loader.direct_io", "loader.in_memory", "loader.zarr_threads", "loader.zarr_concurrency"]
-)
 _GROUPS = ("loader", "dataset", "store", "hardware", "workload")
 
 
@@ -70,9 +65,9 @@ def plan_cases(composer: Composer, configs: Sequence[CaseConfig]) -> list[Planne
             for_any_store |= {key for key, value in config["store"].items() if value is not None}
             names["store"], config["store"] = _choose_store(composer, config, outlines[dataset])
 
-        identity = digest(config, environment, names["loader"], given.hydra["launcher"])
-        if identity not in cases:  # Two sweeps may share a case.
-            asked[identity] = settings
+        whole = digest(config, environment, names["loader"], given.hydra["launcher"])
+        if whole not in cases:  # Two sweeps may share a case.
+            asked[whole] = settings
             arguments = _arguments(composer, given)
             case = build_case(config, outlines[dataset])
             result = _queued(campaign, names, arguments, config | environment, outlines[dataset])
@@ -80,7 +75,7 @@ def plan_cases(composer: Composer, configs: Sequence[CaseConfig]) -> list[Planne
             if (dataset, result.conditions.job) not in checked_jobs:
                 check_job(case, outlines[dataset])
                 checked_jobs.add((dataset, result.conditions.job))
-            cases[identity] = PlannedCase(
+            cases[whole] = PlannedCase(
                 case=case,
                 config=config,
                 hydra=jobs.hydra_settings(given),
@@ -183,9 +178,10 @@ def _queued(campaign: str, names: dict[str, str], arguments: list[str], config: 
             n_obs=outline.shape[0],
             n_vars=outline.shape[1],
             n_files=outline.n_files,
+            can_grow=outline.can_grow,
             whole_n_obs=outline.whole.n_obs if outline.whole else None,
         ),
-        config=_as_saved({"epochs": None} | config),
+        config=_as_saved(config),
     )
 
 
@@ -201,20 +197,12 @@ def _set_varied(cases: Sequence[PlannedCase], asked: Sequence[Settings]) -> None
 
 
 def _set_keys(cases: Sequence[PlannedCase]) -> None:
-    """A resumed campaign knows its cases again by these."""
+    """A resumed campaign knows its cases again by these. Cases with one identity, such as two notes, are numbered."""
     seen: Counter[str] = Counter()
     for planned in cases:
-        notes = flatten(notes_in(planned.config))
-        settings = {key: value for key, value in measured(planned.result).items() if key not in notes}
-        settings["dataset.path"] = planned.result.dataset.fingerprint  # However the path is spelled.
-        settings["repeats"] = settings["repeats"] or LEAST_ROUNDS  # The default of earlier campaigns, which resume.
-        settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
-        settings = {key: value for key, value in settings.items() if (key, value) not in _AS_RELEASED.items()}
-        if planned.result.conditions.job:  # A file of genes counts by the names in it.
-            settings["genes"] = planned.result.conditions.job
-        key = digest(settings)
+        key = Identity.of(planned.result).to_resume(notes=flatten(notes_in(planned.config)))
         seen[key] += 1
-        planned.result.key = key if seen[key] == 1 else f"{key}-{seen[key]}"
+        planned.result.key = key if seen[key] == 1 else variant_key(key, str(seen[key]))
 
 
 def _as_saved(settings: dict[str, Any]) -> dict[str, Any]:

@@ -22,11 +22,12 @@ from bench.cells.listing import digest
 from bench.plan.campaign import Plan, PlannedCase, Runner, RunnerName, bytes_to_write, recipes_of
 from bench.report.formatting import duration
 from bench.results.estimator import MOST_ROUNDS
+from bench.results.identity import variant_key
 from bench.results.schema import Result
 from bench.slurm.collect import ask_queue, has_live_job
 from bench.system.console import command_line, say, shown
 from bench.system.disk import free_bytes, human_size
-from bench.system.host import Versions, changed, has_digest
+from bench.system.host import Versions, changed
 from bench.system.redact import redact
 from bench.trial.server import build_folders
 
@@ -92,7 +93,7 @@ def beside_earlier(cases: Sequence[PlannedCase], earlier: Earlier, live_jobs: Se
         if result.key in earlier and (before := earlier[result.key][1]).status == "ok":
             now = versions_now(planned, before)
             if names := changed(before.versions, now):
-                result.key += f"-{digest(now)[:8]}"
+                result.key = variant_key(result.key, digest(now)[:8])
                 other_code.update(names if result.key not in earlier else ())
         joined.append(_carried_on(replace(planned, result=result), earlier, live_jobs, versions_now))
     if other_code:
@@ -183,7 +184,7 @@ def _carried_on(
 def _versions_now() -> VersionsNow:
     """A function for the versions that a case's trial would now record, of the code that an earlier result names.
 
-    Earlier releases recorded no digests, so for their results it finds nothing.
+    It finds nothing if that result's versions could not tell.
     """
 
     @functools.cache
@@ -195,7 +196,7 @@ def _versions_now() -> VersionsNow:
         return on_path(folders).of(names)
 
     def versions_now(planned: PlannedCase, before: Result) -> dict[str, str]:
-        if not any(map(has_digest, before.versions.values())):
+        if not before.versions_are_exact:
             return {}
         return of(tuple(build_folders(planned.hydra["job"]["env_set"])), tuple(before.versions))
 

@@ -53,6 +53,7 @@ class Generated(Dataset):
         return Outline(
             description=f"generated {self.n_obs:,} x {self.n_vars:,}",
             fingerprint=digest(_VERSION, self.n_obs, self.n_vars, self._nnz, self.n_files, self.seed),
+            can_grow=True,
             shape=(self.n_obs, self.n_vars),
             n_files=self.n_files,
             sparse=True,

@@ -51,6 +51,7 @@ class Images(Dataset):
             description=f"{n_obs:,} {kind} at {self.size} px",
             fingerprint=digest(_VERSION, n_obs, self.size, stamp(files) if files else self.seed),
             content=content_digest(files, self.size) if files else None,
+            can_grow=not files,
             shape=(n_obs, width),
             n_files=len(files) or 1,
             sparse=False,

@@ -28,6 +28,7 @@ class Outline:
     `formats` are those in which it can be read where it lies. `columns` are those of `obs` that its stores carry:
     the label, and all cheap categoricals, so that a change of label seldom means another conversion.
     If its files' genes differ, a loader that can `join` them reads it where it lies in `joined_formats`.
+    `can_grow` says that it is generated, with as many rows as `dataset.n_obs` asks for.
     `cut` names the genes and cells that are left, if it was cut down before it was stored.
     `raw` says that its matrix is AnnData's `raw`, and `label_types_differ` that its files store the label differently.
     """
@@ -53,3 +54,4 @@ class Outline:
     raw: bool = False
     label_types_differ: bool = False
     content: str | None = None
+    can_grow: bool = False

@@ -205,8 +205,6 @@ def _not_ranked(group: Group) -> Iterator[Point]:
 
 
 def _headroom(result: Result) -> Iterator[Point]:
-    if not has_model_limit(result) and (waiting := result.metrics.get("wait_share")):  # The earliest have no limit.
-        yield Point("Waiting", f"The training step waited for data {percent(waiting)} of the time.")
     if limit := nearest(result):
         name, share = limit
         if name in _LIMITS:  # The answer has opened with the model's.
@@ -228,17 +226,11 @@ def _at_scale(result: Result) -> Iterator[Point]:
         yield Point("At scale", "It holds the whole dataset in memory, so it cannot read one that is larger.")
     elif not has_small_sample(result):
         yield Point("At scale", _NOT_AT_SCALE, command_for([result], {"page_cache": "out_of_core"}))
-    elif _could_have(result, n_obs := result.conditions.least_n_obs or 0):
+    elif (n_obs := result.conditions.least_n_obs or 0) <= (result.dataset.whole_n_obs or 0) or result.dataset.can_grow:
         larger = command_for([result], {"page_cache": "out_of_core", "dataset.n_obs": n_obs} | _all_files(result))
         yield Point("At scale", _NOT_AT_SCALE, larger)
     else:
         yield Point("At scale", f"This dataset is too small to tell the rate on an atlas. That takes {n_obs:,} rows.")
-
-
-def _could_have(result: Result, n_obs: int) -> bool:
-    """Generated data can have any number of rows, and a sample as many as the whole has."""
-    is_generated = "seed" in result.config["dataset"]
-    return is_generated or n_obs <= (result.dataset.whole_n_obs or 0)
 
 
 def _all_files(result: Result) -> dict[str, object]:

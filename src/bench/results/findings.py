@@ -1,18 +1,22 @@
 """A set of results, made ready to show: pooled, named, and sorted into groups that can be compared."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
 from bench.results.folder import CaseFolder
-from bench.results.identity import conditions_of, differing, listed, measured, renamed, told_apart, worth_saying
+from bench.results.identity import (
+    Identity,
+    differing,
+    listed,
+    renamed,
+    told_apart,
+    worth_saying,
+)
 from bench.results.metrics import pooled
 from bench.results.ranking import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
 from bench.results.schema import Result
-
-# `conditions_of` has what these came to. And more repeats are only more trials.
-_MAY_DIFFER = ("page_cache", "output", "hardware.device", "repeats")
 
 
 class Findings:
@@ -38,7 +42,7 @@ class Findings:
         min_mixing: float = MIN_MIXING,
         bars: Callable[[Result], str] = lambda _: "",
     ) -> None:
-        cases = fold_finals(with_contents(cases))
+        cases = fold_finals(cases)
         self.unpooled = _named(cases)
         joined = pool_campaigns(cases)
         self.cases = self.unpooled if len(joined) == len(cases) else _named(joined)
@@ -110,9 +114,9 @@ class Findings:
         return {result.id: (group, result) for group in self.groups for result in group.cases}
 
     def _groups(self, besides: str = "") -> list[Group]:
-        alike: dict[tuple[str, ...], list[Result]] = {}
+        alike: dict[Hashable, list[Result]] = {}
         for result in self.measured:
-            alike.setdefault(conditions_of(result, besides), []).append(result)
+            alike.setdefault(Identity.of(result).to_rank(besides), []).append(result)
         return sorted((self._group(own, besides) for own in alike.values()), key=lambda group: -len(group.cases))
 
     def _group(self, alike: Sequence[Result], besides: str) -> Group:
@@ -162,32 +166,15 @@ def pool_campaigns(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Resul
     A search's cases are left alone, since they were chosen for their rates.
     """
     searches = {result.campaign for result in cases.values() if result.repeat_of}
-    alike: dict[str, list[CaseFolder]] = {}
+    alike: dict[Hashable, list[CaseFolder]] = {}
     for folder, result in cases.items():
         if result.status == "ok" and result.campaign not in searches:
-            settings = {key: value for key, value in measured(result).items() if key not in _MAY_DIFFER}
-            code = result.config["loader"].get("_target_"), result.versions, result.commit
-            facts = sorted(settings.items()), conditions_of(result), code, result.dataset.fingerprint
-            alike.setdefault(repr(facts), []).append(folder)
+            alike.setdefault(Identity.of(result).to_pool(), []).append(folder)
     left = dict(cases)
     for first, *others in alike.values():
         if others and len({cases[folder].campaign for folder in (first, *others)}) == 1 + len(others):
             left[first] = pooled([cases[first], *(left.pop(folder) for folder in others)])
     return left
-
-
-def with_contents(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:
-    """A result of an earlier release records no content of its data, and takes it from one of the same files."""
-    contents = {
-        result.dataset.fingerprint: result.dataset.content for result in cases.values() if result.dataset.content
-    }
-    filled = dict(cases)
-    for folder, result in cases.items():
-        if not result.dataset.content and (content := contents.get(result.dataset.fingerprint)):
-            filled[folder] = result.model_copy(
-                update={"dataset": result.dataset.model_copy(update={"content": content})}
-            )
-    return filled
 
 
 def fold_finals(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Result]:

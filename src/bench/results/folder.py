@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from bench.cells.errors import InputError
 from bench.results.schema import SCHEMA_VERSION, Result, Status
-from bench.results.upgrade import upgrade
+from bench.results.upgrade import upgrade, upgrade_together
 from bench.system.console import warn
 from bench.system.disk import write_atomically
 from bench.system.redact import redact
@@ -186,6 +186,7 @@ def read_all(folders: Iterable[CaseFolder]) -> dict[CaseFolder, Result]:
             results[folder] = folder.read()
         except (InputError, OSError) as error:
             warn(f"{error} Passing over it.")
+    upgrade_together(list(results.values()))
     return results
 
 

@@ -1,6 +1,6 @@
 """Whether anything got slower from one set of results to another: the verdict that `bench compare` prints."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal
@@ -8,7 +8,7 @@ from typing import Literal
 from bench.cells.errors import InputError
 from bench.results.claims import has_short_window
 from bench.results.estimator import Estimate
-from bench.results.identity import CONDITIONS, INCIDENTAL, VERSION, Settings, measured, renamed
+from bench.results.identity import INCIDENTAL, VERSION, Identity, renamed
 from bench.results.metrics import pooled
 from bench.results.ranking import comparison_of
 from bench.results.schema import Result, as_typed, flatten
@@ -17,7 +17,7 @@ from bench.system.host import changed
 type Outcome = Literal["passed", "failed", "unknown"]
 
 _FINEST_SHARE = 0.01
-type ByName = dict[str, list[Result]]
+type ByName = dict[Hashable, list[Result]]
 
 BUILD = "hydra.job.env_set.PYTHONPATH"
 
@@ -153,11 +153,8 @@ def _judged(old: Result, new: Result, change: Estimate | None, threshold: float)
 
 def _doubt(old: Result, new: Result) -> str:
     """Why no number of trials could judge a change, with the cure, or nothing."""
-    unlike = [
-        f"{name} {describe(old)} against {describe(new)}"
-        for name, describe in CONDITIONS.items()
-        if describe(old) != describe(new)
-    ]
+    before, after = Identity.of(old).conditions, Identity.of(new).conditions
+    unlike = [f"{name} {before[name]} against {after[name]}" for name in before if before[name] != after[name]]
     if unlike:
         return f"it ran under unlike conditions ({'; '.join(unlike)}). Measure both sides alike."
     if has_short_window(old) or has_short_window(new):
@@ -190,7 +187,7 @@ def builds_of(results: Iterable[Result]) -> dict[str, list[Result]]:
     """The cases under each value of PYTHONPATH, in the order in which those were given."""
     builds: dict[str, list[Result]] = {}
     for result in results:
-        builds.setdefault(str(measured(result).get(BUILD, "")), []).append(result)
+        builds.setdefault(str(Identity.of(result).settings.get(BUILD, "")), []).append(result)
     return builds
 
 
@@ -204,33 +201,25 @@ def match(old: Sequence[Result], new: Sequence[Result]) -> list[tuple[Result | N
     for result in (*renamed(old), *renamed(new)):
         keys = {key for key in result.varied if not key.startswith(VERSION)}
         keys_by_loader.setdefault(result.loader, set()).update(keys)
-    sides = [_by_name(side, keys_by_loader, measured) for side in (old, new)]
-    portable = [_by_name(side, keys_by_loader, _without_paths) for side in (old, new)]
+    sides = [_by_name(side, keys_by_loader, portable=False) for side in (old, new)]
+    portable = [_by_name(side, keys_by_loader, portable=True) for side in (old, new)]
     if list(map(len, portable)) == list(map(len, sides)) and _n_shared(portable) > _n_shared(sides):
         sides = portable
     before, after = ({name: _pooled(repeats) for name, repeats in side.items()} for side in sides)
     return [(before.get(name), after.get(name)) for name in before | after]
 
 
-def _without_paths(result: Result) -> Settings:
-    """Its settings, with what the files hold in place of where they lie."""
-    settings = measured(result) | {"dataset.path": result.dataset.identity}
-    return settings | {"genes": result.conditions.job} if isinstance(settings["genes"], str) else settings
-
-
 def _n_shared(sides: Sequence[ByName]) -> int:
     return len(sides[0].keys() & sides[1].keys())
 
 
-def _by_name(
-    results: Sequence[Result], keys_by_loader: dict[str, set[str]], settings_of: Callable[[Result], Settings]
-) -> ByName:
+def _by_name(results: Sequence[Result], keys_by_loader: dict[str, set[str]], *, portable: bool) -> ByName:
     """A name is made of what was asked, and not of what that came to."""
     by_name: ByName = {}
     for result in results:
-        keys, typed, settings = sorted(keys_by_loader[result.loader]), measured(result), settings_of(result)
-        named = result.model_copy(update={"varied": {key: typed.get(key) for key in keys}})
-        by_name.setdefault(repr([result.loader, [settings.get(key) for key in keys]]), []).append(named)
+        keys, identity = sorted(keys_by_loader[result.loader]), Identity.of(result)
+        named = result.model_copy(update={"varied": {key: identity.settings.get(key) for key in keys}})
+        by_name.setdefault(identity.to_match(keys, portable=portable), []).append(named)
     return by_name
 
 

@@ -1,11 +1,14 @@
 """Which cases are the same, which may be compared, and which settings set them apart."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
+from bench.cells.listing import digest
 from bench.results.folder import GENES
-from bench.results.schema import NO_JOB, Result, as_typed, flatten
+from bench.results.schema import Result, as_typed, flatten
+from bench.results.upgrade import as_first_keyed
 from bench.system.host import ALWAYS_RECORDED, changed
 
 type Describe = Callable[[Result], str]
@@ -36,6 +39,8 @@ _OF_THE_JOB = (
     "prepare_qos",
 )
 INCIDENTAL = frozenset([*OF_THE_CAMPAIGN, "data_dir", "timeout_seconds", *(f"hardware.{key}" for key in _OF_THE_JOB)])
+# The conditions have what these came to. And more repeats are only more trials.
+_MAY_DIFFER_IN_A_POOL = ("page_cache", "output", "hardware.device", "repeats")
 
 
 def _workload(result: Result) -> str:
@@ -48,9 +53,8 @@ def _data(result: Result) -> str:
 
 def _output(result: Result) -> str:
     default = "dense" if result.conditions.device == "cuda" or result.config["workload"].get("model") else "native"
-    if default == "dense" and result.config["output"] is None and result.conditions.layout == "sparse":
-        return "native"  # As a model on a CPU got its batches in earlier releases.
-    return "default" if result.config["output"] in (None, default) else str(result.config["output"])
+    output = result.config["output"] or result.conditions.default_output
+    return "default" if output in (None, default) else str(output)
 
 
 def _step(result: Result) -> str:
@@ -78,9 +82,82 @@ CONDITIONS: dict[str, Describe] = {
 _USUAL = {"workload": "epoch", "job": "plain", "epochs": "any", "output": "default", "step": "none", "ranks": "1"}
 
 
-def conditions_of(result: Result, besides: str = "") -> tuple[str, ...]:
-    """What is equal for two cases exactly if they are comparable, or would be but for the condition `besides`."""
-    return result.dataset.identity, *(describe(result) for name, describe in CONDITIONS.items() if name != besides)
+@dataclass(frozen=True)
+class Identity:
+    """All that makes a case the one that it is. Two cases are the same for a purpose if its method returns the same.
+
+    Attributes
+    ----------
+    settings
+        What was asked for that bears on the figures, with the names of the loader, dataset and store.
+    conditions
+        What it ran under, by the names in `CONDITIONS`.
+    files, data
+        The dataset where it lies, and as any copy of it has it.
+    job
+        The training job, in which a file of genes counts by the names in it.
+    code
+        The loader's class, the versions and the commit.
+    """
+
+    settings: Settings
+    conditions: dict[str, str]
+    files: str
+    data: str
+    job: str | None
+    code: tuple[str | None, dict[str, str], str | None]
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        asked = {
+            key: value
+            for key, value in flatten(result.config).items()
+            if key not in INCIDENTAL and key.partition(".")[2] != "_target_"
+        }
+        names = {"loader": result.loader, "dataset": result.dataset.name, "store": result.conditions.store}
+        return cls(
+            settings=names | asked,
+            conditions={name: describe(result) for name, describe in CONDITIONS.items()},
+            files=result.dataset.fingerprint,
+            data=result.dataset.identity,
+            job=result.conditions.job,
+            code=(result.config["loader"].get("_target_"), result.versions, result.commit),
+        )
+
+    def to_resume(self, notes: Container[str]) -> str:
+        """The case's key. It is known before the case runs, and leaves out the user's `notes`."""
+        settings = {key: value for key, value in self.settings.items() if key not in notes}
+        settings["dataset.path"] = self.files  # However the path is spelled.
+        settings["hardware.partition"] = None  # Leaving a partition is a common reason to resume.
+        if self.job:
+            settings["genes"] = self.job
+        return digest(as_first_keyed(settings))
+
+    def to_rank(self, besides: str = "") -> Hashable:
+        """Equal for cases whose rates are comparable, or would be but for the condition `besides`."""
+        return self.data, *(value for name, value in self.conditions.items() if name != besides)
+
+    def to_pool(self) -> Hashable:
+        """Equal for cases whose trials may count as one case's."""
+        settings = {key: value for key, value in self.settings.items() if key not in _MAY_DIFFER_IN_A_POOL}
+        return self.to_rank(), repr([sorted(settings.items()), self.code, self.files])
+
+    def to_match(self, keys: Sequence[str], *, portable: bool) -> Hashable:
+        """Equal for cases with the same loader and values of `keys`. If `portable`, files count by what they hold."""
+        settings = dict(self.settings)
+        if portable:
+            settings["dataset.path"] = self.data
+            if isinstance(settings["genes"], str):
+                settings["genes"] = self.job
+        return repr([settings.get(key) for key in ("loader", *keys)])
+
+
+def variant_key(key: str, variant: str) -> str:
+    """The key of a further case that `variant` sets apart from the one with this key.
+
+    Saved campaigns resume by these keys, but nothing reads a variant back from one: the result's fields tell it.
+    """
+    return f"{key}-{variant}"
 
 
 def differing(results: Sequence[Result]) -> dict[str, Describe]:
@@ -103,16 +180,6 @@ def worth_saying(result: Result, besides: Iterable[str] = ()) -> dict[str, str]:
 def listed(conditions: dict[str, str]) -> str:
     """Such as "batch 1024, cache warm"."""
     return ", ".join(f"{name} {value}" for name, value in conditions.items())
-
-
-def measured(result: Result) -> Settings:
-    """What was asked for that bears on the figures, with the names of the loader, dataset and store."""
-    asked = {
-        key: value
-        for key, value in flatten(NO_JOB | result.config).items()
-        if key not in INCIDENTAL and key.partition(".")[2] != "_target_"
-    }
-    return {"loader": result.loader, "dataset": result.dataset.name, "store": result.conditions.store} | asked
 
 
 def varying(cases: Sequence[Settings]) -> list[Settings]:
@@ -157,7 +224,9 @@ def renamed(results: Sequence[Result]) -> list[Result]:
     for result in results:
         stores.setdefault(result.loader, set()).add(result.conditions.store)
     copies, other_code = [], _differing_code(results)
-    for result, varied in zip(results, varying(with_gene_lists(list(map(measured, results)), results)), strict=True):
+    for result, varied in zip(
+        results, varying(with_gene_lists([Identity.of(result).settings for result in results], results)), strict=True
+    ):
         if len(stores[result.loader]) == 1:  # The store has its own column, and does not tell these cases apart.
             varied.pop("store", None)
         builds = {f"{VERSION}{name}": result.versions[name] for name in other_code if name in result.versions}

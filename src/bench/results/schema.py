@@ -10,7 +10,7 @@ from bench.cells.job import TrainingJob, spelled
 from bench.results.estimator import MOST_ROUNDS
 
 SCHEMA_VERSION = 2
-# The settings of a case with no training job. Results of release 0.1.0 lack them.
+# The settings of a case with no training job.
 NO_JOB: dict[str, Any] = {
     "genes": None,
     "where": {},
@@ -59,6 +59,7 @@ class DatasetFacts(BaseModel):
     n_vars: int
     n_files: int
     whole_n_obs: int | None = None  # If these rows are a sample, about how many the whole dataset has.
+    can_grow: bool = False  # Whether it is generated, with as many rows as `dataset.n_obs` asks for.
     n_selected: int | None = None  # The rows that `where` keeps.
 
     @property
@@ -87,6 +88,7 @@ class Conditions(BaseModel):
     streamed: bool | None = None
     device: str | None = None
     layout: str | None = None
+    default_output: str | None = None  # What `output=null` stood for, if that was not the usual one.
     page_cache: str | None = None
     holds_for_whole: bool | None = None  # Whether the rate is known to be that of an epoch of the whole dataset.
     least_n_obs: int | None = None  # The fewest rows that can stand for a dataset larger than memory.
@@ -104,7 +106,9 @@ class Result(BaseModel):
     Attributes
     ----------
     id, key
-        `key` is the same for every attempt at the case, and `id` belongs to this attempt alone.
+        `key` is the same for every attempt at the case, and `id` belongs to this attempt alone. Both are only compared.
+    fewer_cpus_than
+        If `bench tune` measured a point of its grid again with fewer CPUs, that point's key.
     repeat_of
         If `bench tune` measured a finalist again with this case, the finalist's key.
     state, status, reason
@@ -114,6 +118,8 @@ class Result(BaseModel):
         whether the scheduler ended it, and how many jobs overlapped with it.
     until_sure, settled
         Whether its number of trials depends on what they show, and whether it has been found to need no more.
+    versions, versions_are_exact
+        Those of the code that it ran, and whether they tell apart two builds with one number.
     varied, arguments
         The settings that set it apart within its campaign, and the command line that runs it alone.
     """
@@ -122,6 +128,7 @@ class Result(BaseModel):
     id: str
     key: str
     campaign: str
+    fewer_cpus_than: str | None = None
     repeat_of: str | None = None
     state: State = "ended"
     status: Status | None
@@ -142,6 +149,7 @@ class Result(BaseModel):
     config: dict[str, Any]
     host: dict[str, str | int] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
+    versions_are_exact: bool = True
     commit: str | None = None
     job_id: str | None = None
     overlapping_jobs: int | None = None
@@ -154,6 +162,11 @@ class Result(BaseModel):
 
     def forget_trials(self) -> None:
         self.trials, self.audit, self.metrics, self.warnings = [], {}, {}, []
+
+    @property
+    def point(self) -> str:
+        """The key of the point in a search's grid for which it stands."""
+        return self.fewer_cpus_than or self.key
 
     @property
     def most_trials(self) -> int:

@@ -48,7 +48,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
         raise InputError(
             "`bench tune` needs Optuna. Run `pip install optuna`, or measure a whole grid with sweep=NAME."
         )
-    from bench.campaign.tune.study import Study, point_key
+    from bench.campaign.tune.study import Study
 
     goal = _goal([argument for argument in arguments if key_of(argument).startswith("tune.")])
     overrides = [argument for argument in arguments if not key_of(argument).startswith("tune.")]
@@ -98,7 +98,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
         show(f"\nNo point won: {all_of([case.name for case in leaders])} tie. What follows is for the first of them.")
     if not winner.repeat_of:
         warn("There was no time to confirm the winner, which may be a lucky draw. Raise tune.budget_seconds.")
-    _print_winner(winner, cases[point_key(winner)], study.root, [f"{key}={value}" for key, value in shortened.items()])
+    _print_winner(winner, cases[winner.point], study.root, [f"{key}={value}" for key, value in shortened.items()])
     if has_model_limit(winner):
         _print_job(winner)
     return exit_status(findings.cases.values())

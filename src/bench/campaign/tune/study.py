@@ -22,9 +22,10 @@ from bench.campaign.tune.goal import Goal, is_judged_by_cost, seems_busy
 from bench.cells.listing import digest
 from bench.plan.campaign import Plan, PlannedCase, in_order
 from bench.report.formatting import plural
-from bench.results.claims import has_model_limit, needs_of
+from bench.results.claims import needs_of
 from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
 from bench.results.findings import Findings
+from bench.results.identity import variant_key
 from bench.results.ranking import NEAR_THE_FASTEST, speed
 from bench.results.schema import Result
 from bench.system.console import say
@@ -111,7 +112,7 @@ class Study:
 
     def bars(self, result: Result) -> str:
         """Why a case in the search's folder may have no rank, or nothing."""
-        if point_key(result) not in self._keys:
+        if result.point not in self._keys:
             return "of an earlier search"
         return "" if self._goal.fits_in_memory(result) else "over the cap on memory"
 
@@ -139,8 +140,6 @@ class Study:
 
     def _with_fewest_cpus(self, point: PlannedCase, result: Result) -> PlannedCase:
         """Bisect, starting from as many CPUs as the point kept busy."""
-        if not has_model_limit(result):  # The search was resumed, and an earlier release measured this point.
-            return point
         needs = needs_of(result)
         if needs.busy_cpus == needs.cpus and not seems_busy(result):
             return point
@@ -187,11 +186,6 @@ class Study:
         if self._seconds_of_steps:
             return statistics.fmean(self._seconds_of_steps)
         return self._points[0].case.trial_seconds(GUESSED_SAMPLES_PER_SEC)
-
-
-def point_key(result: Result) -> str:
-    """The key of the grid's point, of which this may be a case with fewer CPUs."""
-    return result.key.partition("-cpus")[0]
 
 
 class Search:
@@ -256,14 +250,16 @@ def _does_as_well(result: Result, as_this: Result) -> bool:
     return speed(result) >= (1 - BUSY_WAIT_SHARE) * speed(as_this)
 
 
+def _steps_between(value: int | str, other: Any) -> int:
+    if isinstance(value, int):
+        return int(abs(value - other))
+    return 0 if value == other else 1
+
+
 def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
     """The same point as a new case, held to so many CPUs for each rank."""
-    result = point.result.model_copy(deep=True)
-    result.id = uuid.uuid4().hex
-    result.key = f"{point.result.key}-cpus{cpus}"
-    result.varied["hardware.cpus"] = result.config["hardware"]["cpus"] = cpus
-    others = [argument for argument in result.arguments if key_of(argument) != "hardware.cpus"]
-    result.arguments = [*others, f"hardware.cpus={cpus}"]
+    result = _variant(point.result, "hardware.cpus", cpus)
+    result.fewer_cpus_than, result.config["hardware"]["cpus"] = point.result.key, cpus
     case = replace(point.case, hardware=replace(point.case.hardware, cpus=cpus))
     config = point.config | {"hardware": point.config["hardware"] | {"cpus": cpus}}
     return replace(point, case=case, config=config, result=result, kept=False)
@@ -271,17 +267,19 @@ def _with_cpus(point: PlannedCase, cpus: int) -> PlannedCase:
 
 def _as_final(point: PlannedCase, seed: int, *, until_sure: bool) -> PlannedCase:
     """The same point as a new case, with another seed."""
-    result = point.result.model_copy(deep=True)
-    result.id = uuid.uuid4().hex
-    result.key = f"{point.result.key}-seed{seed}"
-    result.repeat_of, result.until_sure = point.result.key, until_sure
-    result.varied["seed"] = result.config["seed"] = seed
-    result.arguments.append(f"seed={seed}")
+    result = _variant(point.result, "seed", seed)
+    result.repeat_of, result.until_sure, result.config["seed"] = point.result.key, until_sure, seed
     case = replace(point.case, settings=replace(point.case.settings, seed=seed))
     return replace(point, case=case, config=point.config | {"seed": seed}, result=result, kept=False)
 
 
-def _steps_between(value: int | str, other: Any) -> int:
-    if isinstance(value, int):
-        return int(abs(value - other))
-    return 0 if value == other else 1
+def _variant(result: Result, setting: str, value: int) -> Result:
+    """A copy with an id and a key of its own, whose name and command have this value."""
+    others = [argument for argument in result.arguments if key_of(argument) != setting]
+    changes = {
+        "id": uuid.uuid4().hex,
+        "key": variant_key(result.key, f"{setting.rpartition('.')[2]}{value}"),
+        "varied": result.varied | {setting: value},
+        "arguments": [*others, f"{setting}={value}"],
+    }
+    return result.model_copy(update=changes, deep=True)
