@@ -123,7 +123,7 @@ def saved_cases(folder: Path) -> Saved:
     return {own: result for own, result in load_cases([folder]).items() if not result.repeat_of}
 
 
-def configs_of(composer: Composer, saved: Saved, arguments: Sequence[str]) -> list[CaseConfig]:
+def expand_saved(composer: Composer, saved: Saved, arguments: Sequence[str]) -> list[CaseConfig]:
     """What was measured comes from the results, and where it runs and logs from this machine. `arguments` go on top."""
     typed = read_grid(composer, arguments)
     if loaders := typed.pop("loader", None):

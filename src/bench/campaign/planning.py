@@ -37,6 +37,7 @@ type Runners = Mapping[RunnerName, Runner]
 type VersionsNow = Callable[[PlannedCase, Result], dict[str, str]]
 
 _MEASURED = ("trials", "audit", "metrics", "warnings", "conditions", "dataset", "host", "versions", "commit")
+
 GUESSED_SAMPLES_PER_SEC = 20_000
 _MOST_UNASKED_BYTES = 20 * 10**9
 
@@ -119,7 +120,7 @@ def announce(plan: Plan) -> str:
     return f"{count}: measuring takes about {length}.{more}"
 
 
-def describe(plan: Plan, runners: Runners, *, measuring: bool = True) -> str:
+def describe_plan(plan: Plan, runners: Runners, *, measuring: bool = True) -> str:
     """The whole plan, for a dry run."""
     lines = [f"{planned.result.name}  ({_note(planned)})" for planned in plan.cases]
     for recipe in recipes_of(plan.to_prepare()):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bench.campaign import folders, planning, slurm_jobs
-from bench.campaign.expand import configs_of, expand, saved_cases
+from bench.campaign import folders, slurm_jobs
+from bench.campaign.expand import expand, expand_saved, saved_cases
 from bench.campaign.folders import earlier_cases
 from bench.campaign.jobs import HydraApp
 from bench.campaign.local import LocalRunner, write_stores
-from bench.campaign.planning import Runners, make_plan
+from bench.campaign.planning import Runners, announce, describe_plan, make_plan, refuse_large_conversion
 from bench.cells.errors import InputError
 from bench.plan.campaign import Plan
 from bench.report.terminal import print_results
@@ -33,12 +33,12 @@ def measure(app: HydraApp, arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     runners = make_runners(app)
     plan = _plan_of(app, arguments, runners)
-    say(planning.announce(plan))
+    say(announce(plan))
     if plan.settings.dry_run:
-        show(planning.describe(plan, runners))
+        show(describe_plan(plan, runners))
         say("This was a dry run: nothing was written, measured or submitted.")
         return 0
-    planning.refuse_large_conversion(plan, app, arguments)
+    refuse_large_conversion(plan, app, arguments)
 
     tracker = tracker_for(plan)
     app.notify_run_start()
@@ -58,7 +58,7 @@ def prepare(app: HydraApp, arguments: Sequence[str]) -> int:
     runners = make_runners(app)
     plan = _plan_of(app, arguments, runners)
     if plan.settings.dry_run:
-        show(planning.describe(plan, runners, measuring=False))
+        show(describe_plan(plan, runners, measuring=False))
         return 0
     for planned in plan.cases:
         if planned.result.status == "skipped":
@@ -166,7 +166,7 @@ def _plan_of(app: HydraApp, arguments: Sequence[str], runners: Runners) -> Plan:
     if app.original is None:
         return make_plan(app, expand(app.composer, arguments), runners)
     saved = saved_cases(app.original)
-    plan = make_plan(app, configs_of(app.composer, saved, arguments), runners)
+    plan = make_plan(app, expand_saved(app.composer, saved, arguments), runners)
     contents = {result.dataset.content for result in saved.values()}
     if None not in contents and any(planned.result.dataset.content not in contents for planned in plan.cases):
         warn(f"These files are not copies of those that {shown(app.original)} measured.")

@@ -8,7 +8,6 @@ from pathlib import Path
 from bench.cells.errors import InputError, suggest
 from bench.report.answers import answers
 from bench.report.comparison import gate_as_json, gate_as_markdown, print_gate
-from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report
 from bench.report.terminal import print_answer
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
@@ -20,6 +19,8 @@ _EXIT_STATUS = {"passed": 0, "failed": 1, "unknown": 3}
 
 
 def report(arguments: Sequence[str]) -> int:
+    from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report  # `compare` need not wait for pandas.
+
     parser = argparse.ArgumentParser(
         prog="bench report", description="Write report.html, results.csv and results.parquet."
     )

@@ -19,8 +19,8 @@ from bench.report.terminal import print_results
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
-from bench.slurm import collect, commands
-from bench.slurm.collect import cluster_of
+from bench.slurm import commands
+from bench.slurm.collect import cluster_of, collect_ended, job_ids_of
 from bench.system.console import say, show, shown, warn
 from bench.system.interrupts import let_ctrl_c_interrupt
 from bench.system.redact import HIDDEN
@@ -30,6 +30,7 @@ from bench.tracking.tracker import Links, Tracker, database_of
 
 type Cases = dict[CaseFolder, Result]
 type Destination = tuple[str | None, str]  # A tracking URI, or None for the default, and an experiment.
+
 _HOST = "127.0.0.1"
 
 
@@ -174,11 +175,11 @@ def _collect(unfinished: Sequence[CaseFolder]) -> None:
     for root in {folder.campaign_root for folder in submitted}:
         folders = [folder for folder in submitted if folder.campaign_root == root]
         try:
-            queue = commands.queue(cluster_of(root), collect.job_ids_of(folders))
+            queue = commands.queue(cluster_of(root), job_ids_of(folders))
         except commands.SlurmUnreachable as error:
             warn(f"Cannot ask SLURM about unfinished jobs: {error}.")
             folders, queue = [folder for folder in folders if folder.ended], {}
-        collect.collect_ended(folders, queue)
+        collect_ended(folders, queue)
 
 
 def _a_case_of(root: Path) -> tuple[CaseFolder, Result]:

@@ -1,5 +1,6 @@
 """The report's figures: how the cases of a group compare, where a case's time goes, and what it uses meanwhile."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 from bench.report.formatting import job_time, plural, rate
 from bench.report.plotting import (
     DASHES,
-    LABEL_WIDTH,
     LEGEND_WIDTH,
     MUTED,
     Figure,
@@ -20,7 +20,9 @@ from bench.report.plotting import (
     layout,
     layout_with_rows,
     leading,
+    marks,
     row_height,
+    sample_rates,
     scale,
     text,
 )
@@ -28,12 +30,13 @@ from bench.results.claims import applying
 from bench.results.findings import Findings
 from bench.results.metrics import METRICS, jobs_of
 from bench.results.ranking import WINDOW_TOO_SHORT, Group
-from bench.results.schema import Result
+from bench.results.schema import Result, by_loader
 
-_MOST_RANKED = 24
 _CROWDED_POINTS = 60  # A scatter plot with this many points gets smaller markers.
 _LIMIT_SYMBOLS = {"copy": "line-ns-open", "disk": "x-thin-open", "bus": "y-right-open", "model": "diamond-tall-open"}
+
 # How many cases each kind of figure shows.
+_MOST_RANKED = 24
 _MOST_DETAILED = 12
 _MOST_TRACED = len(DASHES)
 
@@ -52,21 +55,22 @@ _SERIES = {
 
 def ranked(findings: Findings, palette: Palette) -> Iterator[Figure]:
     """Each case's rate on a row of its own, with its interval and the machine's limits."""
+    label = functools.partial(findings.label, with_group=False)
     for group in _groups_to_draw(findings):
         shown, note = leading([group], _MOST_RANKED)
         traces = []
         for loader in dict.fromkeys(result.loader for result in shown):
             rows = [row for row, result in enumerate(shown) if result.loader == loader]
             results = [shown[row] for row in rows]
-            points = _points(findings, results, _values(results, "samples_per_sec"), rows, palette)
+            points = marks(results, label, sample_rates(results), rows, palette.marker(loader))
             bars = _error_bars(results) | {"color": palette.colour(loader)}
             traces.append(points | {"error_x": bars, "showlegend": False})
         limit_traces = list(_limit_marks(shown))
         limit_rates = [value for trace in limit_traces for value in trace["x"]]
         bar_ends = [end for result in shown for end in _interval(result)]
 
-        x_axis = axis("samples_per_sec", **scale(_values(shown, "samples_per_sec") + limit_rates + bar_ends))
-        labels = [": ".join(filter(None, [findings.label(case, with_group=False), group.note(case)])) for case in shown]
+        x_axis = axis("samples_per_sec", **scale(sample_rates(shown) + limit_rates + bar_ends))
+        labels = [": ".join(filter(None, [label(case), group.note(case)])) for case in shown]
         figure = layout_with_rows(x_axis, labels, showlegend=bool(limit_traces))
         figure["annotations"] += [_rate_label(result, row) for row, result in enumerate(shown)]
         figure["margin"]["r"] = 80  # Room for those.
@@ -109,6 +113,7 @@ def _rate_label(result: Result, row: int) -> Json:
 
 def trade_offs(findings: Findings, palette: Palette) -> Iterator[Figure]:
     """The rate against mixing, and against peak memory."""
+    label = functools.partial(findings.label, with_group=False)
     for metric, name, gain in (("mixing", "mixing", "mixes better"), ("peak_memory_mb", "memory", "uses less memory")):
         for group in _groups_to_draw(findings):
             results = [case for case in group.cases if metric in case.metrics and group.note(case) != WINDOW_TOO_SHORT]
@@ -120,13 +125,11 @@ def trade_offs(findings: Findings, palette: Palette) -> Iterator[Figure]:
                 traces.append(_line_through(front, metric))
                 note += f" The dotted line joins the best choices: each step down it is slower, but {gain}."
             marker_size = 10 if len(results) < _CROWDED_POINTS else 6
-            for loader in dict.fromkeys(result.loader for result in results):
-                of_loader = [result for result in results if result.loader == loader]
-                x, y = _values(of_loader, metric), _values(of_loader, "samples_per_sec")
-                traces.append(_points(findings, of_loader, x, y, palette, marker_size))
-
+            for loader, own in by_loader(results).items():
+                marker = palette.marker(loader, marker_size)
+                traces.append(marks(own, label, _values(own, metric), sample_rates(own), marker))
             x_scale = {"range": [-0.03, 1.03]} if metric == "mixing" else scale(_values(results, metric))
-            y_axis = axis("samples_per_sec", **scale(_values(results, "samples_per_sec")))
+            y_axis = axis("samples_per_sec", **scale(sample_rates(results)))
             figure = layout(axis(metric, **x_scale), y_axis)
             if metric == "mixing":
                 note = f"Mixing is 0 for file order and 1 for a true shuffle. {note}"
@@ -136,7 +139,7 @@ def trade_offs(findings: Findings, palette: Palette) -> Iterator[Figure]:
 def _line_through(front: Sequence[Result], metric: str) -> Json:
     return {
         "x": _values(front, metric),
-        "y": _values(front, "samples_per_sec"),
+        "y": sample_rates(front),
         "mode": "lines",
         "line": {"color": MUTED, "dash": "dot", "shape": "vh", "width": 1.5},
         "hoverinfo": "skip",
@@ -175,28 +178,6 @@ def _error_bars(results: Sequence[Result]) -> Json:
 
 def _values(results: Sequence[Result], metric: str) -> list[float]:
     return [result.metrics[metric] for result in results]
-
-
-def _points(
-    findings: Findings,
-    results: Sequence[Result],
-    x: Sequence[float],
-    y: Sequence[float],
-    palette: Palette,
-    size: int = 10,
-) -> Json:
-    """A trace with a marker for each of these cases, which all have the same loader."""
-    labels = [text(findings.label(result, with_group=False), LABEL_WIDTH) for result in results]
-    rates = map(rate, _values(results, "samples_per_sec"))
-    return {
-        "name": text(results[0].loader, LEGEND_WIDTH),
-        "x": x,
-        "y": y,
-        "mode": "markers",
-        "marker": palette.marker(results[0].loader, size),
-        "hovertext": [f"{label}<br>{speed} samples/s" for label, speed in zip(labels, rates, strict=True)],
-        "hoverinfo": "text",
-    }
 
 
 def whole_job(findings: Findings, palette: Palette) -> Iterator[Figure]:

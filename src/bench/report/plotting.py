@@ -4,10 +4,11 @@ import html
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bench.report.formatting import rate
 from bench.results.metrics import METRICS
 from bench.results.ranking import Group
 from bench.results.schema import Result
@@ -132,6 +133,26 @@ def scale(values: Iterable[float]) -> Json:
         ticks = [step * 10.0**power for power in powers for step in steps]
         return {"type": "log", "tickvals": ticks, "tickformat": "~s" if low >= 1 else "~g"}
     return {"rangemode": "tozero"}
+
+
+def sample_rates(results: Iterable[Result]) -> list[float]:
+    return [result.metrics["samples_per_sec"] for result in results]
+
+
+def marks(
+    cases: Sequence[Result], label: Callable[[Result], str], x: Sequence[object], y: Sequence[float], marker: Json
+) -> Json:
+    """A trace with a marker for each of these cases, which all have the same loader."""
+    hover = [f"{text(label(case), LABEL_WIDTH)}<br>{rate(case.metrics['samples_per_sec'])} samples/s" for case in cases]
+    return {
+        "name": text(cases[0].loader, LEGEND_WIDTH),
+        "x": x,
+        "y": y,
+        "mode": "markers",
+        "marker": marker,
+        "hovertext": hover,
+        "hoverinfo": "text",
+    }
 
 
 def row_height(labels: Sequence[str]) -> int:

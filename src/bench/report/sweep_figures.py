@@ -11,7 +11,6 @@ from bench.report.plotting import (
     DASHES,
     FASTEST,
     INK,
-    LABEL_WIDTH,
     LEGEND_WIDTH,
     SLOWEST,
     Figure,
@@ -19,13 +18,15 @@ from bench.report.plotting import (
     Palette,
     axis,
     layout,
+    marks,
+    sample_rates,
     scale,
     text,
 )
 from bench.results.estimator import centre
 from bench.results.findings import Findings
 from bench.results.identity import listed
-from bench.results.schema import NO_JOB, Result
+from bench.results.schema import NO_JOB, Result, by_loader, grouped
 
 _MOST_MAPS_FOR_A_LOADER = 4
 _MOST_LINES = 12
@@ -64,8 +65,7 @@ def swept(findings: Findings, palette: Palette) -> Iterator[Figure]:
     """A line for each series in which one setting varies, and heat maps for each in which several do."""
     lines_by_key: dict[str, list[_Series]] = {}
     maps: list[Figure] = []
-    for loader in dict.fromkeys(result.loader for result in findings.measured):
-        cases = [result for result in findings.measured if result.loader == loader]
+    for cases in by_loader(findings.measured).values():
         all_series = _series(findings, cases)
         # A case that is alone under its conditions is a point beside the lines of the others.
         keys_for_a_point = max((series.keys for series in all_series), key=len) or _swept_keys(cases)[:1]
@@ -85,21 +85,10 @@ def by_page_cache(findings: Findings, palette: Palette) -> Iterator[Figure]:
     if "cache" not in findings.unshared:
         return
     traces = []
-    for loader in dict.fromkeys(result.loader for result in findings.measured):
-        cases = [result for result in findings.measured if result.loader == loader]
-        rates = [result.metrics["samples_per_sec"] for result in cases]
-        labels = [text(findings.label(result), LABEL_WIDTH) for result in cases]
-        trace = {
-            "name": text(loader, LEGEND_WIDTH),
-            "x": [text(result.conditions.page_cache, _VALUE_WIDTH) for result in cases],
-            "y": rates,
-            "mode": "markers",
-            "marker": palette.marker(loader),
-            "hovertext": [f"{label}<br>{rate(speed)} samples/s" for label, speed in zip(labels, rates, strict=True)],
-            "hoverinfo": "text",
-        }
-        traces.append(trace)
-    y_axis = axis("samples_per_sec", **scale(result.metrics["samples_per_sec"] for result in findings.measured))
+    for loader, cases in by_loader(findings.measured).items():
+        states = [text(result.conditions.page_cache, _VALUE_WIDTH) for result in cases]
+        traces.append(marks(cases, findings.label, states, sample_rates(cases), palette.marker(loader)))
+    y_axis = axis("samples_per_sec", **scale(sample_rates(findings.measured)))
     note = "Each mark is a case, under the state of the cache that it reached."
     figure = layout(axis("page_cache", type="category"), y_axis)
     yield Figure("by-page_cache", "Throughput by page_cache", note, traces, figure)
@@ -204,7 +193,7 @@ def _line_figure(findings: Findings, key: str, all_lines: Sequence[_Series], pal
         }
         means = {
             "x": [places[result.id] for result in in_order],
-            "y": [result.metrics["samples_per_sec"] for result in in_order],
+            "y": sample_rates(in_order),
             "hovertext": [
                 f"{rate(result.metrics['samples_per_sec'])} samples/s<br>{note}"
                 for result, note in zip(in_order, notes, strict=True)
@@ -270,10 +259,9 @@ def _maps(findings: Findings, series: _Series) -> Iterator[Figure]:
     The key with the most values gets the rows, since a phone has room for few columns.
     """
     results, (y_key, x_key, *other_keys) = series.cases, series.keys
-    facets: dict[str, list[Result]] = {}
-    for result in results:
-        name = " ".join([result.loader, *(f"{key}={result.spelled(key)}" for key in other_keys)])
-        facets.setdefault(name, []).append(result)
+    facets = grouped(
+        results, lambda case: " ".join([case.loader, *(f"{key}={case.spelled(key)}" for key in other_keys)])
+    )
     note = "Samples a second. The bluer, the faster. An empty cell was not measured under these conditions."
     if len(facets) > _MOST_MAPS_FOR_A_LOADER:
         note += f" It shows the fastest {_MOST_MAPS_FOR_A_LOADER} of this loader's {len(facets)} maps."
@@ -314,7 +302,5 @@ def _maps(findings: Findings, series: _Series) -> Iterator[Figure]:
 
 def _mean_rates(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, ...], float]:
     """The mean rate of the cases at each combination of these settings."""
-    rates: dict[tuple[str, ...], list[float]] = {}
-    for result in results:
-        rates.setdefault(_settings(result, keys), []).append(result.metrics["samples_per_sec"])
-    return {point: centre(values) for point, values in rates.items()}
+    points = grouped(results, lambda result: _settings(result, keys))
+    return {point: centre(sample_rates(cases)) for point, cases in points.items()}

@@ -133,7 +133,7 @@ def model_verdict(group: Group) -> str:
         busy = [case for case in group.tiers[0] if keeps_model_busy(case)]
         keeps = f"{all_of([case.name for case in busy])} keep{'s' * (len(busy) == 1)} the model busy"
         when = " after the first epoch" if any("first_epoch_samples_per_sec" in case.metrics for case in busy) else ""
-        return f"{keeps}{when}{_cost(group)}, at {rates_of(busy)}{fault}."
+        return f"{keeps}{when}{_cost_clause(group)}, at {rates_of(busy)}{fault}."
     # With `epochs`, the first case need not have the highest rate, and the verdict is on that case alone.
     cases = [first] if group.epochs else group.ranked
     if busy := list(filter(keeps_model_busy, cases)):
@@ -170,7 +170,7 @@ def model_points(group: Group) -> Iterator[Point]:
         text = f"More trials would tell on which side of {BUSY_WAIT_SHARE:.0%} the waiting lies:"
         yield Point("Unsure", text, command_for(unsure, {"repeats": max(map(_trials_to_settle, unsure))}))
     if not group.epochs:
-        yield Point("Epoch", _epoch(first))
+        yield Point("Epoch", _epoch_in_words(first))
     if not group.is_search and "job_memory_mb" in metrics:
         memory = human_size(1e6 * metrics["job_memory_mb"])
         yield Point(
@@ -256,7 +256,7 @@ def _ids(results: Sequence[Result]) -> set[str]:
     return {result.id for result in results}
 
 
-def _cost(group: Group) -> str:
+def _cost_clause(group: Group) -> str:
     """The cheapest is named only if it is so alone, and no case whose waiting is open could be as cheap."""
     if len(group.busy) < 2:
         return ""
@@ -288,7 +288,7 @@ def _noted(group: Group, case: Result) -> str:
     return f"{case.name} ({note})" if note else case.name
 
 
-def _epoch(result: Result) -> str:
+def _epoch_in_words(result: Result) -> str:
     if "epoch_hours" not in result.metrics:
         return NO_JOB_TIME
     seconds, dataset = 3600 * result.metrics["epoch_hours"], result.dataset

@@ -1,7 +1,7 @@
 """A set of results, made ready to show: pooled, named, and sorted into groups that can be compared."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from bench.results.claims import MIN_MIXING, has_short_window, shuffle_fault
@@ -16,7 +16,7 @@ from bench.results.identity import (
 )
 from bench.results.metrics import pooled
 from bench.results.ranking import NOT_A_FINALIST, WINDOW_TOO_SHORT, Group
-from bench.results.schema import Result
+from bench.results.schema import Result, grouped
 
 
 class Findings:
@@ -114,9 +114,7 @@ class Findings:
         return {result.id: (group, result) for group in self.groups for result in group.cases}
 
     def _groups(self, besides: str = "") -> list[Group]:
-        alike: dict[Hashable, list[Result]] = {}
-        for result in self.measured:
-            alike.setdefault(Identity.of(result).to_rank(besides), []).append(result)
+        alike = grouped(self.measured, lambda result: Identity.of(result).to_rank(besides))
         return sorted((self._group(own, besides) for own in alike.values()), key=lambda group: -len(group.cases))
 
     def _group(self, alike: Sequence[Result], besides: str) -> Group:
@@ -166,10 +164,8 @@ def pool_campaigns(cases: Mapping[CaseFolder, Result]) -> dict[CaseFolder, Resul
     A search's cases are left alone, since they were chosen for their rates.
     """
     searches = {result.campaign for result in cases.values() if result.repeat_of}
-    alike: dict[Hashable, list[CaseFolder]] = {}
-    for folder, result in cases.items():
-        if result.status == "ok" and result.campaign not in searches:
-            alike.setdefault(Identity.of(result).to_pool(), []).append(folder)
+    folders = [folder for folder, result in cases.items() if result.status == "ok" and result.campaign not in searches]
+    alike = grouped(folders, lambda folder: Identity.of(cases[folder]).to_pool())
     left = dict(cases)
     for first, *others in alike.values():
         if others and len({cases[folder].campaign for folder in (first, *others)}) == 1 + len(others):

@@ -11,7 +11,7 @@ from bench.results.estimator import Estimate
 from bench.results.identity import INCIDENTAL, VERSION, Identity, renamed
 from bench.results.metrics import pooled
 from bench.results.ranking import comparison_of
-from bench.results.schema import Result, as_typed, flatten
+from bench.results.schema import Result, as_typed, flatten, grouped
 from bench.system.host import changed
 
 type Outcome = Literal["passed", "failed", "unknown"]
@@ -185,10 +185,7 @@ def _differences(old: Result, new: Result) -> list[str]:
 
 def builds_of(results: Iterable[Result]) -> dict[str, list[Result]]:
     """The cases under each value of PYTHONPATH, in the order in which those were given."""
-    builds: dict[str, list[Result]] = {}
-    for result in results:
-        builds.setdefault(str(Identity.of(result).settings.get(BUILD, "")), []).append(result)
-    return builds
+    return grouped(results, lambda result: str(Identity.of(result).settings.get(BUILD, "")))
 
 
 def match(old: Sequence[Result], new: Sequence[Result]) -> list[tuple[Result | None, Result | None]]:

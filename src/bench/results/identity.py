@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from bench.cells.listing import digest
 from bench.results.folder import GENES
-from bench.results.schema import Result, as_typed, flatten
+from bench.results.schema import Result, as_typed, by_loader, flatten, grouped
 from bench.results.upgrade import as_first_keyed
 from bench.system.host import ALWAYS_RECORDED, changed
 
@@ -220,9 +220,7 @@ def with_gene_lists(cases: Sequence[Settings], results: Sequence[Result]) -> lis
 
 def renamed(results: Sequence[Result]) -> list[Result]:
     """Copies that are named by what varies among them, which matters when they come from several campaigns."""
-    stores: dict[str, set[str]] = {}
-    for result in results:
-        stores.setdefault(result.loader, set()).add(result.conditions.store)
+    stores = {loader: {result.conditions.store for result in own} for loader, own in by_loader(results).items()}
     copies, other_code = [], _differing_code(results)
     for result, varied in zip(
         results, varying(with_gene_lists([Identity.of(result).settings for result in results], results)), strict=True
@@ -236,9 +234,7 @@ def renamed(results: Sequence[Result]) -> list[Result]:
 
 def told_apart(results: Sequence[Result], campaigns: Mapping[str, str]) -> list[Result]:
     """Copies in which cases that had the same name also name their loader's class, or else their campaign."""
-    namesakes: dict[str, list[Result]] = {}
-    for result in results:
-        namesakes.setdefault(result.name, []).append(result)
+    namesakes = grouped(results, lambda result: result.name)
     more: dict[str, Settings] = {}
     for alike in (alike for alike in namesakes.values() if len(alike) > 1):
         classes = {result.id: result.config["loader"].get("_target_") for result in alike}

@@ -1,7 +1,7 @@
 """The layout of `result.json`. `upgrade.py` lists its versions, and turns each earlier one into this."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat
@@ -284,3 +284,15 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items under each value of `key`. Both keep the order in which they first came."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def by_loader(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return grouped(results, lambda result: result.loader)

@@ -22,8 +22,8 @@ from bench.contracts import Unsupported
 from bench.plan.campaign import Plan, PlannedCase, Resources, Runner
 from bench.report.terminal import outcome
 from bench.results.folder import CaseFolder
-from bench.slurm import collect, commands, sbatch
-from bench.slurm.collect import LOGS, ask_queue, cluster_of, how_it_ended, is_alive, record_cluster
+from bench.slurm import commands, sbatch
+from bench.slurm.collect import LOGS, ask_queue, cluster_of, follow, how_it_ended, is_alive, record_cluster, watch_queue
 from bench.slurm.commands import Queue, array_of
 from bench.system.console import say
 from bench.system.interrupts import ctrl_c_held_back
@@ -102,7 +102,7 @@ class SlurmRunner(Runner):
         if plan.settings.detach:
             return None
         try:
-            for queue in collect.watch_queue(plan.root, [job.job_id]):
+            for queue in watch_queue(plan.root, [job.job_id]):
                 if not preparing.is_alive(queue):
                     break
         except KeyboardInterrupt:
@@ -129,7 +129,7 @@ class SlurmRunner(Runner):
             return
         count, position = len(_uncollected(plan)) + sum(len(cases) for cases, _ in self._unsubmitted), 0
         while position < count and (folders := _uncollected(plan) or self._submit_next(plan)):
-            for folder in collect.follow(plan.root, folders):
+            for folder in follow(plan.root, folders):
                 result, position = folder.read(), position + 1
                 say(f"[{position}/{count}] {result.name} (job {result.job_id}) {outcome(result)}")
                 yield folder
@@ -174,7 +174,7 @@ class SlurmRunner(Runner):
 
     def _submit_next(self, plan: Plan) -> list[CaseFolder]:
         """Submit more cases as soon as SLURM takes any, and return them. Only this user's other jobs are waited for."""
-        queues = collect.watch_queue(plan.root, [self._preparing.job.job_id] if self._preparing else [])
+        queues = watch_queue(plan.root, [self._preparing.job.job_id] if self._preparing else [])
         while self._unsubmitted:
             is_busy = self._has_live_jobs(next(queues))  # First, since a job may end just after a refusal.
             refusal = self._submit_what_fits(plan)

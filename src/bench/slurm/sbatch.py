@@ -23,6 +23,8 @@ from bench.plan.campaign import PlannedCase, Resources, bytes_to_write
 from bench.slurm import commands
 from bench.system.console import warn
 
+type Options = dict[str, Any]
+
 _CPUS_PER_RANK = 8
 _HARNESS_BYTES = 2 * 10**9  # For each task: the watching process, the fork server and the audit.
 _MODEL_BYTES = 8 * 10**9  # A guess, since only a trial builds the model.
@@ -33,7 +35,6 @@ _STARTUP_SECONDS = 300
 _PREPARING_CPUS, _LEAST_PREPARING_GB, _LEAST_PREPARING_MINUTES = 4, 8, 15
 _UNKNOWN_MB = 2**22
 _UNKNOWN = commands.Partition(cpus=2**10, memory_mb=_UNKNOWN_MB, minutes=None)  # For a dry run where there is no SLURM.
-type Options = dict[str, Any]
 
 _SETUP = (
     "export SLURM_KILL_BAD_EXIT=1 SLURM_EXPORT_ENV=ALL",

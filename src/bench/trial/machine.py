@@ -23,7 +23,7 @@ from bench.trial import page_cache
 from bench.trial.protocol import Tasks
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error
 
-_MOST_SECONDS = 300
+_MOST_CUDA_SECONDS = 300
 
 
 def node_limits(case: Case, tasks: Tasks) -> allocation.Limits:
@@ -182,7 +182,7 @@ def _ask[T](question: Callable[[], T]) -> T:
     except ServerDied as error:
         raise _NoAnswer(f"torch cannot be imported ({last_error(str(error)) or 'its process died'})") from None
     try:
-        answer: T | _NoAnswer = ours.recv() if ours.poll(_MOST_SECONDS) else _NoAnswer("CUDA hung for 5 minutes")
+        answer: T | _NoAnswer = ours.recv() if ours.poll(_MOST_CUDA_SECONDS) else _NoAnswer("CUDA hung for 5 minutes")
     except EOFError:
         answer = _NoAnswer(last_error(SERVER.take_output()) or "torch crashed while it used the GPU")
     finally:

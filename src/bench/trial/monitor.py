@@ -21,6 +21,7 @@ type Reading = dict[str, float]
 _COUNTERS = ("cpu_seconds", "disk_read_mb", "host_network_mb")
 _INTERVAL_SECONDS = 0.1
 _BUDGET = 0.005  # The share of a CPU that sampling may take, and likewise walking page tables.
+
 _RESIDENT = ("RssAnon", "RssShmem")
 _PROPORTIONAL = ("Pss_Anon", "Pss_Shmem")
 _BLOCK_BYTES = 512
@@ -30,6 +31,7 @@ _FILE_MAPPING = re.compile(
     r".*?^Rss: +(?P<resident>\d+).*?^Anonymous: +(?P<anonymous>\d+)",
     re.MULTILINE | re.DOTALL,
 )
+
 # To find children, psutil reads the entry of every process on the host, which takes milliseconds.
 # Most Linux kernels list them directly.
 _KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()

@@ -28,6 +28,7 @@ _MOST_MEMORY_SHARE = 0.9  # A store that would take more of the memory is not wa
 # With disk reads under the first share of the delivered rows' stored size, a case was warm. From the second on, cold.
 _WARM_READ_SHARE, _COLD_READ_SHARE = 0.05, 0.5
 _OUT_OF_CORE_READ_SHARE = 0.75  # Not 1, as a little is found in the cache, and a store holds more than its matrix.
+
 _RESIDENT_SHARE = 0.08  # The store is evicted each time that the trial has read so much of it.
 _FAST_DISK_BYTES_PER_SEC = 8e9  # The reads are counted as often as such a disk would need.
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.002, 0.1

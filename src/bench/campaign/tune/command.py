@@ -10,13 +10,12 @@ from typing import Any
 
 import yaml
 
-from bench.campaign import planning, run
 from bench.campaign.build import Config, resolve
 from bench.campaign.expand import expand
 from bench.campaign.jobs import HydraApp
 from bench.campaign.overrides import key_of, parse, value_of
-from bench.campaign.planning import make_plan
-from bench.campaign.run import make_runners, tracker_for
+from bench.campaign.planning import describe_plan, make_plan, refuse_large_conversion
+from bench.campaign.run import conclude, make_runners, tracker_for
 from bench.campaign.tune.goal import Defaults, Goal, gains, is_judged_by_cost
 from bench.cells.errors import InputError
 from bench.cells.job import TrainingJob
@@ -68,11 +67,11 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     for result in {result.loader: result for result in skipped}.values():
         say(f"Left out, among others perhaps: {result.name}. {result.reason}")
     if grid.settings.dry_run:
-        show(planning.describe(grid, runners))
+        show(describe_plan(grid, runners))
         return 0
     if len(skipped) == len(grid.cases):
         return 1
-    planning.refuse_large_conversion(grid, app, overrides)
+    refuse_large_conversion(grid, app, overrides)
 
     tracker = tracker_for(grid)
     study = Study(grid, runners, tracker, goal, rounds, deadline=started + goal.budget_seconds)
@@ -81,7 +80,7 @@ def tune(app: HydraApp, arguments: Sequence[str]) -> int:
     study.note_untried_loaders()
     app.set_folder(study.root)
     cases = {planned.result.key: planned.case for planned in grid.cases}
-    findings = run.conclude(study.root, tracker, goal.min_mixing, study.bars)
+    findings = conclude(study.root, tracker, goal.min_mixing, study.bars)
     for answer in answers(findings):
         show()
         print_answer(answer)

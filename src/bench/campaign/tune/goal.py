@@ -15,7 +15,7 @@ from bench.report.formatting import speed_in_words, times
 from bench.results.claims import has_model_limit, has_short_window, keeps_model_busy, shuffle_fault
 from bench.results.findings import Findings
 from bench.results.ranking import NOT_A_FINALIST, speed
-from bench.results.schema import Result, as_typed
+from bench.results.schema import Result, as_typed, by_loader
 from bench.watch import BUSY_WAIT_SHARE
 
 _PENALTY = 30  # More than the logarithms of any two speeds differ.
@@ -84,8 +84,7 @@ class Defaults:
 def gains(findings: Findings, points: Sequence[Result], defaults: Defaults) -> Iterator[str]:
     """A few sentences for each loader: what the search gained over its defaults, and which values it never tried."""
     ran = {result.key: result for result in findings.cases.values() if result.status != "skipped"}
-    for loader in dict.fromkeys(point.loader for point in points):
-        own = [point for point in points if point.loader == loader]
+    for loader, own in by_loader(points).items():
         tried = [point for point in own if point.key in ran]
         if not tried:
             yield f"{loader}: never tried, so it may be the fastest. Raise tune.budget_seconds."

@@ -27,7 +27,7 @@ from bench.results.estimator import LEAST_ROUNDS, MOST_ROUNDS
 from bench.results.findings import Findings
 from bench.results.identity import variant_key
 from bench.results.ranking import NEAR_THE_FASTEST, speed
-from bench.results.schema import Result
+from bench.results.schema import Result, grouped
 from bench.system.console import say
 from bench.tracking.tracker import Tracker
 from bench.watch import BUSY_WAIT_SHARE
@@ -93,9 +93,8 @@ class Study:
         if not allowed:
             return
         allowed.sort(key=lambda index: -self._goal.score(self._results[index]))
-        alike: dict[str, list[int]] = {}
-        for index in allowed:
-            alike.setdefault(_what_ran(self._results[index]), []).append(index)
+        # Two points are alike if an automatic setting of one came to the value that the other was given.
+        alike = grouped(allowed, lambda index: digest(self._results[index].parameters))
         allowed = [max(own, key=lambda index: also(self._points[index].result)) for own in alike.values()]
         affordable = int(self._seconds_left / self._seconds_per_step / min(2, self._rounds))
         points = [self._points[index] for index in allowed]
@@ -237,11 +236,6 @@ class Search:
             self._space[name] = CategoricalDistribution(sorted(set(map(str, values.values()))))
             for index, value in values.items():
                 self._params[index][name] = str(value)
-
-
-def _what_ran(result: Result) -> str:
-    """The same for two points if an automatic setting of one came to the value that the other was given."""
-    return digest(result.parameters)
 
 
 def _does_as_well(result: Result, as_this: Result) -> bool:
