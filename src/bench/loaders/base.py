@@ -52,7 +52,10 @@ class Loader(ABC):
 
     @abstractmethod
     def open(self, stored: Stored, request: Request) -> AbstractContextManager[Epochs]:
-        """Set up, yield a function from an epoch's number to its batches, and tear down."""
+        """Set up, yield a function from an epoch's number to its batches, and tear down.
+
+        To say what you chose once you saw the files, yield that function in an `Opened`.
+        """
 
     def resolve(self, stored: Stored, request: Request) -> Self:
         """Return a copy with the automatic settings filled in, or raise `Unsupported`. By default nothing changes.
