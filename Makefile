@@ -12,7 +12,7 @@ PINS := $(if $(TORCH),--torch-backend $(TORCH) --reinstall-package torch,--const
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 comma := ,
 # Deep Lake calls home, so outside CI it is tested only if you have installed it.
-TESTED := cell-load,cellstream,hf,homeobox,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
+TESTED := cell-load,cellstream,hf,homeobox,scanpy,scdl,scvi,slaf,soma,tiledb,tensorflow,s3$(if $(CI),$(comma)deeplake)
 
 .PHONY: help run field check test lint install constraints
 

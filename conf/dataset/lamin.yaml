@@ -8,6 +8,9 @@ stream: false  # Read remote artifacts where they lie. false downloads them firs
 layer: null
 label: null
 join: null
+genes: null
+gene_key: null
+metadata: null
 n_files: null
 n_obs: null
 default_seconds: 30

@@ -17,9 +17,40 @@ class Invalid(Exception):
     """What was delivered is not the source's rows."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """What a dataset's rows are like, in its own files or in a store.
+
+    Attributes
+    ----------
+    row_bytes
+        The mean size of a row in memory.
+    label
+        The column of `obs` to deliver as labels, if any.
+    item_shape, extras, images
+        An item's own shape if it has several dimensions, the names of further attributes, and whether items are RGB.
+    remote
+        Whether the paths are URLs.
+    details
+        Facts that only this format has.
+    atlas
+        For a loader that `opens_atlas`: the arguments with which an `Atlas` makes these rows of the files.
+    """
+
+    sparse: bool = True
+    row_bytes: int = 0
+    label: str | None = None
+    item_shape: tuple[int, ...] = ()
+    extras: tuple[str, ...] = ()
+    images: bool = False
+    remote: bool = False
+    details: Mapping[str, Any] = field(default_factory=dict)
+    atlas: Mapping[str, Any] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
-class Stored:
-    """The dataset's rows on disk, in one of the loader's formats.
+class Stored(Form):
+    """The dataset's rows on disk, in one of the loader's formats. It also has the attributes of `Form`.
 
     Attributes
     ----------
@@ -28,45 +59,24 @@ class Stored:
         For a loader that `streams`, they may be `UPath`s, whose `str` is a URL.
     shape
         Rows, and values in each. Items of several dimensions are flattened here and in AnnData.
-    row_bytes
-        The mean size of a row in memory.
-    label
-        The column of `obs` to deliver as labels, if any.
     categories
-        That column's values over all parts, as text.
+        The values of the `label` over all parts, as text.
     row_column
         The column of `obs` with each row's number in the source, if the store has changed their order.
-    item_shape, extras, images
-        An item's own shape if it has several dimensions, the names of further attributes, and whether items are RGB.
-    remote
-        Whether `paths` are URLs.
     whole_rows
         If these rows are a sample, the number in the whole dataset. Choose automatic settings as for that many.
-    details
-        Facts that only this format has.
     in_place
         Whether `paths` are the dataset's own files, with all their columns, layers and `obsm`.
-    join
-        For a loader that `joins`: "inner" or "outer" if the files' genes differ, and it must align them by name.
     """
 
     paths: tuple[Path, ...]
     shape: tuple[int, int]
     _: KW_ONLY
     format: str = "h5ad"
-    sparse: bool = True
-    row_bytes: int = 0
-    label: str | None = None
     categories: tuple[str, ...] = ()
     row_column: str | None = None
-    item_shape: tuple[int, ...] = ()
-    extras: tuple[str, ...] = ()
-    images: bool = False
-    remote: bool = False
     whole_rows: int | None = None
-    details: Mapping[str, Any] = field(default_factory=dict)
     in_place: bool = False
-    join: str | None = None
 
 
 # Two of the ways in which a job's genes and cells are cut. Any other is a library's own.

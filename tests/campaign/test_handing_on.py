@@ -9,8 +9,8 @@ import pytest
 import scipy.sparse as sp
 
 from bench.campaign.folders import begin
-from bench.campaign.training_job import read_genes, write_genes
 from bench.cells.listing import content_digest
+from bench.datasets.gene_list import read_genes, write_genes
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases
 from released import V1, restore

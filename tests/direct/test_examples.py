@@ -34,28 +34,44 @@ def run(monkeypatch):
     return run
 
 
-def test_scanvi_labels_a_file_from_a_new_site_that_lacks_two_genes(run):
-    need_module("scvi").settings.seed = 0
+def test_scanvi_chooses_cells_and_genes_and_labels_a_file_from_a_new_site_that_lacks_two_genes(run):
+    scvi, sc = need_module("scvi"), need_module("scanpy")
+    scvi.settings.seed = 0
     atlas, new = write_atlas(), anndata.read_h5ad("atlas/9.h5ad")
     Path("atlas/9.h5ad").unlink()
     write("new.h5ad", new.X[:, :1:-1], list(new.var_names[:1:-1]), site="elsewhere")
-    run("scanvi.py", "atlas/*.h5ad", "new.h5ad", epochs=("EPOCHS = 20", "EPOCHS = 6"))
+    run("scanvi.py", "atlas/*.h5ad", "new.h5ad", epochs=("EPOCHS = 20", "EPOCHS = 6"), least=("200, 2000", "30, 50"))
     assert (pd.read_csv("labels.csv")["cell_type"].to_numpy() == new.obs["cell_type"]).mean() > 0.9
-    scvi, known = need_module("scvi"), atlas[:2250, 2:].copy()
+    known = atlas[:2250][atlas.X[:2250].getnnz(axis=1) >= 30].copy()
+    sc.pp.highly_variable_genes(known, flavor="seurat_v3", n_top_genes=50, batch_key="site", subset=True)
+    saved = anndata.read_h5ad("latents.h5ad")
+    assert 1000 < len(saved) < 2250
+    assert [f"{cell}-{file[0]}" for cell, file in saved.obs["file"].items()] == list(known.obs_names)
     latents = scvi.model.SCVI.load("scvi", known).get_latent_representation()
-    np.testing.assert_allclose(pd.read_csv("latents.csv", index_col=[0, 1]), latents, atol=1e-4)
+    np.testing.assert_allclose(saved.obsm["X_scVI"], latents, atol=1e-4)
     assert (scvi.model.SCANVI.load("scanvi", known).predict() == known.obs["cell_type"]).mean() > 0.9
 
 
-def test_rank_tokens_are_those_of_numpy_and_the_transformer_learns(run):
+@pytest.mark.parametrize("has_medians", [False, True])
+def test_rank_tokens_are_those_of_numpy_with_sources_in_their_shares_and_the_transformer_learns(run, has_medians):
     x = write_atlas().X.toarray()
-    names = run("rank_tokens.py", "atlas", genes=("GENES = None", "GENES = [f'g{index}' for index in range(40)]"))
-    shares = x[:, 3:43] / x.sum(axis=1, keepdims=True)
-    usual = torch.load("transformer.pt")["usual"].numpy()
-    np.testing.assert_allclose(usual, np.nan_to_num(shares.sum(0) / (shares > 0).sum(0), nan=1), rtol=1e-4)
+    shares = np.c_[x[:, 3:42], np.zeros(len(x))] / x.sum(axis=1, keepdims=True)
+    medians = np.ma.median(np.ma.masked_equal(shares, 0), axis=0).filled(1)
+    vocabulary = pd.DataFrame({"gene": [*(f"g{index}" for index in range(39)), "absent"]})
+    if has_medians:
+        medians = vocabulary["median"] = np.linspace(1, 9, 40)
+    vocabulary.to_csv("vocabulary.csv", index=False)
+    names = run("rank_tokens.py", "atlas", "vocabulary.csv")
+    saved = torch.load("transformer.pt")["medians"].numpy()
+    np.testing.assert_allclose(saved, medians, rtol=1e-4)
     for row, tokens in zip(names["batch"].rows, names["tokens"].tolist(), strict=True):
-        genes = np.argsort(-shares[row] / usual, kind="stable")[: np.count_nonzero(shares[row])]
-        assert tokens == [*genes + 1, *[0] * 32][:32]
+        ranked = (shares[row] / saved)[[token - 1 for token in tokens if token]]
+        np.testing.assert_allclose(
+            ranked, np.sort(shares[row] / saved)[::-1][:32][: shares[row].astype(bool).sum()], 1e-5
+        )
+        assert len(set(tokens) - {0}) == len(ranked)
+    drawn = names["loader"].obs["tissue"].iloc[np.concatenate([batch.rows for batch in names["loader"]])]
+    assert (drawn == "blood").mean() == pytest.approx(0.75, abs=0.05)
     assert np.mean(names["losses"][-5:]) < np.log(40)  # That of guessing.
 
 

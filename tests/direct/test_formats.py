@@ -165,9 +165,7 @@ def test_a_truncated_chunk_is_named(kind, chunk):
 def test_files_that_do_not_belong_together_are_refused():
     write("a.h5ad", counts())
     with pytest.raises(InputError, match=r'other genes than .*a.h5ad. Align them by name with join="inner"'):
-        DirectLoader(["a.h5ad", write("b.h5ad", counts(), genes=list("uvwxyz"))])
-    with pytest.raises(InputError, match="one is sparse"):
-        DirectLoader(["a.h5ad", write("c.h5ad", sp.csr_matrix(counts()))])
+        DirectLoader(["a.h5ad", write("b.h5ad", counts(), genes=["g0", "g1", *"wxyz"])])
     with pytest.raises(InputError, match="Set layer to one of: X"):
         DirectLoader("a.h5ad", layer="counts")
     with pytest.raises(InputError, match=r"paths=d\.h5ad matches nothing"):

@@ -176,7 +176,7 @@ def test_a_column_that_a_row_stores_twice_is_summed(genes):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"genes": ["g1", "CD4", "CD8"]}, "2 of the 3 genes are not in the data: 'CD4', 'CD8'"),
+        ({"genes": ["g1", "CD4", "CD8"]}, "2 of the 3 genes are not in the data of"),
         ({"genes": ["g1", "g2", "g1"]}, "names 'g1' more than once"),
         ({"genes": []}, "genes is empty"),
         ({"genes": "g1"}, "should be a list"),

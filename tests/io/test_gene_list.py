@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.campaign.training_job import read_genes
 from bench.cells.errors import InputError
+from bench.datasets.gene_list import read_genes
 
 GENES = ("CD4", "HLA-A", "MT-CO1")
 

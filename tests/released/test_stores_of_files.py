@@ -12,7 +12,7 @@ from bench.cells import listing
 from bench.datasets.files import Files
 from bench.stores.prepare import Data
 from bench.writers.cache import Cache
-from released import FILES_HOME, STORES_OF_FILES, V2, V3, WRONG_IN_V2, unpack
+from released import FILES_HOME, STORES_OF_FILES, V2, V3, unpack
 from support.loading import built, loader_named, one_epoch
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def test_a_store_opens_whole_with_the_values_and_labels_of_its_files(name):
     assert holds_what_the_files_do(name, entry.paths)
 
 
-@pytest.mark.parametrize("name", STORES_OF_FILES)
+@pytest.mark.parametrize("name", ["raw", "raw_as_h5ad", "inner_join"])
 def test_a_store_is_used_again_without_converting(name):
     unpack(V3 / "stores-of-files.tar.gz")
     data = data_of(name)
@@ -70,10 +70,17 @@ def test_a_store_is_used_again_without_converting(name):
     assert data.cache.entries() == [entry]
 
 
-@pytest.mark.parametrize("name", WRONG_IN_V2)
-def test_a_store_with_layers_cut_by_position_or_one_class_under_two_codes_is_written_again(name):
+def test_a_store_with_layers_cut_by_position_is_written_again():
+    unpack(V2 / "wrong-stores.tar.gz")
+    data = data_of("raw_with_layer")
+    [entry] = data.cache.entries()
+    assert not holds_what_the_files_do("raw_with_layer", entry.paths)
+    assert holds_what_the_files_do("raw_with_layer", data.prepare().stored.paths)
+
+
+@pytest.mark.parametrize("name", ["label_types", "label_types_as_zarr"])
+def test_a_store_with_one_class_under_two_codes_gives_it_as_one(name):
     unpack(V2 / "wrong-stores.tar.gz")
     data = data_of(name)
-    [entry] = data.cache.entries()
-    assert not holds_what_the_files_do(name, entry.paths)
-    assert holds_what_the_files_do(name, data.prepare().stored.paths)
+    assert not data.missing()
+    assert one_epoch(loader_named("direct"), data.dataset, data.store, data.cache)[1] == ["0.1", "1", "2"] * 4

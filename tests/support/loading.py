@@ -45,14 +45,14 @@ def loaders_for(x, turn=None):
 
 
 def auto_store(loader, dataset):
-    return built(
-        "store", next((name for name in loader.formats if name in dataset.outline().formats), loader.formats[0])
-    )
+    outline = dataset.outline()
+    own = outline.formats + outline.atlas_formats * loader.opens_atlas
+    return built("store", next((name for name in loader.formats if name in own), loader.formats[0]))
 
 
 def one_epoch(loader, dataset, store, cache, **request):
     """The matrix and the labels as text, both put back in the source's order."""
-    stored = Data(dataset, store, cache).prepare().stored
+    stored = Data(dataset, store, cache, opens_atlas=loader.opens_atlas).prepare().stored
     request = Request(**{"batch_size": 16, **request})
     loader = loader.resolve(stored, request)
     with loader.open(stored, request) as epochs:

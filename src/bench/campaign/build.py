@@ -21,9 +21,8 @@ from bench.cells.errors import InputError, one_line, suggest
 from bench.cells.job import TrainingJob
 from bench.config import Hardware, LaminTracking, Settings, Tracking, checked
 from bench.contracts import Request, Unsupported
-from bench.datasets.base import Dataset
+from bench.datasets.base import Dataset, Outline
 from bench.datasets.cut import Cut
-from bench.datasets.outline import Outline
 from bench.loaders.base import Loader
 from bench.plan.case import Case
 from bench.results.schema import flatten
@@ -149,7 +148,7 @@ def build_case(config: Config, outline: Outline | None = None) -> Case:
         cache=Cache.at(settings.data_dir),
         converts=workload.reads_store,
         known_outline=outline,
-        joins=loader is not None and loader.joins,
+        opens_atlas=loader is not None and loader.opens_atlas,
         job_columns=job_in_trial.columns,
     )
     request = Request(

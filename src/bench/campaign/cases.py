@@ -27,7 +27,7 @@ from bench.campaign.overrides import as_the_user_would_type, key_of
 from bench.campaign.training_job import check_job
 from bench.cells.errors import InputError, suggest
 from bench.cells.listing import digest
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.plan.campaign import PlannedCase
 from bench.results.gate import BUILD
 from bench.results.identity import OF_THE_CAMPAIGN, Identity, Settings, variant_key, varying, with_gene_lists
@@ -120,8 +120,8 @@ def _choose_store(composer: Composer, config: Config, outline: Outline) -> tuple
     """For `store=auto`: the source's format if the loader reads it, and else the loader's first."""
     own = outline.whole.formats if outline.whole else outline.formats  # A sample gets what the whole would.
     loader = build("loader", config["loader"]) if config["loader"] else None
-    if loader and loader.joins:
-        own += outline.joined_formats
+    if loader and loader.opens_atlas:
+        own += outline.atlas_formats
     if is_cut(config):
         own = ()
     formats = loader.formats if loader else (*own, "h5ad")

@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from bench.campaign.composer import escaped
 from bench.campaign.jobs import job_config
 from bench.campaign.overrides import key_of, overrides_in
-from bench.campaign.training_job import write_genes
 from bench.cells.errors import InputError
+from bench.datasets.gene_list import write_genes
 from bench.plan.campaign import Plan, PlannedCase
 from bench.results.folder import CAMPAIGN_MARKER, GENES, LAUNCHER_LOCK, CaseFolder, find_cases, read_all
 from bench.results.schema import Result

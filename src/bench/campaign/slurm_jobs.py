@@ -16,10 +16,9 @@ from hydra.plugins.launcher import Launcher
 
 from bench.campaign.build import Config, build_case
 from bench.campaign.jobs import HydraApp, Importable, job_config, make_launcher, without_tracking
-from bench.datasets.cut import Cut
+from bench.datasets.base import Outline
 from bench.datasets.files import Files
 from bench.datasets.lamin import Lamin
-from bench.datasets.outline import Outline
 from bench.plan.campaign import Plan, PlannedCase, rounds
 from bench.results.folder import CaseFolder
 from bench.system.console import explained
@@ -111,7 +110,7 @@ def _for_a_node(planned: PlannedCase, *, downloads: bool) -> Config:
     `downloads` says that this job is the one that downloads them if need be.
     """
     data = planned.case.data
-    dataset = data.dataset.uncut if isinstance(data.dataset, Cut) else data.dataset
+    dataset = data.dataset.uncut
     files = dataset.files() if isinstance(dataset, Lamin) else dataset
     if type(files) is not Files:
         return planned.config

@@ -3,9 +3,11 @@
 import difflib
 import errno
 import importlib.util
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+_MOST_NAMED = 5
 FILE_SIZE_CURE = "Raise `ulimit -f`, or write to a file system that takes larger files."
 _CURES = {
     errno.EMFILE: "Raise `ulimit -n`, or convert to a store with fewer files.",
@@ -44,3 +46,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names) or '(none)'}."
+
+
+def setting(section: str, name: str, value: str | Sequence[str]) -> str:
+    """As one types it: in Python if there is no `section`, and otherwise on the command line."""
+    if not section:
+        return f"{name}={json.dumps(value, ensure_ascii=False)}"
+    return f"{section}{name}={value}" if isinstance(value, str) else f"'{section}{name}=[{','.join(value)}]'"
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few, and how many more there are."""
+    names = list(names)
+    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + rest

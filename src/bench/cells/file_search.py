@@ -10,16 +10,19 @@ from typing import Any
 
 from bench.cells.errors import InputError
 from bench.cells.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
-from bench.cells.part import reading
+from bench.cells.part import cell_ranger_group, reading
 from bench.cells.remote import children, is_folder, is_remote, is_web, locate, reaching
 
 GENE_TABLE = "gene_metadata.parquet"  # Beside Parquet files of cells, it names their genes.
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_MODALITY = re.compile(r"(.*\.h5mu)/(mod/[^/]+)/?")
 _MOST_BRACES = 100_000  # Patterns that one with braces may come to.
 
 
 def find(pattern: str, key: str = "dataset.path") -> list[Path]:
     """The files that a pattern stands for, in natural order. `key` is the setting that an error message names."""
+    if modality := _MODALITY.fullmatch(pattern):
+        return [path / modality[2] for path in find(modality[1], key)]
     if not is_remote(pattern) and locate(pattern).exists():
         return _find_one(pattern, key)
     return [path for spelled in _without_braces(pattern, key) for path in _find_one(spelled, key)]
@@ -87,8 +90,10 @@ def _parts_of(path: Path) -> list[Path]:
     with reading(path):
         visible = [child for child in children(path) if not child.name.startswith(".")]
     found = [child for child in visible if child.name.endswith((".h5ad", ".zarr.zip")) or is_zarr_folder(child)]
-    # Beside those, files named .h5 tend to be Cell Ranger's, from which they were made.
-    found = found or [child for child in visible if child.name.endswith((".h5", ".hdf5"))]
+    others = [child for child in visible if child.name.endswith((".h5", ".hdf5", ".h5mu"))]
+    # Beside those, only Cell Ranger's files count, and not if one of those was made from them and has their name.
+    names = {child.stem for child in found}
+    found += [child for child in others if not names or (child.stem not in names and _is_cell_rangers(child))]
     found = found or [child for child in visible if is_parquet(child)]
     if not found and {"data", "metadata"} <= {child.name for child in visible}:  # As Tahoe-100M is downloaded.
         found = [path / "data"]
@@ -97,6 +102,11 @@ def _parts_of(path: Path) -> list[Path]:
             f"The folder {path} holds no .h5ad, .h5, .zarr, .zarr.zip or .parquet. To look deeper, use {path}/**/*.h5ad"
         )
     return [part for child in in_order(found) for part in _parts_of(child)]
+
+
+def _is_cell_rangers(path: Path) -> bool:
+    with reading(path):
+        return cell_ranger_group(open_group(path)) is not None
 
 
 def is_collection(path: Path) -> bool:

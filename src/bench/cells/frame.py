@@ -1,22 +1,25 @@
-"""The columns of a data frame such as `obs`, through several files, in their own types and some rows at a time."""
+"""A data frame such as `obs` through several files. Its columns are joined here, and nowhere else."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.cells.columns import column_names
-from bench.cells.groups import Node, open_group
+from bench.cells.columns import StoredColumn, as_texts, check_codes, find_column, index_name, value_type
+from bench.cells.groups import Node
 from bench.cells.matrix import Rows, by_part, read_rows
-from bench.cells.part import reading
-from bench.cells.stored_column import StoredColumn, check_codes, find_column, index_name
-from bench.cells.values import as_labels, converted, join_names, join_numbers, label_text
+from bench.cells.part import Part, reading
+from bench.cells.values import as_labels, converted, join_names, join_numbers, with_codes
+
+Name: TypeAlias = str | None  # None stands for the index.
+Piece = TypeVar("Piece")
 
 TEXT = np.dtype(object)
+_MOST_MEAN_GAP = 32  # Rows that lie closer are read in one piece, with those between them.
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Kind:
     """The type of a column. With `categories`, `dtype` is that of its codes. `nullable` says that it needs a mask."""
 
     dtype: np.dtype[Any]
-    categories: pd.Index | None = None
+    categories: Any = None
     ordered: bool = False
     nullable: bool = False
 
@@ -36,103 +39,238 @@ class Values(NamedTuple):
     missing: NDArray[np.bool_]
 
 
-class Frame:
-    """The data frame at `key` in each of these files, whose first `lengths` rows follow each other.
+class Table(Protocol):
+    """Columns in their own types, some rows at a time."""
 
-    It has the columns that any file has. `kinds` has a type for each that holds its values from all the files,
-    and under None that of the index.
+    @property
+    def index_name(self) -> str: ...
+
+    @property
+    def kinds(self) -> Mapping[Name, Kind]: ...
+
+    def take(self, rows: Rows) -> dict[Name, Values]:
+        """These distinct rows of every column, in the order given."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """A table in memory."""
+
+    kinds: Mapping[Name, Kind]
+    columns: Mapping[Name, Values]
+    index_name: str = "_index"
+
+    def take(self, rows: Rows) -> dict[Name, Values]:
+        return {name: Values(values[rows], missing[rows]) for name, (values, missing) in self.columns.items()}
+
+
+class SomeRows:
+    """The rows `kept` of another table, in that order."""
+
+    def __init__(self, table: Table, kept: NDArray[np.integer]) -> None:
+        self._table, self._kept = table, kept
+        self.index_name, self.kinds = table.index_name, table.kinds
+
+    def take(self, rows: Rows) -> dict[Name, Values]:
+        return self._table.take(self._kept[rows].astype(np.int64))
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The data frame at `key` in one file, and the names of its columns. Those `added` come in place of its own."""
+
+    part: Part
+    key: str
+    length: int
+    names: Sequence[str]
+    added: Mapping[str, StoredColumn] = field(default_factory=dict)
+
+
+class Frame:
+    """These sheets, one after the other. It has the columns that any has, with missing values for those that lack one.
+
+    Categories are in the order in which the files first list them. Nothing is read before it is asked for.
     """
 
-    def __init__(self, paths: Sequence[Path], lengths: Sequence[int], key: str | Sequence[str]) -> None:
-        self._paths, self._lengths = paths, lengths
-        self._keys = [key] * len(paths) if isinstance(key, str) else key
-        own_kinds: dict[str | None, dict[int, Kind]] = {}
-        for file, path in enumerate(paths):
-            with reading(path):
-                for name, column in self._columns(open_group(path), file):
-                    own_kinds.setdefault(name, {})[file] = _kind_of(column)
-        self._joined = {name: self._join(name, kinds) for name, kinds in own_kinds.items()}
-        self.kinds = {name: joined.kind for name, joined in self._joined.items()}
-        self.index_name = index_name(open_group(paths[0])[self._keys[0]])
+    def __init__(self, sheets: Sequence[Sheet]) -> None:
+        self._sheets = sheets
+        self.names = list(dict.fromkeys(name for sheet in sheets for name in (*sheet.names, *sheet.added)))
 
-    def take(self, rows: Rows) -> dict[str | None, Values]:
-        """The given rows of every column. They are sorted and distinct."""
+    def labels(self, name: str) -> pd.Categorical:
+        """A whole column of any type, as a categorical of text."""
+        coded = self._from_each_file(name, lambda column: column.read_coded(name))
+        names, new_codes = _join_categories([categories for _, categories in coded.values()])
+        pieces = [np.broadcast_to(np.int8(-1), sheet.length) for sheet in self._sheets]
+        for (file, (codes, _)), new in zip(coded.items(), new_codes, strict=True):
+            pieces[file] = with_codes(codes, new, names).codes
+        return pd.Categorical.from_codes(np.concatenate(pieces), names, validate=False)
+
+    def numbers(self, name: str) -> NDArray[Any] | None:
+        """A whole column, with NaN where a value is missing, or None if any file has it as categories or text."""
+        found: dict[int, Any] = self._from_each_file(name, lambda column: column.read_numbers(name))
+        if any(numbers is None for numbers in found.values()):
+            return None
+        missing = (np.broadcast_to(np.float32(np.nan), sheet.length) for sheet in self._sheets)
+        return join_numbers([found.get(file, none) for file, none in enumerate(missing)], name)
+
+    def value_types(self, name: str) -> set[np.dtype[Any]]:
+        """The types in which the files have a column's values or categories. Text is `object`."""
+        return set(self._from_each_file(name, value_type).values())
+
+    @cached_property
+    def index_name(self) -> str:
+        first = self._sheets[0]
+        with reading(first.part.path):
+            return index_name(first.part.open()[first.key])
+
+    @property
+    def kinds(self) -> dict[Name, Kind]:
+        """For each column, a type that holds its values from all the files."""
+        return {name: joined.kind for name, joined in self._joined.items()}
+
+    def take(self, rows: Rows) -> dict[Name, Values]:
         taken = {name: all_missing(kind, len(rows)) for name, kind in self.kinds.items()}
-        done = 0
-        for file, own_rows in by_part(rows, self._lengths):
-            span = slice(done, done + len(own_rows))
-            with reading(self._paths[file]):
-                for name, column in self._columns(open_group(self._paths[file]), file):
-                    kind, tables = self._joined[name]
-                    taken[name].values[span], taken[name].missing[span] = _read(
-                        column, name, own_rows, kind, tables.get(file)
-                    )
-            done = span.stop
+        order, done = np.argsort(rows, kind="stable"), 0
+        for file, own_rows in by_part(rows[order], [sheet.length for sheet in self._sheets]):
+            places, done = order[done : done + len(own_rows)], done + len(own_rows)
+            with reading(self._sheets[file].part.path):
+                for name, column in self._columns(file, list(taken)).items():
+                    kind, lookups = self._joined[name]
+                    values = _read(column, name, own_rows, kind, lookups.get(file))
+                    taken[name].values[places], taken[name].missing[places] = values
         return taken
 
-    def to_pandas(self) -> pd.DataFrame:
-        """All of it, in memory."""
-        taken = self.take(np.arange(sum(self._lengths)))
-        columns = {name: _as_array(self.kinds[name], values) for name, values in taken.items() if name is not None}
-        return pd.DataFrame(columns, index=taken[None].values)
+    def _columns(self, file: int, names: Sequence[Name]) -> dict[Name, StoredColumn]:
+        """Those of the columns that a file has."""
+        sheet = self._sheets[file]
+        columns: dict[Name, StoredColumn] = {name: own for name, own in sheet.added.items() if name in names}
+        stored = [name for name in names if name not in columns and (name is None or name in sheet.names)]
+        root = sheet.part.open() if stored else None
+        for name in stored:
+            columns[name] = find_column(root, sheet.key, name)
+            if (length := columns[name].values.shape[0]) != sheet.length:
+                raise ValueError(f"{sheet.key} has {length} rows and {sheet.part.key} has {sheet.length}")
+        return columns
 
-    def _columns(self, root: Node, file: int) -> Iterator[tuple[str | None, StoredColumn]]:
-        """Each column of one file, with the index first."""
-        frame = root[self._keys[file]]
-        for name in (None, *(name for name in column_names(frame) if name != index_name(frame))):
-            yield name, find_column(root, self._keys[file], name)
+    def _from_each_file(self, name: str, read: Callable[[StoredColumn], Piece]) -> dict[int, Piece]:
+        """What `read` makes of a column, by the position of each file that has it."""
+        pieces: dict[int, Piece] = {}
+        for file, sheet in enumerate(self._sheets):
+            with reading(sheet.part.path):
+                if (column := self._columns(file, [name]).get(name)) is not None:
+                    pieces[file] = read(column)
+        return pieces
 
-    def _join(self, name: str | None, kinds: dict[int, Kind]) -> "_Joined":
+    @cached_property
+    def _joined(self) -> dict[Name, "_Joined"]:
+        names = [None, *(name for name in self.names if name != self.index_name)]
+        own_kinds: dict[Name, dict[int, Kind]] = {name: {} for name in names}
+        for file, sheet in enumerate(self._sheets):
+            with reading(sheet.part.path):
+                for name, column in self._columns(file, names).items():
+                    own_kinds[name][file] = _kind_of(column)
+        return {name: self._join(name, kinds) for name, kinds in own_kinds.items()}
+
+    def _join(self, name: Name, kinds: dict[int, Kind]) -> "_Joined":
         """Takes the column's type in each file that has it."""
         own = kinds.values()
-        may_be_missing = len(kinds) < len(self._paths) or any(kind.nullable for kind in own)
+        may_be_missing = len(kinds) < len(self._sheets) or any(kind.nullable for kind in own)
         listed = {file: kind.categories for file, kind in kinds.items() if kind.categories is not None}
-        are_numbers = [(kind.dtype if kind.categories is None else kind.categories.dtype).kind != "O" for kind in own]
-        if not listed and all(are_numbers) and name is not None:
+        are_numbers = [(kind if kind.categories is None else kind.categories).dtype.kind != "O" for kind in own]
+        if not listed and name is not None and all(kind.dtype != TEXT for kind in own):
             dtype = np.result_type(*(kind.dtype for kind in own))
             return _Joined(Kind(dtype, nullable=may_be_missing and dtype.kind not in "fc"), {})
         if name is None or (len(listed) < len(kinds) and not any(are_numbers)):  # Each row may have a text of its own.
-            tables = {file: _Table(categories, _texts(categories)) for file, categories in listed.items()}
-            return _Joined(Kind(TEXT, nullable=name is not None and (may_be_missing or bool(listed))), tables)
-        lists = {file: listed[file] if file in listed else self._distinct(file, name) for file in kinds}
-        categories, codes = _join_categories(list(lists.values()), name)
-        ordered = all(kind.ordered and categories.equals(kind.categories) for kind in own)
-        kind = Kind(np.min_scalar_type(-len(categories) - 1), categories, ordered)
-        return _Joined(kind, {file: _Table(lists[file], new) for file, new in zip(lists, codes, strict=True)})
+            lookups = {file: _Lookup(np.array(as_texts(categories), TEXT)) for file, categories in listed.items()}
+            return _Joined(Kind(TEXT, nullable=name is not None and (may_be_missing or bool(listed))), lookups)
+        coded = self._from_each_file(name, lambda column: column.read_coded(name)) if len(listed) < len(kinds) else {}
+        lists = [listed[file] if file in listed else coded[file][1] for file in kinds]
+        categories, codes = _join_categories(lists)
+        if all(are_numbers):
+            distinct, firsts = np.unique(np.concatenate(codes), return_index=True)
+            categories = pd.Index(join_numbers(lists, name)[firsts[distinct >= 0]])
+        ordered = all(kind.ordered for kind in own) and all(
+            np.array_equal(new, range(len(categories))) for new in codes
+        )
+        lookups = {
+            file: _Lookup(new, None if file in listed else coded[file][0])
+            for file, new in zip(kinds, codes, strict=True)
+        }
+        return _Joined(Kind(np.min_scalar_type(-len(categories) - 1), categories, ordered), lookups)
 
-    def _distinct(self, file: int, name: str) -> pd.Index:
-        """The values of a column that this file does not have as a categorical."""
-        with reading(self._paths[file]):
-            column = find_column(open_group(self._paths[file]), self._keys[file], name)
-            values = column.values[...]
-            present = values if column.mask is None else values[~column.mask[...].astype(bool)]
-        return _as_index(pd.factorize(present, sort=True)[1])
+
+def as_pandas(table: Table, n_rows: int) -> pd.DataFrame:
+    taken = table.take(np.arange(n_rows))
+    columns = {name: _as_array(kind, taken[name]) for name, kind in table.kinds.items() if name is not None}
+    return pd.DataFrame(columns, index=taken[None].values)
 
 
-class _Table(NamedTuple):
-    """One file's categories, or its distinct values, and what each becomes."""
+def all_missing(kind: Kind, count: int) -> Values:
+    return Values(np.full(count, _stand_in(kind), kind.dtype), np.ones(count, bool))
 
-    own: pd.Index
+
+def none_missing(values: NDArray[Any]) -> Values:
+    return Values(values, np.zeros(len(values), bool))
+
+
+class _Lookup(NamedTuple):
+    """What each of a file's codes becomes. `codes` are those that were made for a column that has none."""
+
     joined: NDArray[Any]
+    codes: NDArray[np.integer] | None = None
 
 
 class _Joined(NamedTuple):
-    """A column's type through all the files, and a table for each file whose values are looked up."""
+    """A column's type through all the files, and a lookup for each file that needs one."""
 
     kind: Kind
-    tables: dict[int, _Table]
+    lookups: dict[int, _Lookup]
 
 
-def _join_categories(lists: Sequence[pd.Index], name: str) -> tuple[pd.Index, list[NDArray[np.intp]]]:
-    """The categories of all the files, which stay numbers if they all are, and the new code of each file's own."""
+def _join_categories(lists: Sequence[NDArray[Any]]) -> tuple[pd.Index, list[NDArray[np.intp]]]:
+    """The names of all the files' categories, and the new code of each file's own."""
     labels = [as_labels(np.arange(len(own)), own) for own in lists]
-    are_numbers = [own.dtype.kind != "O" for own in lists]
+    are_numbers = [own.dtype.kind in "biuf" for own in lists]
     names, positions = join_names(list(zip((own.categories for own in labels), are_numbers, strict=True)))
-    codes = [np.append(new, -1)[own.codes] for own, new in zip(labels, positions, strict=True)]
-    if not all(are_numbers):
-        return names, codes
-    distinct, firsts = np.unique(np.concatenate(codes), return_index=True)
-    return pd.Index(join_numbers([own.to_numpy() for own in lists], name)[firsts[distinct >= 0]]), codes
+    return names, [np.append(new, -1)[own.codes] for own, new in zip(labels, positions, strict=True)]
+
+
+def _kind_of(column: StoredColumn) -> Kind:
+    dtype = np.dtype(column.values.dtype)
+    if column.categories is None:
+        return Kind(dtype.newbyteorder("=") if dtype.kind in "biufc" else TEXT, nullable=column.mask is not None)
+    categories = column.read_categories()
+    return Kind(dtype, categories if categories.dtype.kind in "biuf" else categories.astype(TEXT), column.ordered)
+
+
+def _stand_in(kind: Kind) -> Any:
+    """The value that is stored where there is none."""
+    if kind.categories is not None:
+        return -1
+    return {"O": "", "f": np.nan, "c": np.nan}.get(kind.dtype.kind, 0)
+
+
+def _read(column: StoredColumn, name: Name, rows: Rows, kind: Kind, lookup: _Lookup | None) -> Values:
+    """These ascending rows of one file's column, in the type that it has through all the files."""
+    values = _rows_of(column.values if lookup is None or lookup.codes is None else lookup.codes, rows)
+    missing = np.zeros(len(rows), bool) if column.mask is None else _rows_of(column.mask, rows).astype(bool)
+    if lookup is not None:
+        check_codes(values, len(lookup.joined), name)
+        missing |= values < 0
+        values = np.append(lookup.joined, _stand_in(kind))[values].astype(kind.dtype)  # -1 picks the last item.
+    elif kind.dtype == TEXT:
+        values = np.array(as_texts(values), TEXT)
+    else:
+        values[missing] = 0
+        values = converted(values, kind.dtype, str(name))
+    values[missing] = _stand_in(kind)
+    return Values(values, missing)
+
+
+def _rows_of(array: Node, rows: Rows) -> NDArray[Any]:
+    if rows[-1] - rows[0] < _MOST_MEAN_GAP * len(rows):
+        return np.asarray(array[int(rows[0]) : int(rows[-1]) + 1][rows - rows[0]])
+    return read_rows(array, rows)
 
 
 def _as_array(kind: Kind, column: Values) -> Any:
@@ -143,50 +281,3 @@ def _as_array(kind: Kind, column: Values) -> Any:
     array = pd.array(column.values)
     array[column.missing] = None
     return array
-
-
-def _kind_of(column: StoredColumn) -> Kind:
-    dtype = np.dtype(column.values.dtype)
-    if column.categories is None:
-        is_number = dtype.kind in "biufc"
-        return Kind(dtype.newbyteorder("=") if is_number else TEXT, nullable=column.mask is not None)
-    return Kind(dtype, _as_index(column.read_categories()), column.ordered)
-
-
-def _as_index(values: NDArray[Any]) -> pd.Index:
-    return pd.Index(values) if values.dtype.kind in "biuf" else pd.Index(_texts(values), dtype=object)
-
-
-def all_missing(kind: Kind, count: int) -> Values:
-    return Values(np.full(count, _stand_in(kind), kind.dtype), np.ones(count, bool))
-
-
-def _stand_in(kind: Kind) -> Any:
-    """The value that is stored where there is none."""
-    if kind.categories is not None:
-        return -1
-    return {"O": "", "f": np.nan, "c": np.nan}.get(kind.dtype.kind, 0)
-
-
-def _read(column: StoredColumn, name: str | None, rows: Rows, kind: Kind, table: _Table | None) -> Values:
-    """These rows of one file's column, in the type that it has through all the files."""
-    values = read_rows(column.values, rows)
-    missing = np.zeros(len(rows), bool) if column.mask is None else read_rows(column.mask, rows).astype(bool)
-    if table is not None:
-        if column.categories is None:
-            values = table.own.get_indexer(_as_index(values))
-        check_codes(values, len(table.own), name)
-        missing |= values < 0
-        values = np.append(table.joined, _stand_in(kind))[values].astype(kind.dtype)  # -1 picks the last item.
-    elif kind.dtype == TEXT:
-        values = _texts(values)
-    else:
-        values[missing] = 0
-        values = converted(values, kind.dtype, str(name))
-    values[missing] = _stand_in(kind)
-    return Values(values, missing)
-
-
-def _texts(values: Any) -> NDArray[np.object_]:
-    # Bytes are the usual case, and there is a name for each cell.
-    return np.array([value.decode() if type(value) is bytes else label_text(value) or "" for value in values], TEXT)

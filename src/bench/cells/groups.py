@@ -1,19 +1,25 @@
-"""Open an .h5ad, a .zarr folder or a zipped .zarr, read-only, as a group."""
+"""Open an .h5ad, a .zarr folder or a zipped .zarr, read-only, as a group, with the filters that HDF5 needs."""
 
 import functools
 import importlib
 import importlib.metadata
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import anndata
 import h5py
 from packaging.version import Version
 
-from bench.cells import filters  # noqa: F401 (registers blosc and zstd with HDF5)
 from bench.cells.errors import InputError
 from bench.cells.remote import HDF5_SUFFIXES, ZARR_MARKERS, is_folder, is_remote, is_web, locate
 
+try:
+    import hdf5plugin  # Importing it registers blosc and zstd. A machine without a network may lack it.
+except ImportError:
+    hdf5plugin = None
+
+H5adCompressor: TypeAlias = Literal["none", "gzip", "lzf", "lz4", "zstd"]
 Node: TypeAlias = Any  # A group or an array of h5py or zarr, whose interfaces agree in all that is used here.
 
 # anndata 0.10 has it only under `experimental`.
@@ -112,3 +118,33 @@ def text_attr(node: Node, name: str) -> str | None:
     """An attribute as text, even if it was stored as bytes, or None if it is absent."""
     value = node.attrs.get(name)
     return value.decode() if isinstance(value, bytes) else value
+
+
+def compression_options(compressor: H5adCompressor) -> Mapping[str, Any]:
+    """The keyword arguments that make h5py's `create_dataset` use this compressor."""
+    if compressor in ("none", "gzip", "lzf"):
+        return {"compression": None if compressor == "none" else compressor}
+    if hdf5plugin is None:
+        raise InputError(f"store.compressor={compressor} needs hdf5plugin. Run `pip install hdf5plugin`, or use gzip.")
+    options: Mapping[str, Any] = hdf5plugin.Zstd() if compressor == "zstd" else hdf5plugin.Blosc(cname="lz4", clevel=3)
+    return options
+
+
+def filter_numbers(dataset: h5py.Dataset) -> list[int]:
+    """HDF5's numbers for the filters that a dataset was written through, in order."""
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+
+
+def check_filters(file: h5py.File, name: object) -> None:
+    """Raise if the file needs a filter that is not installed. HDF5's own error reads as if the file were damaged."""
+
+    def missing_filter(_: str, node: Any) -> int | None:
+        if isinstance(node, h5py.Dataset):
+            for number in filter_numbers(node):
+                if not h5py.h5z.filter_avail(number):
+                    return number
+        return None
+
+    if hdf5plugin is None and (number := file.visititems(missing_filter)):
+        raise InputError(f"{name} is compressed with HDF5's filter {number}. To read it, run: pip install hdf5plugin")

@@ -63,8 +63,8 @@ class TrainingJob:
 
     @property
     def matrices(self) -> tuple[str, ...]:
-        """The extras that are layers or entries of `obsm`."""
-        return tuple(path for path in self.extras if path.startswith(("layers/", "obsm/")))
+        """The extras that are layers, entries of `obsm` or other modalities."""
+        return tuple(path for path in self.extras if path.startswith(("layers/", "obsm/", "mod/")))
 
     @property
     def from_obs(self) -> tuple[str, ...]:

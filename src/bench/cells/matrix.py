@@ -15,6 +15,7 @@ Block: TypeAlias = Any  # Rows in memory: a CSR matrix or a NumPy array.
 
 _SCAN_VALUES = 2**24  # A pass over a CSC matrix holds this many values at a time.
 _INDPTR_ENTRIES = 2**20
+_FIRST_VALUES = 4096
 
 
 class BadOffsets(ValueError):
@@ -48,6 +49,11 @@ class Matrix:
         native = self.stored_dtype.newbyteorder("=")
         self.dtype = np.dtype(np.float32) if native == np.float16 else native
 
+    def first_values(self) -> NDArray[Any]:
+        """Some thousands of the stored values, which are quick to read in any layout."""
+        length = 1 + _FIRST_VALUES // max(1, self.shape[1]) if self.layout == "dense" else _FIRST_VALUES
+        return np.asarray(self._data[:length], self.dtype).ravel()
+
     def check(self) -> None:
         """Raise if the sparse arrays disagree in their lengths."""
         if self.layout == "dense":
@@ -69,7 +75,10 @@ class Matrix:
             deque(self._indptr_steps(), maxlen=0)
 
     def row_lengths(self) -> Iterator[NDArray[np.int64]]:
-        """The number of values in each row of a sparse matrix, some rows at a time. Raises if its indptr is damaged."""
+        """The number of values that each row stores, some rows at a time. Raises if the indptr is damaged."""
+        if self.layout == "dense":
+            yield np.full(self.shape[0], self.shape[1])
+            return
         if self._indices.dtype.kind not in "iu":
             raise ValueError(f"its indices are {self._indices.dtype}, not integers")
         if self.layout == "csr":

@@ -1,19 +1,18 @@
-"""The entries of `obsm` that need more care than a matrix of counts: data frames, and numbers too long for float32."""
+"""The extras that need more care than counts: those with named columns, and numbers too long for float32."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from bench import allocation
-from bench.cells.columns import column_names, read_numbers
-from bench.cells.errors import InputError
-from bench.cells.groups import open_group
+from bench.cells.columns import column_names, find_column, read_names
+from bench.cells.errors import InputError, some
 from bench.cells.matrix import Block, Rows
-from bench.cells.part import reading
+from bench.cells.part import Part, inspect_modality, reading
 from bench.cells.source import Source
 from bench.cells.values import converted, float32_holds
 
@@ -23,42 +22,45 @@ _LEAST_INEXACT = 2**53  # From here on, float64 lacks some whole numbers.
 
 
 class FrameSource(Source):
-    """The data frame at `key` in each of these files, in memory. Its columns are its `genes`, and are aligned by name.
+    """A data frame of `obsm`, or another modality of MuData, in memory. Its `genes` are its columns, aligned by name.
 
-    An outer `join` has NaN for a column that a file lacks.
+    An outer `join` has NaN for a column that a file lacks. So has a cell that the modality lacks.
     """
 
     is_frame = True
 
-    def __init__(self, paths: Sequence[Path], lengths: Sequence[int], key: str, join: str | None) -> None:
-        self.lengths, self.paths, self.disk_bytes, self.label, self.sparse = lengths, (), 0, None, False
-        self.genes = _joined_columns(paths, key, join)
-        self.shape, self.values_per_row = (sum(lengths), len(self.genes)), len(self.genes)
+    def __init__(self, parts: Sequence[Part], rows: NDArray[np.integer] | None, key: str, join: str | None) -> None:
+        """`rows` are those of the files to keep, or None for all."""
+        self.paths, self.disk_bytes, self.label, self.sparse = (), 0, None, False
+        others = [inspect_modality(part, key) if key.startswith("mod/") else None for part in parts]
+        lists = [_names(part, other, key) for part, other in zip(parts, others, strict=True)]
+        self.genes = _joined_columns(lists, key, join)
+        edges = np.cumsum([0, *(part.n_obs for part in parts)])
+        rows = np.arange(edges[-1]) if rows is None else rows
+        self.shape, self.values_per_row, self.lengths = (len(rows), len(self.genes)), len(self.genes), [len(rows)]
         if (n_bytes := 4 * self.shape[0] * self.shape[1]) > allocation.limits().memory_bytes / 2:
             raise InputError(
-                f"{key} is a data frame, which would take {n_bytes / 1e9:,.0f} GB of memory. "
-                "Store it as an array, which is read batch by batch."
+                f"{key} is {'a modality' if others[0] else 'a data frame'}, which would take {n_bytes / 1e9:,.0f} GB "
+                "of memory. Store it as an array in obsm, which is read batch by batch."
             )
         self._values: NDArray[Any] = np.full(self.shape, np.nan, np.float32)
-        for path, start, length in zip(paths, np.cumsum([0, *lengths]), lengths, strict=False):
-            with reading(path):
-                self._read(path, key, start, length)
+        order = np.argsort(rows, kind="stable")
+        pieces = np.split(order, np.searchsorted(rows[order], edges[1:-1]))
+        for part, other, first, places in zip(parts, others, edges, pieces, strict=False):
+            with reading(part.path):
+                columns = _modality_columns(part, other) if other else _frame_columns(part, key, self.genes)
+                self._fill(places, rows[places] - first, dict(columns), key)
         self.dtype = self._values.dtype
 
-    def _read(self, path: Path, key: str, start: int, length: int) -> None:
-        root = open_group(path)
-        own = set(column_names(root[key]))
+    def _fill(self, places: Rows, own_rows: Rows, columns: dict[str, NDArray[Any]], key: str) -> None:
         for position, name in enumerate(self.genes):
-            if name not in own:
+            if (numbers := columns.get(name)) is None:
                 continue
-            numbers = read_numbers(root, name, key)
-            if numbers is None:
-                raise InputError(f"{key} of {path} has text in its column {name}. Move that column to obs.")
             if not float32_holds(numbers):
                 self._values = self._values.astype(_FLOAT64, copy=False)
             if numbers.dtype.kind in "iu":
                 numbers = converted(numbers, _FLOAT64, f"{key}/{name}")
-            self._values[start : start + length, position] = numbers[:length]
+            self._values[places, position] = numbers[own_rows]
 
     def take(self, rows: Rows) -> Block:
         """The rows may come in any order."""
@@ -68,11 +70,39 @@ class FrameSource(Source):
         raise KeyError(name)
 
 
-def _joined_columns(paths: Sequence[Path], key: str, join: str | None) -> tuple[str, ...]:
-    lists = []
-    for path in paths:
-        with reading(path):
-            lists.append(column_names(open_group(path)[key]))
+def _names(part: Part, modality: Part | None, key: str) -> list[str]:
+    if modality is None:
+        with reading(part.path):
+            return column_names(part.open()[key])
+    names = pd.Index(modality.genes)
+    if names.has_duplicates:
+        raise InputError(f"{key} of {part.path} repeats {some(names[names.duplicated()])}. Give each its own name.")
+    return list(names)
+
+
+def _frame_columns(part: Part, key: str, wanted: Sequence[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    root = part.open()
+    for name in filter(set(wanted).__contains__, column_names(root[key])):
+        if (numbers := find_column(root, key, name).read_numbers(name)) is None:
+            raise InputError(f"{key} of {part.path} has text in its column {name}. Move that column to obs.")
+        yield name, numbers
+
+
+def _modality_columns(part: Part, modality: Part) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each feature's values for the cells of `part`, which are matched by name."""
+    cells, own = read_names(part.open(), "obs"), pd.Index(read_names(modality.open(), "obs"), dtype=object)
+    if own.has_duplicates and list(own) != cells:
+        raise InputError(f"{modality.address} repeats the names of cells. Use obs_names_make_unique().")
+    rows = np.arange(len(own)) if own.has_duplicates else own.get_indexer(cells)
+    if rows.max() < 0:
+        raise InputError(f"{modality.address} has none of the cells of {part.address}. Give them the same names.")
+    block = modality.matrix().take(np.arange(modality.n_obs))
+    block = block.toarray() if sp.issparse(block) else block
+    for name, values in zip(modality.genes, block.T, strict=True):
+        yield str(name), np.where(rows < 0, np.nan, values[rows])
+
+
+def _joined_columns(lists: Sequence[Sequence[str]], key: str, join: str | None) -> tuple[str, ...]:
     in_any = tuple(dict.fromkeys(name for names in lists for name in names))
     shared = set(in_any).intersection(*lists)
     if join is None and (odd := [name for name in in_any if name not in shared]):

@@ -1,24 +1,34 @@
 """Inspect one of the user's files, and refuse it with the cause if it cannot serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import h5py
 import numpy as np
 
-from bench.cells.columns import column_names, count_categories, is_plain_column, read_index
+from bench.cells.columns import BadCodes, column_names, read_names
 from bench.cells.errors import InputError, cure_for, one_line, suggest
-from bench.cells.filters import check_filters
-from bench.cells.groups import SHUFFLED_ATTR, Node, has_zarr, is_array, may_be_zarr, open_group, text_attr, zarr_files
+from bench.cells.groups import (
+    SHUFFLED_ATTR,
+    Node,
+    check_filters,
+    has_zarr,
+    is_array,
+    may_be_zarr,
+    open_group,
+    text_attr,
+    zarr_files,
+)
 from bench.cells.listing import size_on_disk
-from bench.cells.matrix import BadOffsets, Matrix
+from bench.cells.matrix import BadOffsets, Block, Matrix
 from bench.cells.remote import is_folder
-from bench.cells.stored_column import BadCodes
 
-_MOST_CATEGORIES = 10_000
+Join: TypeAlias = Literal["inner", "outer"] | None
+
 _IN_USE = "another process has it open for writing. Close it there, or wait until that has finished"
 _FOREIGN = (
     "it is neither HDF5 nor zarr. If it is Parquet, CSV, RDS or the like, convert it to .h5ad first. "
@@ -34,27 +44,76 @@ _CAUSES = {  # By the words of HDF5's and zarr's errors.
 
 
 @dataclass(frozen=True)
-class Part:
-    """What is known of one AnnData file.
+class Choices:
+    """The arguments of `Atlas`. `section` is the prefix with which messages name them. In Python there is none."""
 
-    `key` is where the chosen matrix lies in it, such as "X" or "layers/counts", and `var_key` where its genes do.
-    `format` is the store format that it has as it lies, or None if loaders need it converted.
-    `categoricals` are those among the `obs_columns` that are cheap enough for every store to carry.
-    `shuffled` says that it is a `zarr_compact`, whose rows were shuffled when it was written.
+    genes: tuple[str, ...] | None = None
+    join: Join = None
+    gene_key: tuple[str, ...] = ()
+    layer: tuple[str, ...] = ()
+    metadata: Any = None
+    section: str = ""
+
+
+@dataclass(frozen=True)
+class Part:
+    """What is known of one file.
+
+    Attributes
+    ----------
+    group
+        Where its AnnData lies in a MuData file, such as "mod/rna", or else nothing.
+    key, var_key
+        Where the chosen matrix lies in the AnnData, such as "X" or "layers/counts", and where its genes do.
+    genes, gene_key
+        A name for each column, and the column of `var` that they are from. A feature that is no gene has None.
+    layers
+        All the matrices that `layer` could choose.
+    shuffled
+        Whether it is a `zarr_compact`, whose rows were shuffled when it was written.
     """
 
     path: Path
+    group: str
     key: str
     var_key: str
     n_obs: int
-    genes: tuple[str, ...]
-    sparse: bool
+    genes: tuple[str | None, ...]
+    gene_key: str | None
+    layout: str
     dtype: np.dtype[Any]
     n_values: int
-    format: str | None
+    layers: tuple[str, ...]
     obs_columns: tuple[str, ...]
-    categoricals: frozenset[str]
+    var_columns: tuple[str, ...]
     shuffled: bool
+    from_cell_ranger: bool
+
+    @property
+    def sparse(self) -> bool:
+        return self.layout != "dense"
+
+    @property
+    def address(self) -> Path:
+        """As a user names it."""
+        return self.path / self.group if self.group else self.path
+
+    def open(self) -> Node:
+        return _as_anndata(open_group(self.path), self.group)
+
+    def matrix(self) -> Matrix:
+        return Matrix(self.open()[self.key])
+
+    @cached_property
+    def other_features(self) -> list[int]:
+        """The columns that are no genes, such as the antibodies in a file of Cell Ranger's."""
+        return [column for column, name in enumerate(self.genes) if name is None] if self.from_cell_ranger else []
+
+    def without_other_features(self, block: Block) -> Block:
+        """Sets their values in these rows to zero, so that they count towards no total."""
+        if self.other_features:
+            block.data[np.isin(block.indices, self.other_features)] = 0
+        return block
 
 
 @contextmanager
@@ -87,70 +146,103 @@ def _explanation(error: Exception) -> str:
     return f" ({one_line(error)}). {cure_for(error) or 'If it is truncated or damaged, copy it again.'}"
 
 
-def inspect(path: Path, layer: str | None, label: str | None, section: str = "dataset.") -> Part:
-    """Describe a file, or raise an `InputError` that says why it cannot be used.
-
-    `section` is the prefix with which error messages name the settings `layer` and `label`.
-    """
+def inspect(address: Path, choices: Choices) -> Part:
+    """Describe a file, or raise an `InputError` that says why it cannot be used."""
+    path, group = split_address(address)
     with reading(path):
         if not is_folder(path) and not path.stat().st_size:
             raise InputError(f"{path} is empty. Copy or download it again.")
-        root = open_group(path)
-        if isinstance(root, h5py.File):
-            check_filters(root, path)
+        file = open_group(path)
+        if isinstance(file, h5py.File):
+            check_filters(file, path)
+        if group not in file if group else "X" not in file and "mod" in file:
+            modalities = [f"{path}/mod/{name}" for name in file.get("mod", ())]
+            raise InputError(f"Name one of the modalities of {path}: {', '.join(modalities) or 'it has none'}.")
+        root = _as_anndata(file, group)
         if "obs" not in root or "var" not in root:
             raise InputError(
                 f"{path} is not AnnData: it holds {', '.join(sorted(root.keys())) or 'nothing'}, but no obs and var. "
                 "Convert it to .h5ad first, for example with scanpy."
             )
-        key, var = _find_matrix(root, path, layer, section)
-        matrix, obs = Matrix(root[key]), root["obs"]
+        key, var = _find_matrix(root, path, choices)
+        matrix = Matrix(root[key])
         matrix.check()
-        genes = tuple(read_index(root, var))
+        genes, gene_key = _read_genes(root, var, choices.gene_key)
         if len(genes) != matrix.shape[1]:
             raise ValueError(f"{key} has {matrix.shape[1]} columns and {var} has {len(genes)} genes")
-        columns = column_names(obs)
-        if label is not None and label not in columns:
-            hint = suggest(label, columns)
-            if not hint.startswith("Did"):
-                hint = f"Set {section}label to one of them, or leave it out."
-            raise InputError(f"{path} has no column {label} in obs. It has: {', '.join(columns) or 'none'}. {hint}")
-        readable_as_is = (
-            key == "X"
-            and path.suffix != ".zip"
-            and matrix.layout != "csc"
-            and not matrix.trips_zarrs
-            and matrix.dtype == matrix.stored_dtype
-            and "h5sparse_format" not in root[key].attrs
-            and not is_array(obs)
-            and (label is None or is_plain_column(obs, label))
-        )
-        file_format = "zarr" if is_folder(path) else "h5ad"
         return Part(
             path=path,
+            group=group,
             key=key,
             var_key=var,
             n_obs=matrix.shape[0],
             genes=genes,
-            sparse=matrix.layout != "dense",
+            gene_key=gene_key,
+            layout=matrix.layout,
             dtype=matrix.dtype,
             n_values=matrix.n_values,
-            format=file_format if readable_as_is else None,
-            obs_columns=tuple(columns),
-            categoricals=frozenset(name for name in columns if _is_small_categorical(obs, name)),
+            layers=tuple(matrices_in(root)),
+            obs_columns=tuple(column_names(root["obs"])),
+            var_columns=tuple(column_names(root[var])),
             shuffled=bool(root.attrs.get(SHUFFLED_ATTR, False)),
+            from_cell_ranger=isinstance(root, _View),
         )
 
 
-def check_offsets(part: Part) -> None:
-    """Raise if the matrix's indptr is damaged anywhere, for which a loader would otherwise get the blame."""
-    with reading(part.path):
-        Matrix(open_group(part.path)[part.key]).check_offsets()
+def split_address(address: Path) -> tuple[Path, str]:
+    """The file, and the modality in it if the address is such as a.h5mu/mod/rna. In zarr, that is a folder itself."""
+    if address.parent.name == "mod" and address.parent.parent.suffix == ".h5mu":
+        return address.parent.parent, f"mod/{address.name}"
+    return address, ""
 
 
-def _is_small_categorical(obs: Node, name: str) -> bool:
-    count = count_categories(obs, name)
-    return count is not None and 0 < count <= _MOST_CATEGORIES
+def cell_ranger_group(file: Node) -> Node | None:
+    """The group with the counts, if it is one of Cell Ranger's files. Before version 3 it had the genome's name."""
+    if not isinstance(file, h5py.File) or len(file) != 1:
+        return None
+    [group] = file.values()
+    return group if isinstance(group, h5py.Group) and {"barcodes", "indptr", "shape"} <= group.keys() else None
+
+
+class _View(dict[str, Node]):
+    """Arrays of a file, arranged as a group that it does not have."""
+
+    def __init__(self, members: Mapping[str, Node], attrs: Mapping[str, Any]) -> None:
+        super().__init__(members)
+        self.attrs = attrs
+
+
+def _as_anndata(file: Node, group: str) -> Node:
+    """Cell Ranger's arrays get the names that scanpy gives them. Its CSC of genes by cells is CSR of cells by genes."""
+    counts = cell_ranger_group(file)
+    if counts is None:
+        return file[group] if group else file
+    if "features" in counts:
+        names = {"_index": "name", "gene_ids": "id", "feature_types": "feature_type", "genome": "genome"}
+        var = {ours: counts["features"][theirs] for ours, theirs in names.items() if theirs in counts["features"]}
+    else:
+        var = {"_index": counts["gene_names"], "gene_ids": counts["genes"]}
+    arrays = {name: counts[name] for name in ("data", "indices", "indptr")}
+    members = {
+        "X": _View(arrays, {"encoding-type": "csr_matrix", "shape": counts["shape"][...][::-1]}),
+        "obs": _View({"_index": counts["barcodes"]}, {}),
+        "var": _View(var, {"column-order": list(var)[1:]}),
+    }
+    return _View(members, {})
+
+
+def _read_genes(root: Node, var: str, gene_keys: Sequence[str]) -> tuple[tuple[str | None, ...], str | None]:
+    """The names, and the column that they are from. A gene with no value there keeps the name in the index."""
+    columns = column_names(root[var])
+    gene_key = next((name for name in gene_keys if name in columns), None)
+    names = read_names(root, var, gene_key)
+    if gene_key and not all(names):
+        names = [name or index for name, index in zip(names, read_names(root, var), strict=True)]
+    if isinstance(root, _View) and "feature_types" in columns:  # An antibody may have its gene's name.
+        is_gene = [kind == "Gene Expression" for kind in read_names(root, var, "feature_types")]
+        if any(is_gene):
+            return tuple(name if kept else None for name, kept in zip(names, is_gene, strict=True)), gene_key
+    return tuple(names), gene_key
 
 
 def matrices_in(root: Node) -> dict[str, tuple[str, str]]:
@@ -165,28 +257,31 @@ def matrices_in(root: Node) -> dict[str, tuple[str, str]]:
     return matrices
 
 
-def _find_matrix(root: Node, path: Path, layer: str | None, section: str) -> tuple[str, str]:
+def _find_matrix(root: Node, path: Path, choices: Choices) -> tuple[str, str]:
     """The keys of the chosen matrix and of its genes."""
     matrices = matrices_in(root)
-    if layer and "layers" in root and layer in root["layers"]:  # A web server may not list it.
-        matrices.setdefault(layer, (f"layers/{layer}", "var"))
-    chosen = layer or "X"
-    if chosen in matrices:
-        return matrices[chosen]
-    missing = f"{path} has no layer {layer}" if layer else f"{path} has no X"
+    for layer in choices.layer or ["X"]:
+        if layer in matrices:
+            return matrices[layer]
+        if "layers" in root and layer in root["layers"]:  # A web server may not list it.
+            return f"layers/{layer}", "var"
+    missing = f"{path} has no layer {' or '.join(choices.layer)}" if choices.layer else f"{path} has no X"
     if matrices:
-        raise InputError(f"{missing}. Set {section}layer to one of: {', '.join(sorted(matrices))}.")
+        raise InputError(
+            f"{missing}. Set {choices.section}layer to one of: {', '.join(sorted(matrices))}. "
+            "If it is a list, each file gives the first that it has."
+        )
     raise InputError(f"{missing}, and no other matrix of genes. It holds only {', '.join(sorted(root.keys()))}.")
 
 
-def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
+def inspect_beside(part: Part, key: str, setting: str, choices: Choices) -> Part | None:
     """The same file with the matrix at `key` in place of its own, or None if that is a data frame.
 
     `setting` is the one that asked for it, for error messages.
     """
     group, _, name = key.partition("/")
     with reading(part.path):
-        root = open_group(part.path)
+        root = part.open()
         names = list(root[group].keys()) if group in root and hasattr(root[group], "keys") else []
         if name not in names and key not in root:
             hint = suggest(name, names) if names else f"It has no {group} at all."
@@ -202,11 +297,17 @@ def inspect_beside(part: Part, key: str, setting: str) -> Part | None:
             raise ValueError(f"{key} has {matrix.shape[0]} rows and {part.key} has {part.n_obs}")
         genes = tuple(map(str, range(matrix.shape[1]))) if group == "obsm" else part.genes
         if group == "layers" and part.var_key != "var":  # raw has genes of its own.
-            genes = tuple(read_index(root, "var"))
+            genes = _read_genes(root, "var", choices.gene_key)[0]
         if len(genes) != matrix.shape[1]:
             raise ValueError(f"{key} has {matrix.shape[1]} columns and var has {len(genes)} genes")
-    sparse = matrix.layout != "dense"
-    return replace(part, key=key, genes=genes, sparse=sparse, dtype=matrix.dtype, n_values=matrix.n_values)
+    return replace(part, key=key, genes=genes, layout=matrix.layout, dtype=matrix.dtype, n_values=matrix.n_values)
+
+
+def inspect_modality(part: Part, key: str) -> Part:
+    """Another modality of the same MuData, such as "mod/protein"."""
+    if part.address.parent.name != "mod":
+        raise InputError(f"extras has {key}, and {part.path} is no modality of MuData, as a.h5mu/mod/rna would be.")
+    return inspect(part.address.parent.parent / key, Choices())
 
 
 def matrix_bytes(part: Part) -> int:
@@ -216,6 +317,6 @@ def matrix_bytes(part: Part) -> int:
             return size_on_disk([part.path / part.key])
         if part.path.suffix == ".zip":
             return part.path.stat().st_size
-        node = open_group(part.path)[part.key]
+        node = part.open()[part.key]
         arrays = [node] if is_array(node) else node.values()
         return sum(array.id.get_storage_size() for array in arrays)

@@ -16,7 +16,7 @@ _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts
 _S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 _ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
-HDF5_SUFFIXES = (".h5ad", ".h5", ".hdf5")
+HDF5_SUFFIXES = (".h5ad", ".h5mu", ".h5", ".hdf5")
 _FILE_SUFFIXES = (*HDF5_SUFFIXES, ".zip")
 # In Azure's abfs://container@account, what stands before the @ is no user's name, unless it has a password with it.
 _AZURE = "".join(rf"(?<!\b{scheme}://)" for scheme in ("abfs", "abfss", "az", "wasb", "wasbs"))

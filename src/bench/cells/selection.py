@@ -3,8 +3,7 @@
 `DirectLoader`, the adapters and the audit all ask a `Selection`, so the job's words mean the same to each.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -12,7 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.cells.errors import InputError, suggest
+from bench.cells.errors import InputError, some, suggest
+from bench.cells.genes import find_genes
 from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.matrix import Rows
 from bench.cells.source import Source
@@ -21,7 +21,10 @@ from bench.cells.values import as_number, equal_to, for_a_tensor, label_text, na
 Codes: TypeAlias = NDArray[np.integer]
 
 _MOST_UNUSED_CODES = 2**20  # Where there could be more combinations, only those that occur get a code.
-_MOST_NAMED = 5  # An error message lists so many names.
+_FOR_OTHER_GENES = (
+    "Leave them out, or give the list as dataset.genes. That adds up repeated ones, "
+    "and with dataset.join=outer has zeros for absent ones."
+)
 _MOST_WHOLE_CLASSES, _MOST_FRACTIONAL_CLASSES = 1000, 50  # More distinct numbers than these look like a measurement.
 
 
@@ -62,7 +65,7 @@ class Selection:
         genes, known = self.job.genes, self.source.genes
         if genes is None:
             return None
-        return _pick_genes(genes, known) if isinstance(genes, int) else _find_genes(genes, known)
+        return _pick_genes(genes, known) if isinstance(genes, int) else find_genes(genes, known, _FOR_OTHER_GENES)
 
     @cached_property
     def genes(self) -> tuple[str, ...]:
@@ -99,7 +102,7 @@ class Selection:
         names = {text: name_among(column.categories, value, are_numbers=are_numbers) for text, value in texts.items()}
         if unknown := [text for text, found in names.items() if found is None]:
             raise InputError(
-                f"No row has {_some(unknown)} as its {name}, which `where` asks for. It has {_some(column.categories)}."
+                f"No row has {some(unknown)} as its {name}, which `where` asks for. It has {some(column.categories)}."
             )
         keeps_missing = None in map(label_text, values)
         keeps = np.append(column.categories.isin(names.values()), keeps_missing)  # The code -1 picks this last item.
@@ -175,15 +178,15 @@ class Selection:
 
 def check_has_genes(matrix: Source, path: str, genes: Sequence[str]) -> None:
     if absent := [gene for gene in genes if gene in matrix.absent_genes]:
-        raise InputError(f"{path} lacks genes that raw has: {_some(absent)}. List in genes only those that both have.")
+        raise InputError(f"{path} lacks genes that raw has: {some(absent)}. List in genes only those that both have.")
 
 
 def check_extras(paths: Sequence[str]) -> None:
     for path in paths:
         group, _, name = path.partition("/")
-        if path != TOTAL and (group not in ("obs", "obsm", "layers") or not name):
+        if path != TOTAL and (group not in ("obs", "obsm", "layers", "mod") or not name):
             raise InputError(
-                f"extras has {path}, which is not obs/NAME, obsm/NAME, layers/NAME or total. Write it as one."
+                f"extras has {path}, which is not obs/NAME, obsm/NAME, layers/NAME, mod/NAME or total. Write it as one."
             )
 
 
@@ -221,23 +224,6 @@ def _pick_genes(count: int, known: Sequence[str]) -> NDArray[np.intp]:
     return np.sort(np.random.default_rng(0).choice(unique, count, replace=False))
 
 
-def _find_genes(names: Sequence[str], known: Sequence[str]) -> NDArray[np.intp]:
-    if not names:
-        raise InputError("genes is empty. Name at least one, or leave it out.")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"genes names {_some(repeated)} more than once. List each gene once.")
-    times_known = Counter(known)
-    if unknown := [name for name in names if name not in times_known]:
-        raise InputError(
-            f"{len(unknown):,} of the {len(names):,} genes are not in the data: {_some(unknown)}. "
-            f"Leave them out, or use its names, such as {known[0]}. An outer join keeps those that some files lack."
-        )
-    if ambiguous := [name for name in names if times_known[name] > 1]:
-        raise InputError(f"The data has several genes named {_some(ambiguous)}. Use var_names_make_unique() on it.")
-    column_of = {name: column for column, name in enumerate(known)}
-    return np.array([column_of[name] for name in names])
-
-
 def _matching_floats(numbers: NDArray[np.floating], name: str, values: Sequence[Any]) -> NDArray[np.bool_]:
     mask = np.zeros(len(numbers), bool)
     for value in values:
@@ -246,9 +232,3 @@ def _matching_floats(numbers: NDArray[np.floating], name: str, values: Sequence[
             raise InputError(f"No row has '{label_text(value)}' as its {name}, which `where` asks for. Leave that out.")
         mask |= found
     return mask
-
-
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + rest

@@ -16,6 +16,7 @@ from bench.cells.matrix import Block, Rows, row_sums
 
 INDEX_BYTES = 4  # The column index that goes with each value of a sparse row.
 LEAST_ROW_BYTES = 8  # No row counts as smaller, even if it is empty.
+_SAMPLE_PLACES, _SAMPLE_LENGTH = 16, 64
 
 
 class Source(ABC):
@@ -71,6 +72,13 @@ class Source(ABC):
     def matrix(self, key: str) -> "Source":
         """A layer or an entry of `obsm` with the same rows, such as "obsm/X_pca". By default there is none."""
         raise InputError(f"Only AnnData files have layers and obsm. Leave {key} out of extras.")
+
+    def sampled_values_per_row(self) -> float:
+        """Of sparse rows, from some in each of a few places."""
+        n_obs = self.shape[0]
+        rows = np.unique(np.arange(_SAMPLE_PLACES)[:, None] * n_obs // _SAMPLE_PLACES + np.arange(_SAMPLE_LENGTH))
+        sample = self.take(rows[rows < n_obs])
+        return float(sample.nnz / sample.shape[0])
 
     @cached_property
     def labels(self) -> pd.Categorical | None:

@@ -7,7 +7,7 @@ text that Python prints for it. Two texts are the same only if they are equal. N
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,13 +18,6 @@ from bench.cells.errors import InputError
 _TRUTH = {"true": 1, "false": 0}
 _DECIMAL = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)", re.IGNORECASE)
 _MOST_ROUNDING = 0.005  # float32 keeps seven digits. It holds a number if they reach to the second decimal.
-
-
-class Labels(NamedTuple):
-    """One file's column as a categorical of text, and whether the file has it as numbers."""
-
-    values: pd.Categorical
-    are_numbers: bool
 
 
 def label_text(value: object) -> str | None:
@@ -84,13 +77,6 @@ def join_names(files: Sequence[tuple[Sequence[str], bool]]) -> tuple[pd.Index, l
     respelled = [list(map(common, names)) if numbers else names for names, _ in files]
     joined = _index(name for names in respelled for name in names)
     return joined, [joined.get_indexer(names) for names in respelled]
-
-
-def join_labels(files: Sequence[Labels]) -> pd.Categorical:
-    """The files' columns, one after the other."""
-    names, positions = join_names([(file.values.categories, file.are_numbers) for file in files])
-    pieces = [with_codes(file.values.codes, own, names).codes for file, own in zip(files, positions, strict=True)]
-    return pd.Categorical.from_codes(np.concatenate(pieces), names, validate=False)
 
 
 def positions_in(categories: Sequence[str], names: Sequence[str]) -> NDArray[np.intp]:
@@ -156,6 +142,11 @@ def join_numbers(files: Sequence[NDArray[Any]], name: str) -> NDArray[Any]:
     """The files' columns, one after the other."""
     dtype = np.result_type(*files)
     return np.concatenate([converted(numbers, dtype, name) for numbers in files])
+
+
+def row_dtype(n_obs: int) -> np.dtype[Any]:
+    """The narrowest type for row numbers, of which there may be one for each row."""
+    return np.dtype(np.uint32 if n_obs < 2**32 else np.int64)
 
 
 def float32_holds(numbers: NDArray[Any]) -> bool:

@@ -11,14 +11,12 @@ import pandas as pd
 import scipy.sparse as sp
 from pydantic import Field
 
-from bench.cells.anndata_source import AnnDataSource
+from bench.cells.atlas import Atlas
 from bench.cells.listing import digest
 from bench.cells.matrix import Block
-from bench.cells.part import inspect
 from bench.cells.source import INDEX_BYTES, LEAST_ROW_BYTES, Source
 from bench.config import Amount, Count, Duration, Positive
-from bench.datasets.base import Dataset
-from bench.datasets.outline import OBS_BYTES_PER_ROW, Outline
+from bench.datasets.base import OBS_BYTES_PER_ROW, Dataset, Outline
 from bench.system.console import Advance
 from bench.writers.anndata import Content, write_h5ad
 from bench.writers.cache import Cache, Recipe
@@ -75,7 +73,7 @@ class Array(Dataset):
 
     def source(self, cache: Cache) -> Source:
         paths = cache.ensure(self.recipe()).paths
-        first, *others = (AnnDataSource([inspect(path, None, self.label)], self.label) for path in paths)
+        first, *others = (Atlas(path).with_label(self.label) for path in paths)
         first.item_shape = self.shape[1:]
         first.extras = dict(zip(self.outline().extras, others, strict=True))
         return first

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,15 @@ import pandas as pd
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.atlas import Atlas
 from bench.cells.job import TrainingJob
 from bench.cells.listing import digest
 from bench.cells.matrix import Block, Rows, stack
 from bench.cells.selection import Selection
 from bench.cells.source import INDEX_BYTES, Source
-from bench.datasets.base import Dataset
-from bench.datasets.outline import Outline
+from bench.datasets.base import Dataset, Outline
 from bench.writers.cache import Cache, Recipe
 
-_SAMPLE_ROWS = 1024
 _MOST_UNCUT_BYTES = 2**27  # Cut rows may be a hundredth of the size, so a piece of them is read in smaller ones.
 _FLOAT32_BYTES = 4
 
@@ -29,8 +27,12 @@ _FLOAT32_BYTES = 4
 class Cut(Dataset):
     """`job` has only `genes` and `where`. Planning does not read `obs`, so the outline's sizes are upper bounds."""
 
-    uncut: Dataset
+    dataset: Dataset
     job: TrainingJob
+
+    @property
+    def uncut(self) -> Dataset:
+        return self.dataset
 
     @property
     def default_seconds(self) -> float:  # type: ignore[override]
@@ -48,7 +50,7 @@ class Cut(Dataset):
             shape=(uncut.shape[0], n_vars),
             row_bytes=min(uncut.row_bytes, n_vars * value_bytes),
             formats=(),
-            joined_formats=(),
+            atlas_formats=(),
             whole=uncut.whole and replace(uncut.whole, formats=()),
             cut=digest(self.job.genes, self.job.where),
         )
@@ -63,31 +65,23 @@ class Cut(Dataset):
         selection = Selection(self.uncut.source(cache), self.job)
         selection.check()
         rows = np.arange(selection.n_rows) if selection.mask is None else np.flatnonzero(selection.mask)
+        if isinstance(selection.source, Atlas):
+            return selection.source[rows, slice(None) if selection.columns is None else selection.columns]
         return CutSource(selection.source, rows, selection.columns)
 
 
 class CutSource(Source):
-    """The ascending `rows` of another source, and its `columns` in their order, or all of them."""
+    """The ascending `rows` of a source that is no `Atlas`, and its `columns` in their order, or all of them."""
 
     def __init__(self, uncut: Source, rows: Rows, columns: NDArray[np.intp] | None) -> None:
         self.uncut, self.rows, self.columns = uncut, rows, columns
         self.genes = uncut.genes if columns is None else tuple(uncut.genes[column] for column in columns)
         self.shape = (len(rows), len(self.genes))
         self.sparse, self.dtype, self.label = uncut.sparse, uncut.dtype, uncut.label
-        self.absent_genes, self.is_frame = uncut.absent_genes, uncut.is_frame
         in_files = np.diff(np.searchsorted(rows, np.cumsum([0, *uncut.lengths])))
         self.lengths = in_files[in_files > 0].tolist()
         self.paths, self.disk_bytes = (), 0  # It is never read in place.
-        if uncut.rows_before_shuffling is not None:
-            self.rows_before_shuffling = np.argsort(np.argsort(uncut.rows_before_shuffling[rows]))
-
-    @cached_property
-    def values_per_row(self) -> float:  # type: ignore[override]
-        """An estimate, from evenly spaced rows."""
-        if not self.sparse:
-            return self.shape[1]
-        sample = self.take(np.arange(0, self.shape[0], max(1, self.shape[0] // _SAMPLE_ROWS)))
-        return float(sample.nnz / sample.shape[0])
+        self.values_per_row = self.sampled_values_per_row() if self.sparse else self.shape[1]
 
     @property
     def obs_columns(self) -> Sequence[str]:
@@ -107,9 +101,6 @@ class CutSource(Source):
 
     def holds_numbers(self, name: str) -> bool:
         return self.uncut.holds_numbers(name)
-
-    def matrix(self, key: str) -> Source:
-        return CutSource(self.uncut.matrix(key), self.rows, self.columns if key.startswith("layers/") else None)
 
 
 def count_genes(job: TrainingJob, n_vars: int) -> int:

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from bench.cells.errors import InputError
 from bench.cells.source import Source
-from bench.datasets.base import Dataset
+from bench.datasets.base import Dataset, Outline
 from bench.datasets.files import Files
-from bench.datasets.outline import Outline
 from bench.writers.cache import Cache
 
 
@@ -31,4 +30,4 @@ class Downloaded(Dataset):
                 f"The copy of {self.planned.description} is not in {cache.root}. "
                 "Make it with `bench prepare` on a machine that can reach the files, and that shares that folder."
             )
-        return replace(self.files, path=tuple(map(str, entry.paths)), n_files=None).source(cache)
+        return replace(self.files, path=tuple(map(str, self.files.copied_to(entry.paths))), n_files=None).source(cache)

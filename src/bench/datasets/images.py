@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from bench.cells.anndata_source import AnnDataSource
+from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError, one_line
 from bench.cells.file_search import in_order
 from bench.cells.listing import content_digest, digest, files_under, stamp
 from bench.cells.matrix import Block
-from bench.cells.part import inspect
 from bench.cells.source import LEAST_ROW_BYTES, Source
 from bench.config import Count, Duration, Positive
-from bench.datasets.base import Dataset
-from bench.datasets.outline import Outline
+from bench.datasets.base import Dataset, Outline
 from bench.system.console import Advance
 from bench.writers.anndata import Content, write_h5ad
 from bench.writers.cache import Cache, Recipe
@@ -71,7 +69,7 @@ class Images(Dataset):
 
     def source(self, cache: Cache) -> Source:
         paths = cache.ensure(self.recipe()).paths
-        source = AnnDataSource([inspect(path, None, self.label) for path in paths], self.label)
+        source = Atlas(paths).with_label(self.label)
         source.item_shape = (self.size, self.size, 3)
         source.images = True
         return source

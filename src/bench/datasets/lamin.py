@@ -1,32 +1,23 @@
 """A collection in a LaminDB instance."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
-from bench.cells.anndata_source import Join
 from bench.cells.source import Source
-from bench.config import Duration, Positive
-from bench.datasets.base import Dataset
-from bench.datasets.files import Files
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
+from bench.datasets.files import Files, Reading
 from bench.system.lamin import find_collection
 from bench.writers.cache import Cache, Recipe
 
 
 @dataclass(frozen=True)
-class Lamin(Dataset):
+class Lamin(Reading):
     """The files of the collection that `key` or `uid` names. The other settings are those of `Files`."""
 
     instance: str
     key: str | None = None
     uid: str | None = None
     stream: bool = False
-    layer: str | None = None
-    label: str | None = None
-    join: Join = None
-    n_files: Positive | None = None
-    n_obs: Positive | None = None
-    default_seconds: Duration = 30
 
     def outline(self) -> Outline:
         return replace(self.files().outline(), description=f"{self.instance}: {self.key or self.uid}")
@@ -38,10 +29,8 @@ class Lamin(Dataset):
         return self.files().source(cache)
 
     def files(self) -> Files:
-        paths = _paths(self.instance, self.key, self.uid)
-        return Files(
-            paths, self.layer, self.label, self.join, self.n_files, self.n_obs, self.stream, self.default_seconds
-        )
+        settings = {field.name: getattr(self, field.name) for field in fields(Reading)}
+        return Files(_paths(self.instance, self.key, self.uid), stream=self.stream, **settings)
 
 
 @functools.cache

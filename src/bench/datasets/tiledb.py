@@ -14,8 +14,7 @@ from bench.cells.remote import is_remote, locate
 from bench.cells.source import Source
 from bench.cells.values import as_labels
 from bench.config import Count, Duration
-from bench.datasets.base import Dataset
-from bench.datasets.outline import Outline
+from bench.datasets.base import Dataset, Outline
 from bench.writers.cache import Cache
 from bench.writers.tiledb import KeyedArray, context
 

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 from bench.cells.errors import InputError
 
 if TYPE_CHECKING:
+    from bench.cells.atlas import Atlas
     from bench.direct.loader import DirectLoader
 
-__all__ = ["DirectLoader", "InputError"]
+__all__ = ["Atlas", "DirectLoader", "InputError"]
+_MODULES = {"Atlas": "bench.cells.atlas", "DirectLoader": "bench.direct.loader"}
 
 
 def __getattr__(name: str) -> Any:
-    """The loader is imported on use, so that planning a campaign can ask `sizes` without waiting for torch."""
-    if name != "DirectLoader":
+    """They are imported on use, so that planning a campaign can ask `sizes` without waiting for torch."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'bench.direct' has no attribute {name!r}")
-    return importlib.import_module("bench.direct.loader").DirectLoader
+    return getattr(importlib.import_module(_MODULES[name]), name)

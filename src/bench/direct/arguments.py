@@ -2,46 +2,33 @@
 
 import difflib
 import operator
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import anndata
 import torch.distributed as dist
 
+from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError
-from bench.cells.groups import open_group, read_elem
 from bench.cells.job import Columns, TrainingJob, as_columns
+from bench.cells.opening import Paths, checked_choices
+from bench.cells.part import Join
 from bench.cells.values import label_text
 
 Default = TypeVar("Default")
 
 
-def patterns_of(paths: Any) -> list[str]:
-    """The files, folders, globs or URLs to read."""
-    is_one = isinstance(paths, str | os.PathLike | anndata.AnnData) or not isinstance(paths, Iterable)
-    patterns = []
-    for path in [paths] if is_one else paths:
-        if isinstance(path, anndata.AnnData):
-            patterns.append(_file_of(path))
-        elif isinstance(path, str | os.PathLike) or hasattr(path, "fs"):  # A UPath of a bucket is no PathLike.
-            patterns.append(str(path))
-        else:
-            raise InputError(f"paths should name .h5ad or .zarr files, and has a {type(path).__name__}.")
-    return patterns
-
-
-def _file_of(adata: anndata.AnnData) -> str:
-    if not adata.isbacked:
-        raise InputError('DirectLoader reads files. Save the AnnData with write_h5ad("a.h5ad"), and pass that path.')
-    path = str(adata.filename)
-    if adata.is_view:
-        raise InputError(f'This AnnData is part of a file. Pass "{path}", and choose with where=, rows= or genes=.')
-    saved = read_elem(open_group(adata.filename)["obs"])
-    if changed := [name for name in adata.obs if name not in saved or not adata.obs[name].equals(saved[name])]:
-        raise InputError(f'obs["{changed[0]}"] is not as it is in {path}. Save the AnnData, or pass that path.')
-    return path
+def atlas_of(paths: Atlas | Paths, genes: Any, join: Join, layer: Any, label: Any, categories: Any) -> Atlas:
+    """The loader's own copy, with its labels."""
+    if not isinstance(label, str | None):
+        raise InputError(f"label={label!r} should be the name of one column of obs. Put others in extras.")
+    names = None if categories is None or label is None else category_names("categories=", categories)
+    if not isinstance(paths, Atlas):
+        return Atlas(paths, genes=genes, join=join, layer=layer).with_label(label, names)
+    if join is not None or layer is not None:
+        raise InputError(f"The Atlas has opened its files already. Pass {'join' if join else 'layer'}= to the Atlas.")
+    chosen = checked_choices(genes).genes
+    return (paths if chosen is None else paths[:, chosen]).with_label(label, names)
 
 
 def category_names(name: str, categories: Iterable[Any]) -> tuple[str, ...]:
@@ -91,19 +78,15 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
 
 
 def training_job(
-    genes: Iterable[str] | None,
     where: Mapping[str, Any] | None,
     extras: Iterable[str],
     balance: Iterable[str] | None,
     group_by: Iterable[str] | None,
 ) -> TrainingJob:
     """A lone value or path counts as a list of one."""
-    if genes is not None and (isinstance(genes, str | set | frozenset) or not isinstance(genes, Iterable)):
-        raise InputError(f"genes= should be a list of names in the order of the columns, not a {type(genes).__name__}.")
     if where is not None and not isinstance(where, Mapping):
         raise InputError('where= should be a dict, such as {"donor": ["a", "b"]}. Pass a mask as rows=.')
     return TrainingJob(
-        genes=None if genes is None else tuple(str(label_text(name)) for name in genes),
         where={name: listed(values) for name, values in (where or {}).items()},
         extras=tuple(dict.fromkeys(listed(extras))),
         balance=columns_of("balance", balance),

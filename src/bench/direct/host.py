@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bench.allocation import allowed_cpus
-from bench.cells.anndata_source import AnnDataSource
+from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError, with_package
-from bench.cells.files import cells_digest, check_same_order, file_digests
 from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.selection import Selection, check_column
+from bench.cells.values import row_dtype
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
 from bench.direct.fill.extras import Extras
@@ -29,13 +29,12 @@ from bench.direct.order.population import (
     checked_rows,
     checked_weights,
     population_of,
-    row_dtype,
     split_rows,
 )
 from bench.direct.order.sampler import Batches, OwnBatches, Sampler
 from bench.direct.order.sizes import MOST_THREADS
 from bench.direct.sizing import Sizing, Whole
-from bench.direct.state import STATE_VERSION
+from bench.direct.state import STATE_VERSION, cells_digest, check_same_order, file_digests
 
 # Given the epoch, the rank, and the batches to skip.
 ReadEpoch: TypeAlias = Callable[[int, int, int], Generator[Batch]]
@@ -49,17 +48,19 @@ class HostLoader:
     The arguments are those of `DirectLoader`, after its checks. With `sample_of`, the default sizes are those that
     the whole atlas would get, and so is `in_memory`. `memory_bytes` is this rank's share, if the caller knows it.
 
+    Rows come and go as positions in the atlas. Only the order and the readers count them through the files.
+
     Attributes
     ----------
     selection
-        The job's genes, rows and extras, in the files of `source`.
+        The job's rows and extras, in the atlas `source`. It has the job's genes already.
     order
         The sizes of batches, blocks and buffers, the seed, and the number of ranks.
     """
 
     def __init__(
         self,
-        source: AnnDataSource,
+        source: Atlas,
         job: TrainingJob,
         batch_size: int,
         *,
@@ -91,11 +92,9 @@ class HostLoader:
         self._groups = self.selection.groups
         self._whole: Self | None = None  # For a held-out part, the loader that it was split from.
         own_rows = checked_rows(rows, self.selection.mask, source.shape[0])
-        if own_rows is not None and shuffle:
-            own_rows.sort()  # Blocks are then rows that lie together.
         scale = sample_of.n_obs / source.shape[0] if sample_of else 1
-        self._kept = Kept(in_memory, self._collections, own_rows, scale, memory_bytes)
         self._select(own_rows, BlockShuffle(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
+        self._kept = Kept(in_memory, self._collections, self._population.rows, scale, memory_bytes)
 
     def length(self, epoch: int) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
@@ -112,7 +111,7 @@ class HostLoader:
     @property
     def rows(self) -> NDArray[np.int64]:
         """The numbers of the selected rows."""
-        return self._population.row_numbers(np.arange(self._population.size))
+        return self.source.from_files(self._population.row_numbers(np.arange(self._population.size)))
 
     @property
     def routes(self) -> tuple[str, ...]:
@@ -174,10 +173,11 @@ class HostLoader:
         """A loader like this one that gives each of these rows once. `in_order`, it gives them all, on any rank."""
         part = copy.copy(self)
         part._weights, part._classes, part._own, part._whole = None, None, None, self._whole or self
-        part.order, part._kept = replace(self.order, drop_last=False), self._kept.for_rows(np.asarray(rows))
+        part.order = replace(self.order, drop_last=False)
+        part._kept = self._kept.for_rows(self.source.in_files(np.asarray(rows)))
         if in_order:
             part._groups, part.order = None, replace(part.order, shuffle=False, world_size=1)
-        return part._with_rows(np.sort(rows) if in_order or self.order.shuffle else rows)
+        return part._with_rows(np.sort(rows) if in_order else rows)
 
     def _with_rows(self, rows: ArrayLike) -> Self:
         part = copy.copy(self)
@@ -231,7 +231,7 @@ class HostLoader:
         sizes |= {name: tuple(state.get(name, ())) for name in ("file_rows", "block_values")}
         is_lone_dense = len(self._collections) == 1 and not self.source.sparse
         changed = copy.copy(self)
-        if sizes["file_rows"] in ((), tuple(self.source.lengths) * is_lone_dense):
+        if sizes["file_rows"] in ((), tuple(part.n_obs for part in self.source.parts) * is_lone_dense):
             changed._use(replace(self.order, **sizes))
             if changed._blocks_digest == state.get("blocks"):
                 return changed
@@ -246,14 +246,28 @@ class HostLoader:
         self, matrices: Mapping[str, tuple[Collection, Buffers]], epoch: int, rank: int, skip: int
     ) -> Generator[Batch]:
         self._kept.begin_pass(self.order.world_size)
-        fills = self._own.fills(epoch, self.order, rank, skip) if self._own else self._sampler.fills(epoch, rank, skip)
+        atlas, fills = self.source, self._sampler.fills(epoch, rank, skip)
+        if self._own:
+            listed = self._own.fills(epoch, self.order, rank, skip)
+            fills = (replace(fill, rows=atlas.in_files(fill.rows)) for fill in listed)
         packs = self._sizing.packs(self.order)
         with closing(read_batches(matrices, fills, self.threads, self._kept, packs=packs)) as batches:
-            yield from map(self.extras.added_to, batches)
+            yield from map(self._finished, batches)
+
+    def _finished(self, batch: Batch) -> Batch:
+        batch.rows = self.source.from_files(batch.rows)
+        return self.extras.added_to(batch)
 
     def _select(self, rows: RowNumbers | None, order: BlockShuffle) -> None:
         """Draw from exactly these rows, which may be one part of a split. Only the order's sizes are chosen anew."""
-        self._population = population_of(self.source.shape[0], rows, self._weights, self._classes, self._groups)
+        atlas, file_rows = self.source, self.source.file_rows
+        if file_rows is not None and rows is None:
+            rows = np.arange(len(atlas), dtype=file_rows.dtype)
+        if rows is not None and order.shuffle:  # Blocks are then rows that lie together.
+            rows = np.sort(rows) if file_rows is None else rows[np.argsort(file_rows[rows], kind="stable")]
+        self._population = population_of(len(atlas), rows, self._weights, self._classes, self._groups)
+        if file_rows is not None:
+            self._population = replace(self._population, rows=file_rows[rows])
         self._use(self._sizing.sized(replace(order, n_obs=self._population.size), self._population))
 
     def _use(self, order: BlockShuffle) -> None:
@@ -271,14 +285,13 @@ def _open_collections(selection: Selection, wide: Sequence[str], direct_io: bool
     """`X`, and each of the extras that is a matrix on disk. Those that are `wide` are read as float64."""
     matrices: dict[str, Any] = {X: selection.source}
     matrices |= {path: matrix for path, matrix in selection.matrices.items() if not matrix.is_frame}
-    row_bytes = sum(matrix.row_bytes for matrix in matrices.values())
+    n_values = sum(matrix.stored_per_row for matrix in matrices.values())
     collections = {}
     for path, matrix in matrices.items():
         collections[path] = Collection(
             matrix,
-            selection.columns if path == X else selection.columns_of(path),
             direct_io,
-            share=matrix.row_bytes / row_bytes,
+            share=matrix.stored_per_row / n_values if n_values else 1,
             dtype=np.dtype(np.float64 if path in wide else np.float32),
             with_totals=path == X and TOTAL in selection.job.extras,
         )

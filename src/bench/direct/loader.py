@@ -7,27 +7,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
-import anndata
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from bench.cells.anndata_source import Join
+from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
-from bench.cells.files import open_source
-from bench.cells.frame import Frame
+from bench.cells.opening import Paths
+from bench.cells.part import Join
 from bench.cells.selection import continuous_label_warning
-from bench.cells.values import recoded
 from bench.delivery.choose import open_delivery
 from bench.delivery.collector import is_collecting
 from bench.delivery.transfer import Delivery
 from bench.direct.arguments import (
+    atlas_of,
     categories_of_extras,
-    category_names,
     columns_of,
-    patterns_of,
     rank_and_world_size,
     torch_world_size,
     training_job,
@@ -38,7 +35,6 @@ from bench.direct.order.population import checked_rows
 from bench.direct.order.sampler import Batches
 from bench.direct.state import Passes, Position, upgrade
 
-AnyPath: TypeAlias = str | os.PathLike[str] | anndata.AnnData
 Transform: TypeAlias = Callable[[Batch], Any]
 
 
@@ -46,12 +42,12 @@ class DirectLoader:
     """Batches from .h5ad and .zarr files, read where they lie.
 
     A batch has `x` (CSR for sparse data), `labels` (int64, -1 where missing) and `extras` as tensors on the device,
-    and `rows`, its row numbers counted through the files, as a NumPy array. It is valid for as long as it is held.
+    and `rows`, its cells' positions in `obs`, as a NumPy array. It is valid for as long as it is held.
 
     Parameters
     ----------
     paths
-        A file, folder, glob, URL or backed AnnData, or several.
+        An `Atlas`, or what one is made from: a file, folder, glob, URL or backed AnnData, or several.
     block_size
         Consecutive rows that are read together. 1 is a true permutation. The default follows the files.
     buffer_size
@@ -62,8 +58,6 @@ class DirectLoader:
         The labels as text. A batch's `labels` are positions in this list. By default it holds those in the files.
     extra_categories
         The same for extras from `obs`, by their paths. A value that is not in its list gets the code -1.
-    layer
-        A layer, or "raw", in place of `X`.
     dense
         Make sparse batches dense, on the device.
     dtype
@@ -75,17 +69,15 @@ class DirectLoader:
     in_memory
         Whether to keep the rows as they are read, so that later epochs read no file. It never changes the batches.
         By default they are kept if they fit in half of this rank's share of the memory.
-    genes
-        The genes to deliver by name, in the order of the columns.
-    join
-        For files whose genes differ: "inner" for the shared ones, or "outer" for all. `genes` implies "inner".
+    genes, join, layer
+        As for an `Atlas`. If one is given, `genes` chooses among its genes.
     where, rows
         The rows to keep: values for columns of `obs`, as in {"donor": ["a", "b"]}, and row numbers or a mask.
     extras
-        What else to deliver, such as ["obs/age", "obsm/X_pca", "layers/spliced"], and "total": the sum of
-        each row over all the genes of its file.
+        What else to deliver, such as ["obs/age", "obsm/X_pca", "layers/spliced", "mod/protein"], and "total":
+        the sum of each row over all the genes of its file.
     balance, weights
-        Columns of `obs` whose classes are drawn equally often, and a weight for each row of the files.
+        Columns of `obs` whose classes are drawn equally often, and a weight for each row of `obs`.
         With either, an epoch draws as many rows as are selected, with replacement.
     group_by
         A column of `obs`, or several. Each batch holds one of their values or combinations.
@@ -114,7 +106,7 @@ class DirectLoader:
 
     def __init__(
         self,
-        paths: AnyPath | Iterable[AnyPath],
+        paths: Atlas | Paths,
         batch_size: int = 1024,
         *,
         shuffle: bool = True,
@@ -122,7 +114,7 @@ class DirectLoader:
         buffer_size: int | None = None,
         seed: int = 0,
         label: str | None = None,
-        layer: str | None = None,
+        layer: str | Sequence[str] | None = None,
         device: str | torch.device = "cpu",
         threads: int | None = None,
         drop_last: bool = False,
@@ -159,20 +151,15 @@ class DirectLoader:
             raise InputError(f"dtype={dtype!r} should be torch.float32 or torch.bfloat16.")
         if in_memory not in (None, True, False):
             raise InputError(f"in_memory={in_memory!r} should be True, False or None.")
-        if join not in (None, "inner", "outer"):
-            raise InputError(f'join={join!r} should be "inner" or "outer".')
         if not shuffle and (balance is not None or weights is not None):
             raise InputError("balance= and weights= draw rows at random, so they need shuffle=True.")
         choices = {"where": where or None, "rows": rows, "balance": balance, "weights": weights, "group_by": group_by}
         if batches is not None and (given := [name for name, value in choices.items() if value is not None]):
             raise InputError(f"batches= alone decides the rows. Leave out {given[0]}=.")
-        job = training_job(genes, where, extras, balance, group_by)
+        job = training_job(where, extras, balance, group_by)
 
-        join = join or (None if genes is None else "inner")
-        self._source = source = open_source(patterns_of(paths), layer, label, join)
-        if categories is not None and source.labels is not None:
-            source.labels = recoded(source.labels, category_names("categories=", categories))
-        elif warning := continuous_label_warning(source):
+        self._source = source = atlas_of(paths, genes, join, layer, label, categories)
+        if categories is None and (warning := continuous_label_warning(source)):
             warnings.warn(warning, stacklevel=2)
         self.host = HostLoader(
             source,
@@ -207,7 +194,7 @@ class DirectLoader:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.host.order.n_obs, len(self.host.selection.genes)
+        return self.host.order.n_obs, self._source.shape[1]
 
     @property
     def block_size(self) -> int:
@@ -241,12 +228,17 @@ class DirectLoader:
     @property
     def var_names(self) -> pd.Index:
         """The genes of a batch's columns."""
-        return pd.Index(self.host.selection.genes)
+        return self._source.var_names
+
+    @property
+    def obs(self) -> pd.DataFrame:
+        """A line for every cell that the loader was given, selected or not. `obs.iloc[batch.rows]` are a batch's."""
+        return self._source.obs
 
     @cached_property
-    def obs(self) -> pd.DataFrame:
-        """All of `obs`, with a line for each row of the files, selected or not. It is read when it is first used."""
-        return Frame(self._source.paths, self._source.lengths, "obs").to_pandas()
+    def atlas(self) -> Atlas:
+        """Only the selected cells, in the order in which `each_once(in_order=True)` gives them."""
+        return self._source[np.sort(self.rows)]
 
     @property
     def rows(self) -> np.ndarray:
@@ -261,9 +253,9 @@ class DirectLoader:
         return list(map(self._with, self.host.split(shares, columns_of("by", by), seed)))
 
     def each_once(self, rows: ArrayLike | None = None, *, in_order: bool = False) -> Self:
-        """A loader like this one that gives each of its rows once, or each of these rows of the files.
+        """A loader like this one that gives each of its rows once, or each of these rows of `obs`.
 
-        `in_order`, they come in the files' order, and all of them on every rank, as predictions need them.
+        `in_order`, they come in the order of `obs`, and all of them on every rank, as predictions need them.
         """
         numbers = checked_rows(rows, None, self._source.shape[0])
         loader = self._with(self.host.each_once(self.rows if numbers is None else numbers, in_order=in_order))
@@ -274,6 +266,7 @@ class DirectLoader:
     def _with(self, host: HostLoader) -> Self:
         loader = copy.copy(self)
         loader.host, loader.sampler = host, Passes()
+        vars(loader).pop("atlas", None)
         return loader
 
     def __len__(self) -> int:

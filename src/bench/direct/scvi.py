@@ -21,7 +21,7 @@ from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from scvi.data import AnnDataManager
 
-from bench.cells.anndata_source import AnnDataSource
+from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError
 from bench.cells.selection import check_column
@@ -104,14 +104,14 @@ class ScviDataModule(LightningDataModule):
         return _yielding(self._validation, with_labelled if self._is_scanvi else translate)
 
     def inference_dataloader(self, loader: DirectLoader | None = None) -> DirectLoader:
-        """Each of the loader's cells once, in the files' order, and all of them on every rank.
+        """Each of the loader's cells once, in the order of its `atlas`, and all of them on every rank.
 
-        By default they are the training cells, and the validation cells if those are from the same files.
+        By default they are the training cells, and the validation cells if both loaders have the same `obs`.
         """
         if loader is not None:
             return _yielding(loader.each_once(in_order=True), self._fields.translation(loader))
         rows = self._train.rows
-        if self._validation is not None and self._validation.host.source.paths == self._train.host.source.paths:
+        if self._validation is not None and _have_same_obs(self._train.host.source, self._validation.host.source):
             rows = np.union1d(rows, self._validation.rows)
         return _yielding(self._train.each_once(rows, in_order=True), self._translations[0])
 
@@ -164,7 +164,8 @@ class Fields:
 
     def __init__(self, loaders: Sequence[DirectLoader], keys: Keys, unlabeled: object | None) -> None:
         self.keys, self.genes, self._unlabeled = keys, loaders[0].var_names, unlabeled
-        self._layer = loaders[0].host.source.parts[0].key.partition("layers/")[2] or None
+        layers = {part.key.partition("layers/")[2] or None for part in loaders[0].host.source.parts}
+        self._layer = layers.pop() if len(layers) == 1 else None
         for loader in loaders:
             for key in (*keys.categorical, *keys.continuous_covariate_keys):
                 check_column(loader.host.source, key, "ScviDataModule")
@@ -266,6 +267,10 @@ class Translation:
         return tensors if len(batch.rows) > 1 else {field: torch.cat([own, own]) for field, own in tensors.items()}
 
 
+def _have_same_obs(atlas: Atlas, other: Atlas) -> bool:
+    return atlas.paths == other.paths and np.array_equal(atlas.file_rows, other.file_rows)  # type: ignore[arg-type]
+
+
 def _lacks(loader: DirectLoader, key: str) -> bool:
     """Whether any of the loader's cells has no value in this column."""
     return key in loader.host.source.obs_columns and bool(loader.host.selection.column(key)[loader.rows].isna().any())
@@ -302,7 +307,7 @@ def _with_its_labelled_cells(
     return tensors, {field: own[is_labelled] for field, own in tensors.items()} if is_labelled.any() else None
 
 
-def _numbers(source: AnnDataSource, key: str, rows: Any) -> NDArray[Any]:
+def _numbers(source: Atlas, key: str, rows: Any) -> NDArray[Any]:
     numbers = source.numbers(key)
     if numbers is None:
         raise InputError(

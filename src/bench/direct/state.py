@@ -7,13 +7,21 @@ No other code knows of the earlier versions.
 """
 
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import scipy.sparse as sp
+
+from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError
+from bench.cells.listing import digest
 
 STATE_VERSION = 2
+_SAMPLE_ROWS = 64
 
 
 @dataclass
@@ -98,3 +106,31 @@ def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if version == 1:
         return {"cells": None, "draws_as_whole": "cells" not in state, **state, "version": STATE_VERSION}
     return state
+
+
+def file_digests(atlas: Atlas) -> list[str]:
+    """Two digests of the files' names and sizes: in their order, and sorted. They outlast a move to another folder."""
+    paths = [Path("/", *path.parts) for path in atlas.paths]  # URLs too.
+    shared = os.path.commonpath(paths)
+    files = [
+        (path.relative_to(shared), part.n_obs, part.n_values) for path, part in zip(paths, atlas.parts, strict=True)
+    ]
+    return [digest(files), digest(sorted(files))]
+
+
+def cells_digest(atlas: Atlas) -> str:
+    """A digest of the values in some rows. It outlasts a new name, format, dtype or order of genes."""
+    rows = np.unique(np.linspace(0, len(atlas) - 1, _SAMPLE_ROWS).astype(np.int64))
+    values = []
+    for _, stored in atlas.read_as_stored(rows):
+        block = sp.csr_matrix(stored, dtype=np.float32)
+        block.sum_duplicates()
+        values += [np.sort(row[row != 0]).tolist() for row in np.split(block.data, block.indptr[1:-1])]
+    return digest(values)
+
+
+def check_same_order(saved: Sequence[str] | None, atlas: Atlas) -> None:
+    """Raise if `saved` are the digests of the same files in another order. Files may be renamed or converted."""
+    in_order, in_any_order = file_digests(atlas)
+    if saved and saved[1] == in_any_order and saved[0] != in_order:
+        raise InputError("The state was saved with the same files in another order. List them as they were then.")

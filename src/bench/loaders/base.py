@@ -27,8 +27,8 @@ class Loader(ABC):
         Modules to import once for the whole campaign. Any other import counts towards `open_seconds` in every trial.
     streams
         Whether it can read `paths` that are URLs.
-    joins
-        Whether it can align files whose genes differ, as `Stored.join` then asks. Otherwise they are converted first.
+    opens_atlas
+        Whether it reads unlike files through an `Atlas`, made with `Stored.atlas`. Otherwise they are converted first.
     settling_seconds
         How long it takes to settle into its rate, if that is longer than `workload.warmup_seconds`.
     fresh_batches
@@ -44,7 +44,7 @@ class Loader(ABC):
     extra: ClassVar[str | None] = None
     preload: ClassVar[tuple[str, ...]] = ()
     streams: ClassVar[bool] = False
-    joins: ClassVar[bool] = False
+    opens_atlas: ClassVar[bool] = False
     settling_seconds: ClassVar[float] = 0
     fresh_batches: ClassVar[bool] = False
     own_choices: ClassVar[tuple[str, ...]] = ()

@@ -34,7 +34,7 @@ class Direct(Loader):
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
     streams: ClassVar[bool] = True
-    joins: ClassVar[bool] = True
+    opens_atlas: ClassVar[bool] = True
     preload: ClassVar[tuple[str, ...]] = ("bench.direct.host",)
     own_choices: ClassVar[tuple[str, ...]] = ("block_size", "buffer_size", "threads", "direct_io", "in_memory")
 
@@ -66,22 +66,20 @@ class Direct(Loader):
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
-        from bench.cells.files import open_source
+        from bench.cells.atlas import Atlas
         from bench.direct.host import HostLoader
         from bench.direct.sizing import Whole
 
         selection = request.selection
         # A converted store has only some columns of obs, so there these extras are looked up by row.
         job = request.job if stored.in_place else _without_obs(request.job)
-        if job.genes is not None:
-            job = replace(job, genes=selection.genes)
         if job.where and not stored.in_place:
             job = replace(job, where=selection.where_by_name)
-        join: Any = stored.join
         with zarr.config.set(PYTHON_PIPELINE):  # As in a user's script, where the harness has not chosen zarrs.
+            atlas = Atlas(stored.paths, **stored.atlas)[:, slice(None) if job.genes is None else selection.genes]
             loader = HostLoader(
-                open_source(list(map(str, stored.paths)), layer=None, label=None, join=join),
-                job,
+                atlas.with_label(stored.label, stored.categories),
+                replace(job, genes=None),
                 **self._arguments(request),
                 world_size=request.world_size,
                 memory_bytes=request.memory_bytes,
@@ -90,13 +88,13 @@ class Direct(Loader):
         read_epoch = loader.reader(
             narrow=request.device != "cpu", pinned_for=request.device if request.pin_memory else None
         )
-        rows_and_labels = numbering(stored)
+        source_rows = numbering(replace(stored, label=None)) if stored.row_column else None
 
         def batches(epoch: int) -> Iterator[Batch]:
             for batch in read_epoch(epoch, request.rank, 0):
-                rows, labels = rows_and_labels(batch.rows)
+                rows = batch.rows if source_rows is None else source_rows(batch.rows)[0]
                 looked_up = {} if stored.in_place or not request.job.extras else selection.obs_at(rows)
-                yield Batch(batch.x, rows, labels, {**(batch.extras or {}), **looked_up})
+                yield Batch(batch.x, rows, batch.labels, {**(batch.extras or {}), **looked_up})
 
         chosen = Chosen(in_memory=loader.in_memory)
         yield Opened(batches, chosen)
@@ -114,14 +112,19 @@ class Direct(Loader):
     def snippet(self, stored: Stored, request: Request) -> str:
         """A script that uses `DirectLoader` itself, which takes its rank from torch.distributed."""
         arguments = {name: value for name, value in self._arguments(request).items() if value is not None}
-        arguments |= _job_arguments(stored, request.job)
+        arguments |= {part: getattr(request.job, part) for part in request.job.parts if part != "genes"}
         arguments |= {"label": stored.label, "device": request.device} | ({"dense": True} if request.dense else {})
-        genes = [] if request.job.genes is None else [f"genes={snippets.genes_of(request)}"]
+        of_atlas, imported = dict(stored.atlas), "Atlas, DirectLoader" if stored.atlas else "DirectLoader"
+        listed = (
+            [f"genes={snippets.listed(of_atlas.pop('genes'), request, 'vocabulary')}"] if "genes" in of_atlas else []
+        )
+        genes = [] if request.job.genes is None else [f"genes={snippets.listed(request.selection.genes, request)}"]
+        atlas = f"atlas = {snippets.call('Atlas', of_atlas, 'paths', *listed)}\n" if stored.atlas else ""
         return f"""\
-{"from pathlib import Path\n\n" if genes else ""}from bench.direct import DirectLoader
+{"from pathlib import Path\n\n" if genes or listed else ""}from bench.direct import {imported}
 
 {snippets.assign_paths(stored)}
-loader = {snippets.call("DirectLoader", arguments, "paths", *genes)}
+{atlas}loader = {snippets.call("DirectLoader", arguments, "atlas" if atlas else "paths", *genes)}
 for batch in loader:
     x, labels, extras = batch.x, batch.labels, batch.extras"""
 
@@ -142,12 +145,6 @@ for batch in loader:
             "direct_io": self.direct_io,
             "in_memory": self.in_memory,
         }
-
-
-def _job_arguments(stored: Stored, job: TrainingJob) -> dict[str, Any]:
-    """The arguments of `DirectLoader` for a job, but for its genes."""
-    arguments = {part: getattr(job, part) for part in job.parts if part != "genes"}
-    return arguments | {"join": stored.join} if stored.join else arguments
 
 
 def _without_obs(job: TrainingJob) -> TrainingJob:

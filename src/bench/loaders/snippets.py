@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import pprint
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,12 +66,11 @@ def assign_paths(stored: Stored) -> str:
     return "\n".join(["paths = [", *lines, "]"])
 
 
-def genes_of(request: Request) -> str:
-    """The list of the job's genes, as code. A long one is read from a file, which this saves among the artifacts."""
-    genes = list(request.selection.genes)
+def listed(genes: Sequence[str], request: Request, name: str = "genes") -> str:
+    """A list of genes, as code. A long one is read from a file, which this saves among the artifacts."""
     if len(genes) <= _MOST_GENES_LISTED:
-        return repr(genes)
-    file = request.artifacts / "genes.txt"
+        return repr(list(genes))
+    file = request.artifacts / f"{name}.txt"
     file.write_text("".join(f"{gene}\n" for gene in genes), encoding="utf-8")
     return f'Path({str(file)!r}).read_text(encoding="utf-8").splitlines()'
 

@@ -111,7 +111,7 @@ class Plan:
         for planned in self.to_run():
             config = planned.config
             data = planned.case.data
-            stored_as = data.converts, data.joins, data.columns, data.outline.cut
+            stored_as = data.converts, data.opens_atlas, data.columns, data.outline.cut
             asked = digest(config["dataset"], config["store"], config["data_dir"], stored_as)
             first_to_ask.setdefault(asked, planned)
         # Different settings may still come to the same store, as two labels of one dataset do.

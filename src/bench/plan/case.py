@@ -138,7 +138,7 @@ class Case:
         methods = own | harness_methods(own, self.request)
         if not self.data.in_place:
             _check_kept(in_trial.matrices, self.data.store.matrices())
-            if TOTAL in in_trial.extras and (self.data.outline.cut or self.data.outline.join == "inner"):
+            if TOTAL in in_trial.extras and (self.data.outline.cut or self.data.outline.drops_genes):
                 raise Unsupported("total counts genes that a cut or joined store leaves out. Read the files in place.")
         return {part: methods[part] if part in in_trial.parts else IN_THE_STORE for part in self.job.parts}
 

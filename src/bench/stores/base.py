@@ -13,7 +13,7 @@ from bench.cells.groups import open_group
 from bench.cells.matrix import Matrix, by_part, stack
 from bench.cells.source import Source
 from bench.contracts import Stored, Unsupported
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.system.console import Advance
 from bench.writers import zarr_pipeline  # noqa: F401 (importing it is what counts)
 

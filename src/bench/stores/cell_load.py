@@ -12,7 +12,7 @@ import pandas as pd
 from bench.cells.selection import class_codes
 from bench.cells.source import Source
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore, Read
 from bench.stores.library_formats import csr_pieces, csr_row_bytes, plain_column, write_labels
 from bench.system.console import Advance

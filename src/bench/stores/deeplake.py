@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from bench.cells.batch import Batch
 from bench.cells.source import Source
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
 from bench.stores.contents import pieces
 from bench.system.console import Advance

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from bench.cells.filters import H5adCompressor
+from bench.cells.groups import H5adCompressor
 from bench.cells.source import Source
 from bench.config import Positive
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore
 from bench.stores.contents import in_order
 from bench.system.console import Advance

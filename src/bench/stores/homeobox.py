@@ -19,7 +19,7 @@ from bench.cells.groups import ROW_COLUMN
 from bench.cells.source import Source
 from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_pieces, plain_column, write_labels
 from bench.system.console import Advance

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bench.cells.matrix import Block, Rows
 from bench.cells.source import Source
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.contents import pieces
 from bench.system.console import Advance
 from bench.writers.anndata import Content, write_h5ad

@@ -19,7 +19,7 @@ from bench.cells.groups import ROW_COLUMN
 from bench.cells.source import Source
 from bench.config import Positive
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.datasets.parquet_source import ParquetSource, inspect_shard
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import csr_row_bytes

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +18,8 @@ from bench.cells.errors import InputError
 from bench.cells.listing import digest, size_on_disk
 from bench.cells.remote import locate, reaching
 from bench.cells.source import Source
-from bench.contracts import Stored
-from bench.datasets.base import Dataset
-from bench.datasets.outline import Outline
+from bench.contracts import Form, Stored
+from bench.datasets.base import Dataset, Outline
 from bench.stores.base import Store
 from bench.system.console import Advance, progress
 from bench.system.disk import human_size
@@ -58,8 +57,8 @@ class Data:
         The dataset's outline, if the caller has it. Inspecting the files again for each case would take minutes.
     working_dir
         The folder that the dataset's relative paths start from.
-    joins
-        Whether the loader can align files whose genes differ, so that they need no conversion.
+    opens_atlas
+        Whether the loader reads unlike files as one, so that they need no conversion.
     job_columns
         Columns of `obs` that the store must have, besides those that every store of the dataset has.
     """
@@ -70,7 +69,7 @@ class Data:
     converts: bool = True
     known_outline: Outline | None = None
     working_dir: Path = field(default_factory=Path.cwd)
-    joins: bool = False
+    opens_atlas: bool = False
     job_columns: tuple[str, ...] = ()
 
     @cached_property
@@ -82,7 +81,7 @@ class Data:
         """Whether the dataset's own files are read, with no conversion."""
         if not self.converts:
             return True
-        return self._reads_as_is(self.outline.formats + (self.outline.joined_formats if self.joins else ()))
+        return self._reads_as_is(self.outline.formats + (self.outline.atlas_formats if self.opens_atlas else ()))
 
     @property
     def only_copies_sample(self) -> bool:
@@ -101,21 +100,17 @@ class Data:
 
     def sketch(self) -> Stored:
         """The store as it will be, but for its paths and categories."""
+        form = {field.name: getattr(self.outline, field.name) for field in fields(Form) if field.name != "remote"}
+        if not self.in_place:
+            form |= {"details": self.store.details, "atlas": {}}
         return Stored(
             (),
             self.outline.shape,
             format=self.store.format,
-            sparse=self.outline.sparse,
-            row_bytes=self.outline.row_bytes,
-            label=self.outline.label,
             row_column=None if self.in_place else self.store.row_column,
-            item_shape=self.outline.item_shape,
-            extras=self.outline.extras,
-            images=self.outline.images,
             whole_rows=self.outline.whole.n_obs if self.outline.whole else None,
-            details=self.outline.details if self.in_place else self.store.details,
             in_place=self.in_place,
-            join=self.outline.join if self.in_place else None,
+            **form,
         )
 
     def missing(self) -> list[Recipe]:
@@ -189,9 +184,6 @@ class Data:
         # The same relative path is another store in another working folder.
         facts = [outline.fingerprint, self.columns, settings, store.version, *code]
         facts += filter(None, [destination, outline.cut])
-        # A store that an earlier release made of these has its layers cut by position, or one class under two codes.
-        if outline.label_types_differ or (outline.raw and any(key.startswith("layers/") for key in store.matrices())):
-            facts.append("by name and by value")
         spelled = [f"{name}={_as_typed(value)}" for name, value in settings.items()]
         return Recipe(
             name=f"{store.format}-{digest(*facts)}",

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from bench.cells.batch import Batch
 from bench.cells.source import Source
 from bench.contracts import Stored
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
 from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
 from bench.system.console import Advance

@@ -12,7 +12,7 @@ from bench.cells.errors import InputError
 from bench.cells.groups import COLLECTION_ATTRS, ROW_COLUMN
 from bench.cells.source import Source
 from bench.config import Positive
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore
 from bench.stores.contents import in_order, shuffled
 from bench.system.console import Advance

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 import zarr
 
 from bench.allocation import limits
-from bench.cells.anndata_source import AnnDataSource
+from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError
-from bench.cells.frame import Kind, Values
+from bench.cells.frame import TEXT, Held, Kind, Name, Table, Values, none_missing
 from bench.cells.groups import ROW_COLUMN, SHUFFLED_ATTR, Node
 from bench.cells.matrix import Block, Rows
 from bench.cells.remote import is_remote
+from bench.cells.selection import check_has_genes
 from bench.cells.source import Source
-from bench.datasets.annotations import Table, annotations_of, take_in_order
-from bench.datasets.cut import CutSource
-from bench.datasets.outline import Outline
+from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore
 from bench.stores.contents import piece_rows, read_in_order_of, shuffled_buffers
 from bench.system.console import Advance
@@ -46,6 +46,11 @@ class ZarrCompact(AnnDataStore):
         if self.path is not None and (is_remote(self.path) or not self.path.strip()):
             raise InputError(f"store.path={self.path} should be a path on a disk, such as atlas.zarr.")
 
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        """In some of version 1, the layers beside `raw` have the wrong genes."""
+        return 2 if self.layers else 1
+
     def destination(self) -> str | None:
         return self.path
 
@@ -56,17 +61,50 @@ class ZarrCompact(AnnDataStore):
         return (1 + len(self.layers)) * outline.row_bytes // 2  # Counts take half of that, and other values more.
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
-        annotations = annotations_of(source, columns, self.layers, self.obsm)
+        tables, matrices = _contents(source, columns, self.matrices())
         path = folder / "atlas.zarr"
         root = zarr.open_group(path, mode="w", zarr_format=3, attributes={SHUFFLED_ATTR: True})
         mark(root, "anndata")
         for name in ("layers", "obsm"):
             mark(root.create_group(name), "dict")
-        var = FrameWriter(root, "var", annotations.var.kinds, annotations.var.index_name)
-        var.append(annotations.var.take(np.arange(source.shape[1])))
-        var.close()
-        _write_rows(root, {"X": source, **annotations.matrices}, annotations.tables, advance)
+        _write_table(root, "var", tables.pop("var"), iter([np.arange(source.shape[1])]))
+        _write_rows(root, matrices, tables, advance)
         return [path]
+
+
+def _contents(
+    source: Source, columns: Sequence[str], keys: Sequence[str]
+) -> tuple[dict[str, Table], dict[str, Source]]:
+    """`obs`, `var`, `X`, and the layers and entries of `obsm` at `keys`. Other sources have only `columns`."""
+    matrices = {"X": source}
+    if not isinstance(source, Atlas):
+        if keys:
+            raise InputError("Only AnnData files have layers and obsm. Leave out store.layers and store.obsm.")
+        var = Held({None: Kind(TEXT)}, {None: none_missing(np.array(source.genes, TEXT))})
+        return {"obs": _Labels({name: source.column(name) for name in columns}), "var": var}, matrices
+    tables = {key: source.table(key) for key in ("obs", "var")}
+    for key in keys:
+        if (matrix := source.matrix_or_frame(key, setting=f"store.{key.partition('/')[0]}")) is None:
+            tables[key] = source.table(key)
+        else:
+            check_has_genes(matrix, key, source.genes)
+            matrices[key] = matrix
+    return tables, matrices
+
+
+class _Labels:
+    """A table of categoricals, whose rows are named by their numbers."""
+
+    index_name = "_index"
+
+    def __init__(self, columns: Mapping[str, pd.Categorical]) -> None:
+        self._columns = columns
+        self.kinds: dict[Name, Kind] = {None: Kind(TEXT)}
+        self.kinds |= {name: Kind(column.codes.dtype, column.categories) for name, column in columns.items()}
+
+    def take(self, rows: Rows) -> dict[Name, Values]:
+        codes = {name: column.codes[rows] for name, column in self._columns.items()}
+        return {None: none_missing(rows.astype(str)), **{name: Values(own, own < 0) for name, own in codes.items()}}
 
 
 def _write_rows(root: Node, matrices: dict[str, Source], tables: dict[str, Table], advance: Advance) -> None:
@@ -91,21 +129,19 @@ def _write_table(root: Node, key: str, table: Table, buffers: Iterator[Rows]) ->
     writer = FrameWriter(root, key, {**table.kinds, **added}, table.index_name)
     while several := list(itertools.islice(buffers, _BUFFERS_OF_A_TABLE)):
         rows = np.concatenate(several)
-        columns = take_in_order(table, rows)
+        columns = table.take(rows)
         if key == "obs":
-            columns[ROW_COLUMN] = Values(rows, np.zeros(len(rows), bool))
+            columns[ROW_COLUMN] = none_missing(rows)
         writer.append(columns)
     writer.close()
 
 
 def _read(matrix: Source, buffers: Iterator[Rows]) -> Generator[Block]:
     """Each row has its columns in order, which a loader would otherwise see to in every epoch, and each only once."""
-    files, columns = (matrix.uncut, matrix.columns) if isinstance(matrix, CutSource) else (matrix, None)
-    if isinstance(files, AnnDataSource) and len({part.sparse for part in files.parts}) == 1 and files.shape[1]:
+    if isinstance(matrix, Atlas) and matrix.shape[1]:
         from bench.direct.bulk import read_buffers  # Planning does without numba.
 
-        in_files = (matrix.rows[rows] for rows in buffers) if isinstance(matrix, CutSource) else buffers
-        yield from read_buffers(files, columns, in_files, piece_rows(matrix))
+        yield from read_buffers(matrix, buffers, piece_rows(matrix))
         return
     for rows in buffers:
         for block in read_in_order_of(matrix, rows):

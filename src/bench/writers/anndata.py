@@ -14,8 +14,7 @@ import pandas as pd
 import zarr
 from numpy.typing import NDArray
 
-from bench.cells.filters import H5adCompressor, compression_options
-from bench.cells.groups import Node
+from bench.cells.groups import H5adCompressor, Node, compression_options
 from bench.cells.matrix import Block, Rows
 
 type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]

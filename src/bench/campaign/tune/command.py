@@ -115,11 +115,11 @@ def winning_script(case: Case, winner: Result, folder: Path) -> str:
         loader = replace(loader, **came_to)  # type: ignore[type-var]
     device = "cuda:0" if winner.conditions.device == "cuda" else "cpu"
     dense = case.workload.model is not None and winner.conditions.layout == "dense"
-    request = replace(case.request, device=device, world_size=1, dense=dense)
+    request = replace(case.request, device=device, world_size=1, dense=dense, artifacts=folder.absolute())
     prepared = place_store(case) if case.streams else case.data.prepare()  # Not a node's staged copy.
     if not request.job.parts:
         return loader.snippet(prepared.stored, request)
-    request = replace(request, selection=Selection(prepared.source, request.job), artifacts=folder.absolute())
+    request = replace(request, selection=Selection(prepared.source, request.job))
     if script := loader.job_snippet(prepared.stored, request):
         return script
     return snippets.adapter_script(loader, prepared.stored, request, _job_code(case, request))
@@ -192,7 +192,7 @@ def _job_code(case: Case, request: Request) -> snippets.JobCode:
         "from bench.writers.cache import Cache",
     ]
     dataset: Any = case.data.dataset
-    uncut = dataset.uncut if isinstance(dataset, Cut) else dataset
+    uncut = dataset.uncut
     imports.append(snippets.import_of(type(uncut)))
     setup = [f"dataset = {snippets.call(type(uncut).__name__, snippets.settings_of(uncut))}"]
     if isinstance(dataset, Cut):
@@ -208,5 +208,5 @@ def _job_code(case: Case, request: Request) -> snippets.JobCode:
 
 
 def _job_call(job: TrainingJob, request: Request) -> str:
-    genes = [] if job.genes is None else [f"genes=tuple({snippets.genes_of(request)})"]
+    genes = [] if job.genes is None else [f"genes=tuple({snippets.listed(request.selection.genes, request)})"]
     return snippets.call("TrainingJob", {part: getattr(job, part) for part in job.parts if part != "genes"}, *genes)

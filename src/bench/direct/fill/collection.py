@@ -12,18 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import allocation
-from bench.cells.anndata_source import AnnDataSource
-from bench.cells.errors import InputError, with_package
+from bench.cells.atlas import Atlas
+from bench.cells.errors import InputError
 from bench.cells.file_search import in_collection
-from bench.cells.groups import open_group
 from bench.cells.listing import stamp
-from bench.cells.matrix import Matrix, Rows
+from bench.cells.matrix import Rows
 from bench.cells.part import Part, naming, reading
 from bench.cells.remote import is_folder, is_remote, locate
 from bench.direct.fill.buffers import FLOAT32
 from bench.direct.formats.routes import Columns, General, Reader, open_reader
 from bench.direct.formats.row_index import RowIndex
-from bench.direct.kernels.cutting import LEFT_OUT
 from bench.direct.kernels.gather import Spans
 from bench.direct.kernels.sending import Room
 from bench.direct.order.sizes import Layout
@@ -37,10 +35,10 @@ _CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read pas
 
 
 class Collection:
-    """One matrix of a source's files, with a reader for each. Rows are numbered through the files, in order.
+    """An atlas's genes, with a reader for each file. Rows are numbered through the files, whichever cells it has.
 
-    `columns` are the source's columns to deliver, or None for all. `share` is this matrix's share of all that the
-    loader reads, and so of the page cache. Values are read as `dtype`, and `with_totals` also added up for each row.
+    `share` is this matrix's share of all that the loader reads, and so of the page cache. Values are read as `dtype`,
+    and `with_totals` also added up for each row.
 
     Attributes
     ----------
@@ -56,28 +54,27 @@ class Collection:
 
     def __init__(
         self,
-        source: AnnDataSource,
-        columns: NDArray[np.intp] | None,
+        atlas: Atlas,
         direct_io: bool | None = None,
         share: float = 1,
         dtype: np.dtype[Any] = FLOAT32,
         with_totals: bool = False,
         stamps: dict[Path, object] | None = None,
     ) -> None:
-        parts = source.parts
-        _check_alike(parts)
+        source, parts = atlas.whole, atlas.parts
         self._stamps = stamps or {part.path: _stamp(part.path) for part in parts}
-        self._arguments = source, columns, direct_io, share, dtype, with_totals, self._stamps
+        self._arguments = source, direct_io, share, dtype, with_totals, self._stamps
         if stamps:
             self.check_unchanged(remote_too=True)
         self.source, self.dtype, self.with_totals = source, dtype, with_totals
-        columns_of_files = _columns_of_files(source, columns)
+        columns_of_files = _columns_of_files(source)
         self.width, self.cuts = columns_of_files[0].width, columns_of_files[0].targets is not None
         self._first_rows = np.r_[0, np.cumsum(self.source.lengths)]
         self._readers: list[Reader] = []
-        for part, own_columns in zip(parts, columns_of_files, strict=True):
+        for file, (part, columns) in enumerate(zip(parts, columns_of_files, strict=True)):
             with reading(part.path):
-                self._readers.append(open_reader(part, own_columns))
+                adds_up = file in source.alignment.summed
+                self._readers.append(open_reader(part, columns, adds_up=adds_up, with_totals=with_totals))
         self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
         # Values are counted through all the files. A file's origin is where its own start in that count.
         self._origins, _ = self.extents(self._first_rows[:-1])
@@ -122,7 +119,7 @@ class Collection:
     def layout(self) -> Layout:
         source = self.source
         value_bytes = _SPARSE_VALUE_BYTES if source.sparse else _DENSE_VALUE_BYTES
-        values_per_row = source.values_per_row if source.sparse else self.width
+        values_per_row = source.stored_per_row if source.sparse else self.width
         coarsest = max(self._readers, key=lambda reader: reader.chunk_values)
         return Layout(
             n_obs=source.shape[0],
@@ -188,26 +185,17 @@ class Collection:
                     yield path, step
 
 
-def _columns_of_files(source: AnnDataSource, columns: NDArray[np.intp] | None) -> list[Columns]:
-    """For each file, where its genes go. Files with the same genes share one answer."""
-    width = source.shape[1] if columns is None else len(columns)
-    if columns is None and not source.genes_differ:
-        return [Columns(width, None)] * len(source.parts)
-    new_columns = np.full(source.shape[1] + 1, LEFT_OUT)  # A gene that the join drops picks the last item.
-    new_columns[np.arange(width) if columns is None else columns] = np.arange(width)
-    by_genes: dict[tuple[str, ...], Columns] = {}
-    for part in source.parts:
-        if part.genes not in by_genes:
-            by_genes[part.genes] = Columns(width, new_columns[source.columns_of(part)])
-    return [by_genes[part.genes] for part in source.parts]
+def _columns_of_files(source: Atlas) -> list[Columns]:
+    """For each file, where its genes go. Files with the same genes share one answer.
 
-
-def _check_alike(parts: Sequence[Part]) -> None:
-    if other := next((part for part in parts if part.sparse != parts[0].sparse), None):
-        raise InputError(
-            f"{parts[0].path} and {other.path} cannot be read as one: in {other.key}, one is sparse and one dense. "
-            f"Convert them first: {with_package('bench prepare store=zarr_compact dataset=files dataset.path=...')}"
-        )
+    Among sparse rows, a dense one counts as cut too, since its length is not known until it is read.
+    """
+    width, alignment = source.shape[1], source.alignment
+    if not alignment.moves and all(part.sparse == source.sparse for part in source.parts):
+        return [Columns(width, None, sparse=source.sparse)] * len(source.parts)
+    files = {id(targets): file for file, targets in enumerate(alignment.targets)}
+    distinct = {key: Columns(width, alignment.targets_of(file), sparse=source.sparse) for key, file in files.items()}
+    return [distinct[id(targets)] for targets in alignment.targets]
 
 
 def _shuffled_together(parts: Sequence[Part]) -> bool:
@@ -220,7 +208,7 @@ def _shuffled_together(parts: Sequence[Part]) -> bool:
 def _row_lengths(parts: Sequence[Part]) -> Iterator[NDArray[np.int64]]:
     for part in parts:
         with reading(part.path):
-            yield from Matrix(open_group(part.path)[part.key]).row_lengths()
+            yield from part.matrix().row_lengths()
 
 
 def _stamp(path: Path) -> object:

@@ -26,7 +26,7 @@ class Extras:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        obsm = {path: matrix for path, matrix in selection.matrices.items() if path.startswith("obsm/")}
+        obsm = {path: matrix for path, matrix in selection.matrices.items() if not path.startswith("layers/")}
         self._frames = {path: matrix for path, matrix in obsm.items() if matrix.is_frame}
         self.may_round = [
             path for path, matrix in obsm.items() if not matrix.is_frame and not np.can_cast(matrix.dtype, np.float32)

@@ -163,7 +163,8 @@ def _values_per_row(collection: Collection) -> float:
     source = collection.source
     if not source.sparse:
         return collection.width
-    return max(1, source.values_per_row * min(1, _CHOSEN_GENES_DENSITY * collection.width / source.shape[1]))
+    share = _CHOSEN_GENES_DENSITY * collection.width / len(source.parts[0].genes)
+    return max(1, source.stored_per_row * min(1, share))
 
 
 class _Started:

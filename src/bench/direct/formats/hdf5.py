@@ -19,7 +19,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.cells.filters import filter_numbers
+from bench.cells.groups import filter_numbers
 from bench.cells.remote import is_remote
 from bench.direct.formats.chunked_array import Array, Bands, fill_of
 from bench.direct.formats.codecs import CODECS, COMPRESSORS

@@ -8,12 +8,14 @@ from typing import Any
 
 import h5py
 import numpy as np
+import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from bench.cells.anndata_source import move_columns
-from bench.cells.groups import open_group
+from bench.cells.genes import Targets, move_columns
+from bench.cells.groups import may_be_zarr
 from bench.cells.matrix import Matrix, Rows, row_sums
 from bench.cells.part import Part, reading
+from bench.cells.remote import is_remote
 from bench.direct.formats import hdf5
 from bench.direct.formats.chunked_array import Bands, Fetch
 from bench.direct.kernels.cutting import LEFT_OUT
@@ -28,10 +30,11 @@ class Columns:
     """Where a file's genes go among the `width` columns of a batch.
 
     `targets` has the new column of each, or `LEFT_OUT`. Without it, they all stay where they are.
+    `sparse` is whether the batch is.
     """
 
-    def __init__(self, width: int, targets: NDArray[np.intp] | None) -> None:
-        self.width, self.targets = width, targets
+    def __init__(self, width: int, targets: Targets | None, *, sparse: bool) -> None:
+        self.width, self.targets, self.sparse = width, targets, sparse
         self._table = np.array([] if targets is None else targets, np.int32)
         self._is_wanted = (self._table != LEFT_OUT).astype(np.uint8)
 
@@ -111,7 +114,7 @@ class Dense(Reader):
                 continue
             wanted = np.flatnonzero(targets[first : first + self._band_width] != LEFT_OUT)
             if len(wanted) or len(room.totals):
-                pick = PickColumns(wanted, targets[first + wanted], room.values, room.totals)
+                pick = PickColumns(wanted, targets[first + wanted].astype(np.int64), room.values, room.totals)
                 yield from band.steps(Spans(starts, stops, spans.targets), pick, fetch)
 
 
@@ -124,26 +127,30 @@ class General(Reader):
 
     def __init__(self, part: Part, matrix: Matrix, columns: Columns) -> None:
         self._part, self._columns = part, columns
-        self._matrix, self._process = matrix, os.getpid()
-        row_values = columns.width if matrix.layout == "dense" else matrix.n_values / matrix.shape[0]
+        # A local HDF5 file is opened for each read, since there may be more of them than a process gets descriptors.
+        self._matrix = matrix if is_remote(part.path) or may_be_zarr(part.path) else None
+        self._process = os.getpid()
+        row_values = matrix.n_values / matrix.shape[0] if columns.sparse else columns.width
         self.chunk_values = max(1, int(_GENERAL_CHUNK_ROWS * row_values))
 
     def begin_pass(self) -> None:
-        if self._process != os.getpid():  # A remote file's connections do not survive a fork.
+        if self._matrix and self._process != os.getpid():  # A remote file's connections do not survive a fork.
             with reading(self._part.path):
-                self._matrix, self._process = Matrix(open_group(self._part.path)[self._part.key]), os.getpid()
+                self._matrix, self._process = self._part.matrix(), os.getpid()
 
     def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
         yield ReadStep(functools.partial(self._read, rows, spans, room))
 
     def _read(self, rows: Rows, spans: Spans, room: Room) -> None:
-        block, width, targets = self._matrix.take(rows), self._columns.width, self._columns.targets
-        if isinstance(block, np.ndarray):
-            moved = block if targets is None else move_columns(block, targets, width)
+        width, targets = self._columns.width, self._columns.targets
+        block = self._part.without_other_features((self._matrix or self._part.matrix()).take(rows))
+        if not self._columns.sparse:
+            moved = block if targets is None else move_columns(block.astype(room.values.dtype), targets, width)
             room.values.reshape(-1, width)[spans.targets // width] = moved
             if len(room.totals):
                 room.totals[:] = row_sums(block)
             return
+        block = sp.csr_matrix(block)
         edges = block.indptr.astype(np.int64)
         in_block = Spans(edges[:-1], edges[1:], spans.targets)
         for_indices, for_values = self._columns.destinations(room)
@@ -151,10 +158,12 @@ class General(Reader):
         send_from(block.data.astype(room.values.dtype), in_block, for_values)
 
 
-def open_reader(part: Part, columns: Columns) -> Reader:
-    """The fastest reader for a file's matrix."""
-    path, node = part.path, open_group(part.path)[part.key]
+def open_reader(part: Part, columns: Columns, *, adds_up: bool, with_totals: bool) -> Reader:
+    """The fastest reader for a file's matrix. `adds_up` says that several of its columns are one gene."""
+    path, node = part.path, part.open()[part.key]
     matrix = Matrix(node)
+    if (with_totals and part.other_features) or (not part.sparse and (columns.sparse or adds_up)):
+        return General(part, matrix, columns)
 
     def bands_of(array: Any) -> Bands | None:
         if isinstance(array, h5py.Dataset):

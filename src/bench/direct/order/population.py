@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bench.cells.errors import InputError
+from bench.cells.values import row_dtype
 
 Codes: TypeAlias = NDArray[np.integer]  # Of each row's class or group, from 0 on.
 RowNumbers: TypeAlias = NDArray[np.integer]  # As narrow as the dataset allows, since there is one for each row.
@@ -84,10 +85,6 @@ def population_of(
         totals = totals_by(own_classes, own_weights)
         own_weights /= np.where(totals > 0, totals, 1).astype(np.float32)[own_classes]
     return Population(size, rows, own_weights, None if groups is None else groups[kept])
-
-
-def row_dtype(n_obs: int) -> np.dtype[Any]:
-    return np.dtype(np.uint32 if n_obs < 2**32 else np.int64)
 
 
 def checked_rows(rows: ArrayLike | None, mask: NDArray[np.bool_] | None, n_obs: int) -> RowNumbers | None:

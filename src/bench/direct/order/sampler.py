@@ -21,8 +21,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bench.cells.errors import InputError
+from bench.cells.values import row_dtype
 from bench.direct.order.block_shuffle import BlockShuffle, Fill, Numbers
-from bench.direct.order.population import Codes, Population, RowNumbers, row_dtype, totals_by
+from bench.direct.order.population import Codes, Population, RowNumbers, totals_by
 
 _PLACES_AT_ONCE = 2**18
 _OWN_STREAM = (0, 0, 1)  # After the seed and the epoch, this gives random numbers that a block shuffle does not use.

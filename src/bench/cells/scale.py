@@ -1,0 +1,87 @@
+"""Whether a matrix holds counts, as a sample of it shows, and the check that all the files agree in that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from bench.cells.errors import InputError, setting
+from bench.cells.groups import Node
+from bench.cells.matrix import Matrix
+from bench.cells.part import Choices, Part, matrices_in, reading
+
+COUNTS, LOGARITHMS, NORMALISED, SCALED = "counts", "logarithms", "normalised values", "scaled values"
+_SAMPLE_ROWS, _LEAST_ROWS = 32, 4
+_MOST_LOG = 20  # That of a million, to the base 2.
+_LEAST_PEAK = 10  # Some gene has more than this in a cell that was normalised to the usual totals.
+_MOST_MULTIPLE, _ROUNDING = 20, 0.005
+# How far the totals of normalised cells may lie apart. A few genes are often dropped after logarithms were taken.
+_SAME_TOTAL, _SIMILAR_TOTAL = 1.0001, 1.1
+
+
+def scale_of(part: Part) -> str | None:
+    """None if the sample is all zeros. Counts may have fractions, as a correction for ambient RNA leaves them."""
+    with reading(part.path):
+        return _scale(part.open(), part.key)
+
+
+def check_same_scale(parts: Sequence[Part], choices: Choices) -> None:
+    """Raise if some of the files have counts and others do not, or if they were transformed in different ways."""
+    firsts = {scale_of(part): part for part in reversed(parts) if len(parts) > 1}
+    firsts.pop(None, None)
+    if len(firsts) < 2:
+        return
+    usual, odd, *_ = sorted(firsts, key=lambda scale: scale != COUNTS)
+    other, part = firsts[usual], firsts[odd]
+    cure = f"{part.path.name} has no counts in any matrix. Leave it out."
+    if counts := _layers_with_counts(part):
+        layers = list(dict.fromkeys([counts[0], *(choices.layer or ["X"])]))
+        cure = f"The counts of {part.path.name} are in {counts[0]}. Pass {setting(choices.section, 'layer', layers)}."
+    raise InputError(f"{other.path} has {usual} in {other.key}, and {part.path} has {odd} in {part.key}. {cure}")
+
+
+def _layers_with_counts(part: Part) -> list[str]:
+    with reading(part.path):
+        root = part.open()
+        return [name for name, (key, _) in matrices_in(root).items() if _scale(root, key) == COUNTS]
+
+
+def _scale(root: Node, key: str) -> str | None:
+    matrix = Matrix(root[key])
+    if matrix.dtype.kind != "f":
+        return COUNTS
+    values = _present(matrix.first_values())
+    if not (values % 1).any():
+        return COUNTS if len(values) else None
+    block = sp.csr_matrix(matrix.take(np.arange(min(_SAMPLE_ROWS, matrix.shape[0]))), dtype=np.float64)
+    rows = [row for row in map(_present, np.split(block.data, block.indptr[1:-1])) if len(row)]
+    values = np.concatenate([values, *rows])
+    if values.min() < 0:
+        return SCALED
+    if _have_one_total(rows, _SAME_TOTAL):
+        return NORMALISED
+    if values.max() > _MOST_LOG:
+        return COUNTS
+    for base in (np.e, 2, 10):
+        undone = [base**row - 1 for row in rows]
+        if _are_multiples(undone) or (base ** values.max() > _LEAST_PEAK and _have_one_total(undone, _SIMILAR_TOTAL)):
+            return LOGARITHMS
+    return LOGARITHMS if key == "X" and "uns/log1p" in root else COUNTS  # scanpy leaves that mark.
+
+
+def _present(values: NDArray[Any]) -> NDArray[Any]:
+    return np.extract(np.isfinite(values) & (values != 0), values)
+
+
+def _have_one_total(rows: Sequence[NDArray[Any]], ratio: float) -> bool:
+    totals = [row.sum() for row in rows]
+    return len(totals) >= _LEAST_ROWS and max(totals) <= ratio * min(totals) and len(set(map(len, rows))) > 1
+
+
+def _are_multiples(rows: Sequence[NDArray[Any]]) -> bool:
+    """Whether most rows are whole multiples of their least value, as counts stay when each cell is divided."""
+    multiples = [row / row.min() for row in rows if row.min() > 0]
+    telling = [small for own in multiples if len(small := own[(own > 1.5) & (own < _MOST_MULTIPLE)])]
+    return sum(np.abs(own - own.round()).max() < _ROUNDING for own in telling) > len(telling) / 2
