@@ -10,7 +10,7 @@ from bench.watch import watch
 if TYPE_CHECKING:
     from bench.contracts import Chosen, Footprint, Opened, Request, Stored, Unsupported
     from bench.loaders.base import Loader
-    from bench.results.table import load_results
+    from bench.results.folder import load_results
     from bench.stores.base import Store
 
 __all__ = [
@@ -33,7 +33,7 @@ _IMPORTED_ON_USE = {
     **dict.fromkeys(["Chosen", "Footprint", "Opened", "Request", "Stored", "Unsupported"], "bench.contracts"),
     "Loader": "bench.loaders.base",
     "Store": "bench.stores.base",
-    "load_results": "bench.results.table",
+    "load_results": "bench.results.folder",
 }
 
 

@@ -15,7 +15,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench.cells.errors import InputError
-from bench.system.interrupts import ctrl_c_never_lost
+from bench.system.console import ctrl_c_never_lost
 from bench.trial.machine import measuring_alone
 from support import CONF, QUICK, ROOT, counts, need, need_module, until, write
 

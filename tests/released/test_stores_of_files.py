@@ -13,6 +13,7 @@ from bench.datasets.files import Files
 from bench.stores.prepare import Data
 from bench.writers.cache import Cache
 from released import FILES_HOME, STORES_OF_FILES, V2, V3, unpack
+from support import QUICK
 from support.loading import built, loader_named, one_epoch
 
 pytestmark = pytest.mark.slow
@@ -78,9 +79,11 @@ def test_a_store_with_layers_cut_by_position_is_written_again():
     assert holds_what_the_files_do("raw_with_layer", data.prepare().stored.paths)
 
 
-@pytest.mark.parametrize("name", ["label_types", "label_types_as_zarr"])
-def test_a_store_with_one_class_under_two_codes_gives_it_as_one(name):
+def test_a_store_with_one_class_under_two_codes_gives_no_rate(bench):
     unpack(V2 / "wrong-stores.tar.gz")
-    data = data_of(name)
-    assert not data.missing()
-    assert one_epoch(loader_named("direct"), data.dataset, data.store, data.cache)[1] == ["0.1", "1", "2"] * 4
+    dataset = [f"dataset.{key}={value}" for key, value in STORES_OF_FILES["label_types_as_zarr"][0].items()]
+    store = ["store=zarr", "data_dir=data/label_types_as_zarr"]
+    [result] = bench(
+        *QUICK[1:], "hardware=cpu", "loader=annbatch", "batch_size=4", "dataset=files", *dataset, *store
+    ).results
+    assert (result["status"], "label" in result["reason"]) == ("invalid", True)

@@ -23,8 +23,7 @@ from bench.results.gate import builds_of
 from bench.results.schema import Result, exit_status
 from bench.slurm.commands import SlurmUnreachable
 from bench.slurm.runner import SlurmRunner
-from bench.system.console import explained, say, show, shown, warn
-from bench.system.interrupts import ctrl_c_held_back
+from bench.system.console import ctrl_c_held_back, explained, say, show, shown, warn
 from bench.tracking.publish import publish, track_in_lamin
 from bench.tracking.tracker import Tracker
 

@@ -13,8 +13,8 @@ import warnings
 from collections.abc import Sequence
 
 from bench.cells.errors import InputError, cure_for, suggest
+from bench.system.console import ctrl_c_never_lost
 from bench.system.disk import CONF
-from bench.system.interrupts import ctrl_c_never_lost
 from bench.system.redact import redact
 
 HYDRA_VERBS = ("prepare", "tune", "rerun")  # With no verb, the command measures.

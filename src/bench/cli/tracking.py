@@ -21,8 +21,7 @@ from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
 from bench.slurm import commands
 from bench.slurm.collect import cluster_of, collect_ended, job_ids_of
-from bench.system.console import say, show, shown, warn
-from bench.system.interrupts import let_ctrl_c_interrupt
+from bench.system.console import let_ctrl_c_interrupt, say, show, shown, warn
 from bench.system.redact import HIDDEN
 from bench.tracking.mlflow_pages import RELOADING
 from bench.tracking.publish import publish, track_in_lamin

@@ -1,5 +1,7 @@
 """Host memory that is used again once nothing refers to it. Fresh pages would cost more than filling them does."""
 
+import gc
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 BATCHES_IN_FLIGHT = 2  # The consumer gets batch n only once the GPU has finished batch n - BATCHES_IN_FLIGHT.
 BATCHES_HELD = BATCHES_IN_FLIGHT + 1  # Delivery holds the host memory of those, and of the batch that it fetches ahead.
 _CACHE_LINE = 64
+_this_thread = threading.local()
+gc.callbacks.append(lambda phase, _: setattr(_this_thread, "is_collecting", phase == "start"))
 
 
 def pinned_size(n_bytes: int) -> int:
@@ -57,3 +61,12 @@ class Pool:
         memory = np.empty(n_bytes + n_bytes // 8 + _CACHE_LINE, np.uint8)
         padding = -memory.ctypes.data % _CACHE_LINE
         return memory[padding:]
+
+
+def is_collecting() -> bool:
+    """Whether Python's garbage collector is running on this thread.
+
+    It closes a pass that was left early and is held by a cycle of references. That happens on any thread and under any
+    lock, so the pass must not wait for its threads then. They end by themselves once their pools are gone.
+    """
+    return getattr(_this_thread, "is_collecting", False)

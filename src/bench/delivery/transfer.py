@@ -22,10 +22,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bench.cells.batch import Batch
-from bench.delivery.collector import is_collecting
 from bench.delivery.device import Device, Mark
 from bench.delivery.finish import Finish
-from bench.delivery.pool import BATCHES_IN_FLIGHT, Pool, aligned
+from bench.delivery.pool import BATCHES_IN_FLIGHT, Pool, aligned, is_collecting
 from bench.delivery.tensors import Array, as_array, as_numpy, as_tensor, parts_of, with_parts
 
 # (fetch_seconds, pin_seconds, copy_began, copy_ended, finish_began, finish_ended). The first two are the time in the

@@ -19,7 +19,7 @@ from bench.cells.opening import Paths
 from bench.cells.part import Join
 from bench.cells.selection import continuous_label_warning
 from bench.delivery.choose import open_delivery
-from bench.delivery.collector import is_collecting
+from bench.delivery.pool import is_collecting
 from bench.delivery.transfer import Delivery
 from bench.direct.arguments import (
     atlas_of,

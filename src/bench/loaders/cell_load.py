@@ -25,7 +25,7 @@ from bench.loaders.rows import (
     labels_at,
 )
 from bench.stores.cell_load import CONTROL
-from bench.stores.library_formats import plain_column, read_labels
+from bench.stores.contents import plain_column, read_labels
 
 _DENSE_COPIES = 4  # A batch's cells and their controls, as they are read and as they are collated.
 

@@ -16,7 +16,7 @@ from bench.contracts import AFTER_READING, Epochs, Footprint, Request, Stored
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, labels_at
-from bench.stores.library_formats import read_labels
+from bench.stores.contents import read_labels
 
 _MOST_PREFETCHED = 16
 

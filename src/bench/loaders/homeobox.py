@@ -17,8 +17,8 @@ from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.frameworks import QUEUED_BATCHES
 from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, chosen_rows, labels_at, order_after_query
+from bench.stores.contents import plain_column, read_labels
 from bench.stores.homeobox import SPACE, as_csr, gene_uids, opened_atlas
-from bench.stores.library_formats import plain_column, read_labels
 
 type _Numbered = Callable[[int], Iterator[tuple[Any, Rows]]]  # An epoch's batches, each with its rows.
 

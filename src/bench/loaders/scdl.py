@@ -14,7 +14,7 @@ from bench.loaders.base import Loader
 from bench.loaders.frameworks import QUEUED_BATCHES, data_loader, with_default_workers
 from bench.loaders.job import cut
 from bench.loaders.rows import BY_SAMPLER, JobBatches, chosen_genes, labels_at
-from bench.stores.library_formats import read_labels
+from bench.stores.contents import read_labels
 from bench.stores.scdl import open_scdl
 
 _BATCHES_IN_A_WORKER = 4  # What it holds at once, with those that it has queued.

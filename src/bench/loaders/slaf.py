@@ -13,7 +13,7 @@ from bench.config import Positive
 from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.loaders.base import Loader
 from bench.loaders.rows import epoch_seed, labels_at
-from bench.stores.library_formats import read_labels
+from bench.stores.contents import read_labels
 from bench.stores.slaf import COLUMNS, open_slaf
 
 _RECORD_BYTES = 12  # A cell's number, a gene's number and a value.

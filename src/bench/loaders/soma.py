@@ -14,7 +14,7 @@ from bench.contracts import Epochs, Footprint, Request, Stored, Unsupported
 from bench.datasets.cut import cut_columns
 from bench.loaders.base import Loader
 from bench.loaders.rows import chosen_genes, epoch_seed, order_after_query
-from bench.stores.library_formats import code_column
+from bench.stores.contents import code_column
 from bench.stores.soma import LAYER, MEASUREMENT
 
 # A read's size in memory, in multiples of its rows' size. SOMA reads 20 bytes for each value, holds the values twice

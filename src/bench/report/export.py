@@ -22,9 +22,9 @@ from bench.report.plotting import DARK, Figure, Json, Palette, leading, text, wi
 from bench.report.tables import Cell, Table, escape_markdown, markdown_table, problems, remarks, tables
 from bench.report.verdicts import Answer
 from bench.results.findings import Findings
+from bench.results.folder import as_frame
 from bench.results.metrics import has_job_time, job_seconds
 from bench.results.schema import Result, flatten
-from bench.results.table import as_frame
 from bench.system.console import warn
 
 DEFAULT_FORMATS = ("html", "csv", "parquet")

@@ -1,22 +1,28 @@
-"""A case's folder. It holds `pending.json` from the moment it is planned, and `result.json` once it has ended."""
+"""A case's folder, and reading the results of many.
+
+A folder holds `pending.json` from the moment its case is planned, and `result.json` once that has ended.
+"""
 
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from bench.cells.errors import InputError
-from bench.results.schema import SCHEMA_VERSION, Result, Status
+from bench.results.metrics import METRICS
+from bench.results.schema import SCHEMA_VERSION, Result, Status, as_typed, flatten
 from bench.results.upgrade import upgrade, upgrade_together
-from bench.system.console import warn
+from bench.system.console import command_line, warn
 from bench.system.disk import write_atomically
 from bench.system.redact import redact
 
@@ -210,3 +216,50 @@ def find_cases(roots: Iterable[Path]) -> list[CaseFolder]:
             if RESULT in names or PENDING in names:
                 found.add(Path(folder))
     return [CaseFolder(path) for path in sorted(found, key=lambda path: (path.parent, path.name.zfill(9)))]
+
+
+def load_results(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """Every case at or below these folders, with its metrics, settings, host and versions as columns.
+
+    A result that cannot be read is named on stderr and passed over.
+    """
+    return as_frame(load_cases([Path(folder).expanduser() for folder in folders]))
+
+
+def as_frame(cases: Mapping[CaseFolder, Result]) -> pd.DataFrame:
+    frame = one_type_each(pd.DataFrame([_row(folder, result) for folder, result in cases.items()]))
+    first = ["name", "loader", "status", "reason", "store", "layout", "device", "page_cache_reached"]
+    first += [name for name in METRICS if name in frame or name == "samples_per_sec"]
+    return frame.reindex(columns=[*first, *(name for name in frame if name not in first)])
+
+
+def one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
+    """Parquet wants one type for a column, and a setting may be a number for one loader and text for another."""
+    for name in frame.columns[frame.dtypes == "object"]:
+        types = set(map(type, frame[name].dropna()))
+        if len(types) > 1 or types & {list, dict}:
+            frame[name] = frame[name].map(as_typed, na_action="ignore")
+    return frame
+
+
+def _row(folder: CaseFolder, result: Result) -> dict[str, Any]:
+    return {
+        "name": result.name,
+        "status": result.outcome,
+        "state": result.state,
+        "reason": result.reason,
+        **result.metrics,
+        **result.parameters,
+        "n_obs": result.dataset.n_obs,
+        "n_vars": result.dataset.n_vars,
+        "fingerprint": result.dataset.fingerprint,
+        "trials": len(result.trials),
+        "warnings": " ".join(result.warnings),
+        "campaign": result.campaign,
+        "job_id": result.job_id,
+        "overlapping_jobs": result.overlapping_jobs,
+        **flatten({"host": result.host, "version": result.versions}),
+        "commit": result.commit,
+        "command": command_line(["bench", *result.arguments]),
+        "folder": str(folder.path),
+    }

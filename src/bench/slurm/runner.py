@@ -25,8 +25,7 @@ from bench.results.folder import CaseFolder
 from bench.slurm import commands, sbatch
 from bench.slurm.collect import LOGS, ask_queue, cluster_of, follow, how_it_ended, is_alive, record_cluster, watch_queue
 from bench.slurm.commands import Queue, array_of
-from bench.system.console import say
-from bench.system.interrupts import ctrl_c_held_back
+from bench.system.console import ctrl_c_held_back, say
 
 type Job = Callable[[], Any]  # It is pickled, and called on a compute node.
 type StoresAndWaiters = Sequence[tuple[PlannedCase, Sequence[CaseFolder]]]

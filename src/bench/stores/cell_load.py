@@ -14,7 +14,7 @@ from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore, Read
-from bench.stores.library_formats import csr_pieces, csr_row_bytes, plain_column, write_labels
+from bench.stores.contents import csr_pieces, csr_row_bytes, plain_column, write_labels
 from bench.system.console import Advance
 from bench.writers.anndata import Content, write_h5ad
 

@@ -13,8 +13,7 @@ from bench.cells.batch import Batch
 from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.stores.base import Read, Store
-from bench.stores.contents import survey
-from bench.stores.library_formats import csr_pieces, write_labels
+from bench.stores.contents import csr_pieces, survey, write_labels
 from bench.system.console import Advance
 
 _VALUES_IN_A_BLOCK = 2**24  # What the writer encodes at once.

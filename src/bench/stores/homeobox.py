@@ -21,7 +21,7 @@ from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.contracts import Stored
 from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import csr_pieces, plain_column, write_labels
+from bench.stores.contents import csr_pieces, plain_column, write_labels
 from bench.system.console import Advance
 
 SPACE, LAYER = "gene_expression", "counts"

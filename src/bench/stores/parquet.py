@@ -22,7 +22,7 @@ from bench.contracts import Stored
 from bench.datasets.base import Outline
 from bench.datasets.parquet_source import ParquetSource, inspect_shard
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import csr_row_bytes
+from bench.stores.contents import csr_row_bytes
 from bench.system.console import Advance
 from bench.writers.parquet import FIRST_TOKEN, GENE_NAMES, GENES, TOKEN, VALUES, Vocabulary, as_lists
 

@@ -14,7 +14,7 @@ from bench.cells.source import Source
 from bench.contracts import Stored
 from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
+from bench.stores.contents import as_one_h5ad, row_bytes_with_h5ad, write_labels
 from bench.system.console import Advance
 
 _BLOCK_BYTES = 2**26  # What the converter reads at once.

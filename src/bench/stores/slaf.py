@@ -17,8 +17,7 @@ from bench.config import Positive
 from bench.contracts import Stored
 from bench.datasets.base import Outline
 from bench.stores.base import Read, Store
-from bench.stores.contents import survey
-from bench.stores.library_formats import as_one_h5ad, row_bytes_with_h5ad, write_labels
+from bench.stores.contents import as_one_h5ad, row_bytes_with_h5ad, survey, write_labels
 from bench.system.console import Advance
 
 COLUMNS = ("cell_integer_id", "gene_integer_id", "value")

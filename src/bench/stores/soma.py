@@ -15,7 +15,7 @@ from bench.cells.source import Source
 from bench.config import Positive
 from bench.contracts import Stored
 from bench.stores.base import Read, Store
-from bench.stores.library_formats import code_column, csr_pieces
+from bench.stores.contents import code_column, csr_pieces
 from bench.system.console import Advance
 
 MEASUREMENT, LAYER = "RNA", "data"

@@ -1,10 +1,17 @@
-"""All that is printed. Progress and notices go to stderr, so that stdout holds the results alone."""
+"""The terminal: all that is printed, and Ctrl-C at a moment when it would lose something or be lost.
+
+Progress and notices go to stderr, so that stdout holds the results alone.
+"""
 
 import re
 import shlex
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -19,6 +26,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 # Markup is off because messages quote the user's paths and names.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_AGAIN_AFTER_SECONDS = 0.02
 
 
 def printable(text: str) -> str:
@@ -82,3 +90,41 @@ def explained(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
     return f"{one_line(error)}. {cure}" if (cure := cure_for(error)) else one_line(error)
+
+
+@contextmanager
+def ctrl_c_never_lost() -> Iterator[None]:
+    """Python drops an exception that is raised in a finaliser, and h5py runs those all the time. So press it again."""
+    earlier, main_thread = sys.unraisablehook, threading.get_ident()
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(_AGAIN_AFTER_SECONDS, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
+        else:
+            earlier(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = earlier
+
+
+def let_ctrl_c_interrupt() -> None:
+    """Call this before a wait without a timeout. Importing polars makes the system resume such waits after Ctrl-C."""
+    signal.siginterrupt(signal.SIGINT, True)
+
+
+@contextmanager
+def ctrl_c_held_back() -> Iterator[None]:
+    """Raise `KeyboardInterrupt` only at the end of the block. Commands that it runs inherit the signal mask."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    pressed: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))  # Other threads may still take it.
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        raise KeyboardInterrupt

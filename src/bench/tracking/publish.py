@@ -11,9 +11,8 @@ from bench.cells.errors import InputError
 from bench.report.answers import answers
 from bench.report.export import as_markdown, write_report
 from bench.results.findings import Findings
-from bench.results.folder import CaseFolder
+from bench.results.folder import CaseFolder, as_frame, one_type_each
 from bench.results.schema import Result
-from bench.results.table import as_frame, one_type_each
 from bench.system.console import show, warn
 from bench.system.lamin import connected, find_collection
 from bench.system.redact import redact

@@ -17,8 +17,7 @@ from bench import allocation
 from bench.cells.errors import InputError
 from bench.plan.case import Case
 from bench.stores.prepare import Prepared, staged, uploaded
-from bench.system.console import say, warn
-from bench.system.interrupts import let_ctrl_c_interrupt
+from bench.system.console import let_ctrl_c_interrupt, say, warn
 from bench.trial import page_cache
 from bench.trial.protocol import Tasks
 from bench.trial.server import CONTEXT, SERVER, ServerDied, last_error

@@ -20,8 +20,7 @@ import numpy as np
 
 from bench.cells.matrix import Rows
 from bench.cells.part import naming
-from bench.delivery.collector import is_collecting
-from bench.delivery.pool import Pool
+from bench.delivery.pool import Pool, is_collecting
 from bench.direct.fill.buffers import Arena, Buffer, Buffers, Filled, Packed
 from bench.direct.fill.collection import Collection
 from bench.direct.kernels.cutting import order_rows
