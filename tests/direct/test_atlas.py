@@ -137,7 +137,7 @@ def test_a_small_panel_is_fine_and_so_is_a_file_that_lacks_a_short_list():
         2,
     ]
     assert read(genes=["g1"], join="outer") == np.r_[wide[:, [1]], np.zeros((60, 1))].tolist()
-    refused("panel.h5ad: it has none", genes=[f"g{index}" for index in range(10, 100)], join="outer")
+    refused("panel.h5ad has none of the genes", genes=[f"g{index}" for index in range(10, 100)], join="outer")
 
 
 @pytest.mark.parametrize("second", [range(3, 21), range(20, 0, -1)])

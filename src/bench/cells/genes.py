@@ -190,8 +190,8 @@ def _to_list(parts: Sequence[Part], genes: Sequence[str], choices: Choices) -> A
         if share < _FEW and not (may_lack_them and _share(part.genes, best.genes) >= _MOST):
             cure = _column_cure(part, genes, choices) or "Use its names, or leave it out."
             raise InputError(
-                f"The genes are not in the data of {part.path}: it has {'almost ' if share else ''}none of the "
-                f"{len(genes):,}, such as {some(genes[:2])}, but {some(_named(part.genes)[:2])}. {cure}"
+                f"{part.path} has {'almost ' if share else ''}none of the genes: it has names such as "
+                f"{some(_named(part.genes)[:2])}, and not {some(genes[:2])}. {cure}"
             )
     for part in distinct if choices.join != "outer" else ():
         own = set(_keys(part.genes))
