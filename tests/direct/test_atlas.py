@@ -145,7 +145,7 @@ def test_genes_that_are_only_numbered_are_not_joined_by_position(second):
     for name, x, numbers in (("a.h5ad", X, range(1, 21)), ("b.h5ad", Y, second)):
         names = [f"SYM{number}" for number in numbers]
         save(cells(x[:, : len(names)], map(str, range(len(names))), {"features": names}), name)
-    cure = advised(refused("only numbered.*features", join="inner"))
+    cure = advised(refused("only numbered.*column features", join="inner"))
     column = [row[0] for row in read(genes=["SYM3"], **cure)]
     assert column == np.r_[X[:, 2], Y[:, second.index(3)]].tolist()
 
@@ -180,6 +180,7 @@ def test_a_repeated_name_matters_only_if_it_is_asked_for(layout):
 
 TRANSFORMED = {
     "logarithms": np.log1p,
+    "logarithms that were rounded": lambda x: np.log1p(x).round(2),
     "logarithms of normalised counts": log_normalised,
     "logarithms of some of the genes": lambda x: np.log2(1 + x / np.arange(50, 110)[:, None] * 500),
     "logarithms of corrected counts": lambda x: log_normalised(x * np.random.default_rng(0).uniform(0.7, 1, x.shape)),
@@ -211,6 +212,7 @@ def test_counts_with_fractions_are_counts(depth, shape):
     corrected = (depth * Y * np.random.default_rng(0).uniform(0.7, 1, shape)).astype(np.float32)
     save(cells(X)), save(cells(corrected), "b.h5ad")
     assert read() == np.r_[X, corrected].tolist()
+    assert "b.h5ad: counts with fractions" in str(Atlas("."))
     save(cells(log_normalised(X)))
     refused("b.h5ad has counts in X, and .*a.h5ad has logarithms")
 
@@ -223,6 +225,7 @@ def test_counts_with_fractions_are_counts(depth, shape):
         ("should be a name, or a list", {"gene_key": {"a": 1}}),
         ("No file has the layer count. Did you mean counts", {"layer": ["count", "X"]}),
         ("not a data frame", {"genes": pd.DataFrame({"gene": ["g1"]})}),
+        ("a missing value at position 1", {"genes": ["g1", np.nan], "join": "outer"}),
         ("a data frame or a file's path", {"metadata": {"a": 1}}),
         ("Cannot read metadata=absent.csv", {"metadata": "absent.csv"}),
         ('"inner" or "outer"', {"join": ["outer"]}),
@@ -445,3 +448,55 @@ def test_printing_names_the_kinds_of_file():
         "  c.h5: counts in X (CSR), 20 of the genes by var['gene_ids']",
         "  obs: file",
     ]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("with_vocabulary", [False, True])
+def test_two_pieces_of_advice_open_a_corpus(seed, with_vocabulary):
+    clean = scatter(seed, n_files=12)
+    arguments = {"join": "outer", "genes": clean.var_names if with_vocabulary else None}
+    arguments |= advised(refused("gene_key", "corpus", **arguments))
+    arguments |= advised(refused("layer", "corpus", **arguments))
+    found = Atlas("corpus", **arguments)
+    shared = clean.var_names.intersection([name.partition(".")[0] for name in found.genes])
+    np.testing.assert_array_equal(in_order(DirectLoader(found[:, shared])), clean[:, shared].X)
+
+
+def test_no_layer_with_only_some_of_the_counts_is_advised():
+    write("a.h5ad", X)
+    layers = {"ambiguous": Y // 3, "spliced": Y // 2}
+    write("b.h5ad", log_normalised(Y), layers=dict(layers))
+    refused("has counts in ambiguous, spliced. If one has them all")
+    write("b.h5ad", log_normalised(Y), layers=layers | {"umi": Y})
+    assert advised(refused("are in umi")) == {"layer": ["umi", "X"]}
+
+
+def test_a_slice_of_a_file_that_was_written_anew_is_refused():
+    saved = pickle.dumps(Atlas(save(cells(X)))[:9])
+    save(cells(Y[:50]))
+    for use in (DirectLoader, lambda atlas: atlas.obs):
+        with pytest.raises(InputError, match=r"a\.h5ad has changed"):
+            use(pickle.loads(saved))
+
+
+def test_measured_follows_a_files_own_column_of_files():
+    save(cells(X[:4, :5], file=["r1", "r2"] * 2)), save(cells(Y[:2]), "b.h5ad")
+    atlas = Atlas(".", join="outer")
+    [batch] = DirectLoader(atlas, shuffle=False, extras=["obs/file"])
+    assert atlas.measured.to_numpy()[batch.extras["obs/file"]].sum(axis=1).tolist() == [5] * 4 + [20] * 2
+
+
+def test_slips_in_a_table_of_files_are_named_or_do_no_harm():
+    for name in ("s1.h5ad", "s2.h5ad"):
+        save(anndata.AnnData(X[:2]), name)
+
+    def table(text):
+        Path("samples.csv").write_text(text.replace(" ", "\n"))
+        return "samples.csv"
+
+    assert list(Atlas(".", metadata=table("file,id s1,1.1 s1,1.1 s2,1.10")).obs["id"]) == ["1.1", "1.1", "1.10", "1.10"]
+    assert "Not in the metadata: 's2.h5ad'" in str(Atlas(".", metadata=table("file,id s1,1")))
+    refused("several rows for the file s1", metadata=table("file,id s1,0 s1,1 s2,1"))
+    refused("'S2', and no row for .*s2.h5ad", metadata=table("file,id s1,1 S2,2"))
+    save(cells(X[:2]), "s1.h5ad")
+    assert list(Atlas("s1.h5ad", metadata=table("file,barcode,kind s1,c1,x s1,c0,y")).obs["kind"]) == ["y", "x"]

@@ -18,11 +18,11 @@ from bench.cells.frame import Frame, Sheet, SomeRows, Table, as_pandas
 from bench.cells.genes import Alignment, align, joined_var, move_columns
 from bench.cells.groups import ROW_COLUMN
 from bench.cells.matrix import Block, Rows, by_part, row_sums, stack
-from bench.cells.metadata import added_columns, file_names
+from bench.cells.metadata import FILE, added_columns, file_names
 from bench.cells.obsm import FrameSource
 from bench.cells.opening import Paths, checked_choices, open_parts, sharing_genes
 from bench.cells.part import Choices, Join, Part, inspect_beside, matrix_bytes, reading
-from bench.cells.scale import COUNTS, check_same_scale, scale_of
+from bench.cells.scale import COUNTS, check_same_scale, has_fractions, scale_of
 from bench.cells.source import Source
 from bench.cells.values import as_labels, recoded, row_dtype
 
@@ -84,7 +84,9 @@ class Atlas(Source):
         self.parts, self.choices = sharing_genes(parts), choices
         self.alignment = align(self.parts, choices)
         check_same_scale(self.parts, choices)
-        added = zip(self.parts, added_columns(self.parts, choices), strict=True)
+        added = list(zip(self.parts, added_columns(self.parts, choices), strict=True))
+        lacking = (part.path.name for part, own in added if own.keys() <= {FILE})
+        self._not_in_metadata = [] if choices.metadata is None else list(lacking)
         self._obs = Frame([Sheet(part, "obs", part.n_obs, part.obs_columns, own) for part, own in added])
         self._describe()
         self._check_sums()
@@ -158,11 +160,21 @@ class Atlas(Source):
 
     @cached_property
     def measured(self) -> pd.DataFrame:
-        """Files by genes: whether the file has the gene. Where it does not, a zero says nothing."""
+        """Files by genes: whether the file has the gene. Its rows are those that the codes of obs["file"] stand for."""
+        has, names = self._has_genes(), pd.Index(file_names(self.parts))
+        if any(FILE in part.obs_columns for part in self.parts):  # Then a file may have any number of names.
+            column = self._obs.labels(FILE)
+            of_files, names = has, column.categories
+            has = np.ones((len(names), self.shape[1]), bool)
+            for own, codes in zip(of_files, np.split(column.codes, np.cumsum(self._file_lengths)), strict=False):
+                has[np.setdiff1d(codes, [-1])] &= own
+        return pd.DataFrame(has, names.rename(FILE), self.var_names)
+
+    def _has_genes(self) -> NDArray[np.bool_]:
         has = np.zeros((len(self.parts), self.shape[1] + 1), bool)  # A column that is left out marks the last.
         for file in range(len(self.parts)):
             has[file, self.alignment.targets_of(file)] = True
-        return pd.DataFrame(has[:, :-1], pd.Index(file_names(self.parts), name="file"), self.var_names)
+        return has[:, :-1]
 
     def to_anndata(self) -> anndata.AnnData:
         """An AnnData whose `X` is a dask array of float32, over which scanpy works out of core."""
@@ -197,21 +209,14 @@ class Atlas(Source):
         return np.asarray(rows)
 
     def __repr__(self) -> str:
-        kinds = defaultdict(list)
-        n_measured = self.measured.sum(axis=1)
-        for part, name, n_genes in zip(self.parts, n_measured.index, n_measured, strict=True):
-            layout = "dense" if part.layout == "dense" else part.layout.upper()
-            named_by = f"var[{part.gene_key!r}]" if part.gene_key else "the index"
-            kinds[f"{scale_of(part) or 'zeros'} in {part.key} ({layout})", named_by].append((name, n_genes))
-        lines = [f"Atlas of {self.shape[0]:,} cells and {self.shape[1]:,} genes"]
-        for (matrix, named_by), files in kinds.items():
-            names, counts = zip(*files, strict=True)
-            matched = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
-            which = names[0] if len(names) == 1 else f"{len(names):,} files, such as {names[0]}"
-            lines.append(f"  {which}: {matrix}, {matched} of the genes by {named_by}")
-        if n_absent := int((~self.measured.any()).sum()):
-            lines.append(f"  In no file: {n_absent:,} of the genes")
-        return "\n".join([*lines, f"  obs: {', '.join(self.obs_columns)}"])
+        has = self._has_genes()
+        lines = _kinds_of_file(self.parts, has.sum(axis=1).tolist())
+        if n_absent := np.count_nonzero(~has.any(axis=0)):
+            lines.append(f"In no file: {n_absent:,} of the genes")
+        if self._not_in_metadata:
+            lines.append(f"Not in the metadata: {some(self._not_in_metadata)}")
+        lines.append(f"obs: {', '.join(self.obs_columns)}")
+        return "\n  ".join([f"Atlas of {self.shape[0]:,} cells and {self.shape[1]:,} genes", *lines])
 
     # What loaders, conversions and the audit call.
 
@@ -320,7 +325,7 @@ class Atlas(Source):
         if len(set(self.genes)) < len(self.genes):
             raise InputError(f"{self.paths[0]} repeats gene names, so {key} cannot be matched to raw by name.")
         layer = self._changed(parts=parts, alignment=Alignment.by_name(self.genes, parts), label=None)
-        is_absent = (self.measured.to_numpy() & ~layer.measured.to_numpy()).any(axis=0)
+        is_absent = (self._has_genes() & ~layer._has_genes()).any(axis=0)
         layer.absent_genes = frozenset(self.var_names[is_absent])
         return layer
 
@@ -364,6 +369,23 @@ class Atlas(Source):
         return as_stored[np.argsort(np.argsort(in_files))] if (np.diff(in_files) < 0).any() else as_stored
 
 
+def _kinds_of_file(parts: Sequence[Part], n_measured: Sequence[int]) -> list[str]:
+    kinds = defaultdict(list)
+    for part, name, n_genes in zip(parts, file_names(parts), n_measured, strict=True):
+        scale = scale_of(part) or "zeros"
+        values = f"{scale} with fractions" if scale == COUNTS and has_fractions(part) else scale
+        layout = "dense" if part.layout == "dense" else part.layout.upper()
+        named_by = f"var[{part.gene_key!r}]" if part.gene_key else "the index"
+        kinds[f"{values} in {part.key} ({layout})", named_by].append((name, n_genes))
+    lines = []
+    for (matrix, named_by), files in kinds.items():
+        names, counts = zip(*files, strict=True)
+        matched = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+        which = names[0] if len(names) == 1 else f"{len(names):,} files, such as {names[0]}"
+        lines.append(f"{which}: {matrix}, {matched} of the genes by {named_by}")
+    return lines
+
+
 def _is_same(column: pd.Series, as_read: pd.Series) -> bool:
     """Categories that no cell has do not count."""
     if isinstance(column.dtype, pd.CategoricalDtype) and isinstance(as_read.dtype, pd.CategoricalDtype):
@@ -382,7 +404,7 @@ def _are_names(choice: Any) -> bool:
 
 def _positions(choice: Any, length: int, what: str) -> NDArray[np.integer] | None:
     """Those that a slice, a mask or numbers choose, or None for all of them in order."""
-    if isinstance(choice, slice) and choice == slice(None):
+    if choice is ... or (isinstance(choice, slice) and choice == slice(None)):
         return None
     if isinstance(getattr(choice, "dtype", None), pd.BooleanDtype):  # From comparing a column with missing values.
         choice = choice.fillna(False).astype(bool)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -89,7 +91,7 @@ def align(parts: Sequence[Part], choices: Choices) -> Alignment:
     longest = max(distinct, key=lambda part: len(part.genes))
     for part in distinct:
         if _share(part.genes, longest.genes) < _FEW:
-            cure = _column_cure(part, longest.genes, choices) or _column_cure(longest, part.genes, choices)
+            cure = _gene_key_cure(distinct, None, choices)
             raise InputError(
                 f"{part.path} has almost none of the genes of {longest.path}: it has {some(_named(part.genes)[:2])}, "
                 f"and not {some(_named(longest.genes)[:2])}. {cure or 'Leave one out, or list the genes to deliver.'}"
@@ -188,7 +190,7 @@ def _to_list(parts: Sequence[Part], genes: Sequence[str], choices: Choices) -> A
         # A file with names like those of the others may simply lack some genes, or all of a very short list.
         may_lack_them = max(shares) >= _FEW and (share or len(genes) * _FEW < 1)
         if share < _FEW and not (may_lack_them and _share(part.genes, best.genes) >= _MOST):
-            cure = _column_cure(part, genes, choices) or "Use its names, or leave it out."
+            cure = _gene_key_cure([part, *distinct], genes, choices) or "Use its names, or leave it out."
             raise InputError(
                 f"{part.path} has {'almost ' if share else ''}none of the genes: it has names such as "
                 f"{some(_named(part.genes)[:2])}, and not {some(genes[:2])}. {cure}"
@@ -215,10 +217,7 @@ def _check_not_numbered(parts: Sequence[Part], choices: Choices) -> None:
         others = (dict(_columns_of_names(other)) for other in parts[1:] if names)
         if all(own.get(column, names[column]) == names[column] for own in others for column in names):
             return
-    cure = "Give its genes their names."
-    if names:
-        column = max(names, key=lambda column: len(set(names[column])))
-        cure = f"Its var has names in {column}. Pass {_with_column(column, choices)}."
+    cure = _gene_key_cure(distinct, choices.genes, choices) or "Give its genes their names."
     raise InputError(f"The genes of {part.path} are only numbered, so they cannot be matched to the others'. {cure}")
 
 
@@ -226,19 +225,35 @@ def _are_row_numbers(genes: Sequence[str | None]) -> bool:
     return all(name and name.isdecimal() and int(name) <= _MOST_GAP * len(genes) for name in genes)
 
 
-def _column_cure(part: Part, genes: Sequence[str | None], choices: Choices) -> str:
-    """Names the column of the file's `var` that would match these genes, if there is one."""
-    shares = {column: _share(names, genes) for column, names in _columns_of_names(part, with_index=True)}
-    if max(shares.values(), default=0) < _FEW:
+def _gene_key_cure(parts: Sequence[Part], genes: Sequence[str] | None, choices: Choices) -> str:
+    """The `gene_key` with which the most files match `genes`, or else each other. It is empty if none helps."""
+    references: list[Sequence[str | None]] = [genes] if genes else _references(parts)
+    plans: list[dict[Path, str | None]] = [{} for _ in references]  # The column that each odd file needs.
+    for part in parts:
+        is_odd = [_share(part.genes, names) < _FEW for names in references]
+        columns = dict(_columns_of_names(part, with_index=True)) if any(is_odd) else {}
+        for plan, names in compress(zip(plans, references, strict=True), is_odd):
+            shares = {column: share for column, own in columns.items() if (share := _share(own, names)) >= _FEW}
+            plan[part.path] = max(shares, key=shares.__getitem__, default=None)
+    plan = min(plans, key=lambda plan: list(plan.values()).count(None), default={})
+    found = {path: column for path, column in plan.items() if column is not None}
+    if not found:
         return ""
-    column = max(shares, key=lambda column: shares[column])
-    if not column:
-        return f"The index of var in {part.path.name} matches. Leave {part.gene_key} out of {choices.section}gene_key."
-    return f"The column {column} of var in {part.path.name} matches. Pass {_with_column(column, choices)}."
+    path, column = next(iter(found.items()))
+    in_the_way = {part.gene_key for part in parts if found.get(part.path) == ""}
+    keys = [key for key in dict.fromkeys([*found.values(), *choices.gene_key]) if key and key not in in_the_way]
+    fact = f"The {f'column {column}' if column else 'index'} of var in {path.name} matches."
+    if not keys:
+        return f"{fact} Leave out {choices.section}gene_key."
+    return f"{fact} Pass {setting(choices.section, 'gene_key', keys if len(keys) > 1 else keys[0])}."
 
 
-def _with_column(column: str, choices: Choices) -> str:
-    return setting(choices.section, "gene_key", [column, *choices.gene_key] if choices.gene_key else column)
+def _references(parts: Sequence[Part]) -> list[Sequence[str | None]]:
+    """Names that all the files might share: those of the one with the most genes, and its ids before its symbols."""
+    longest = max(parts, key=lambda part: len(part.genes))
+    lists = [longest.genes, *(names for _, names in _columns_of_names(longest, with_index=True))]
+    named = [names for names in lists if not _are_row_numbers(names)]
+    return sorted(named, key=lambda names: -sum(name.startswith("ENS") for name in _named(names)))
 
 
 def _columns_of_names(part: Part, *, with_index: bool = False) -> Iterator[tuple[str, list[str]]]:

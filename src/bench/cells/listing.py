@@ -52,6 +52,17 @@ def stamp(paths: Sequence[Path]) -> str:
     return digest(paths, sorted(file for path in paths for file in _inventory(path)))
 
 
+def local_stamp(path: Path) -> tuple[int, int, int] | None:
+    """Quicker than `stamp`. It misses a change deep inside a folder, and is None for a URL or a missing file."""
+    if is_remote(path):
+        return None
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 def content_digest(paths: Sequence[Path], *facts: object) -> str | None:
     """A digest of `facts`, and of the files' sizes and a sample of their bytes. A copy has the same, under any name.
 

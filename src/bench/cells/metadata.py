@@ -72,12 +72,25 @@ def _table(metadata: Any, name: str) -> pd.DataFrame:
     table = table.rename(columns=lambda column: str(column).strip())
     if table.columns.has_duplicates:
         raise InputError(f"{name} has two columns named {table.columns[table.columns.duplicated()][0]}. Keep one.")
-    if isinstance(table.index, pd.RangeIndex) and len(table.columns) and table.columns[0] != FILE:
-        # A saved index has no heading. Beside `file`, any other first column may be a fact about the files.
-        first = table.columns[0]
-        if first == "Unnamed: 0" or FILE not in table or table[FILE].duplicated().any():
-            return table.set_index(first)
-    return table
+    return _indexed(table, name)
+
+
+def _indexed(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """A table of cells gets their names as its index, from its first column if need be."""
+    if list(table.columns[:1]) == ["Unnamed: 0"]:  # An index that pandas or R saved.
+        table = table.set_index("Unnamed: 0")
+    is_numbered = table.index.dtype.kind in "iu" and (np.diff(table.index) == 1).all()
+    if FILE in table and (is_numbered or isinstance(table.index, pd.RangeIndex)):
+        table = table.drop_duplicates().reset_index(drop=True)
+        if not table[FILE].duplicated().any():
+            return table
+    elif not isinstance(table.index, pd.RangeIndex):
+        return table
+    others = table.columns.drop(FILE, errors="ignore")
+    if FILE in table and (others.empty or table[others[0]].dtype.kind in "biuf"):
+        repeated = table[FILE][table[FILE].duplicated()].iloc[0]
+        raise InputError(f"{name} has several rows for the file {repeated}. Keep one, or name a cell in each.")
+    return table.set_index(others[0]) if len(others) else table
 
 
 def _read_csv(file: Any) -> pd.DataFrame:
@@ -91,12 +104,12 @@ def _read_csv(file: Any) -> pd.DataFrame:
 
 
 def _typed(column: pd.Series) -> pd.Series:
-    """Numbers or truth values, if that is all it holds and no number starts with a needless 0."""
+    """Numbers or truth values, if that is all it holds. Ids such as 007, or 1.1 beside 1.10, stay text."""
     present = column.dropna()
     if present.str.lower().isin(["true", "false"]).all():
         return column.str.lower().map({"true": True, "false": False}).astype("boolean")
     numbers = pd.to_numeric(column, errors="coerce")
-    return column if numbers.count() < len(present) or present.str.match(r"0\d").any() else numbers
+    return column if numbers.nunique() < present.nunique() or present.str.match(r"0\d").any() else numbers
 
 
 def _joined(table: pd.DataFrame, parts: Sequence[Part], name: str) -> list[Added]:
@@ -123,7 +136,7 @@ def _joined(table: pd.DataFrame, parts: Sequence[Part], name: str) -> list[Added
     if not times_used.any():
         raise InputError(
             f"{name} names none of the cells: it has {some(cells[:2])}. "
-            f"Give it a row for each file, named in a column `{FILE}`, or the cells' names as its first column."
+            f"Give it one row for each file, named in a column `{FILE}`, or the cells' names as its first column."
         )
     if times_used.max() > 1:
         raise InputError(
@@ -145,6 +158,10 @@ def _files_of_rows(column: pd.Series, parts: Sequence[Part], name: str) -> NDArr
         if tail is not None and times[tail] > 1 and tail == text:
             raise InputError(f"{name} has {text!r}, which fits several files. Add its folder or its ending.")
         found.append(file_of[tail] if tail is not None and times[tail] == 1 else -1)
+    unnamed = {tail.lower(): parts[file].path for file in {*range(len(parts))} - {*found} for tail in tails[file]}
+    for text, file in zip(as_texts(np.asarray(typed)), found, strict=True):
+        if file < 0 and text.lower() in unnamed:
+            raise InputError(f"{name} has {text!r}, and no row for {unnamed[text.lower()]}. Spell it as the file is.")
     if max(found, default=-1) < 0:
         raise InputError(
             f"The column {FILE} of {name} names none of the files: it has {some(map(str, typed[:2]))}, "

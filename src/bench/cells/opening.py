@@ -45,7 +45,9 @@ def checked_choices(
         raise InputError(f'join={join!r} should be "inner" or "outer".')
     if not isinstance(metadata, pd.DataFrame | str | os.PathLike | None):
         raise InputError(f"metadata= should be a data frame or a file's path, not a {type(metadata).__name__}.")
-    names = None if genes is None else tuple(str(label_text(name)) for name in genes)
+    names: Any = None if genes is None else tuple(map(label_text, genes))
+    if names and None in names:
+        raise InputError(f"genes= has a missing value at position {names.index(None)}. Drop it, or give it a name.")
     return Choices(names, join, _names("gene_key", gene_key), _names("layer", layer), metadata)
 
 
@@ -104,10 +106,12 @@ def _pattern_of(item: Any) -> str:
             raise InputError(f"paths should name .h5ad or .zarr files, and has a {type(item).__name__}.")
         return str(item)
     if not item.isbacked:
-        raise InputError('DirectLoader reads files. Save the AnnData with write_h5ad("a.h5ad"), and pass that path.')
+        raise InputError('Only files are read. Save the AnnData with write_h5ad("a.h5ad"), and pass that path.')
     path = str(item.filename)
     if item.is_view:
-        raise InputError(f'This AnnData is part of a file. Pass "{path}", and choose with where=, rows= or genes=.')
+        raise InputError(f'This AnnData is part of a file. Choose in the same way from Atlas("{path}").')
+    if path.endswith(".h5mu"):
+        raise InputError(f'This AnnData is a modality of MuData. Pass its path, as in "{path}/mod/rna".')
     saved = read_elem(open_group(item.filename)["obs"])
     if list(item.obs_names) != list(saved.index):
         raise InputError(f"obs_names are not as they are in {path}. Save the AnnData, or pass that path.")

@@ -23,7 +23,7 @@ from bench.cells.groups import (
     text_attr,
     zarr_files,
 )
-from bench.cells.listing import size_on_disk
+from bench.cells.listing import local_stamp, size_on_disk
 from bench.cells.matrix import BadOffsets, Block, Matrix
 from bench.cells.remote import is_folder
 
@@ -88,6 +88,7 @@ class Part:
     var_columns: tuple[str, ...]
     shuffled: bool
     from_cell_ranger: bool
+    stamp: object
 
     @property
     def sparse(self) -> bool:
@@ -99,6 +100,8 @@ class Part:
         return self.path / self.group if self.group else self.path
 
     def open(self) -> Node:
+        if local_stamp(self.path) != self.stamp:
+            raise InputError(f"{self.path} has changed since it was opened. Make the Atlas or the loader anew.")
         return _as_anndata(open_group(self.path), self.group)
 
     def matrix(self) -> Matrix:
@@ -186,6 +189,7 @@ def inspect(address: Path, choices: Choices) -> Part:
             var_columns=tuple(column_names(root[var])),
             shuffled=bool(root.attrs.get(SHUFFLED_ATTR, False)),
             from_cell_ranger=isinstance(root, _View),
+            stamp=local_stamp(path),
         )
 
 

@@ -13,10 +13,11 @@ from bench.cells.matrix import Matrix
 from bench.cells.part import Choices, Part, matrices_in, reading
 
 COUNTS, LOGARITHMS, NORMALISED, SCALED = "counts", "logarithms", "normalised values", "scaled values"
+_PARTIAL = {"spliced", "unspliced", "ambiguous", "nascent", "mature"}  # Layers with only some of a cell's counts.
 _SAMPLE_ROWS, _LEAST_ROWS = 32, 4
 _MOST_LOG = 20  # That of a million, to the base 2.
 _LEAST_PEAK = 10  # Some gene has more than this in a cell that was normalised to the usual totals.
-_MOST_MULTIPLE, _ROUNDING = 20, 0.005
+_MOST_MULTIPLE, _ROUNDING = 20, 0.0051
 # How far the totals of normalised cells may lie apart. A few genes are often dropped after logarithms were taken.
 _SAME_TOTAL, _SIMILAR_TOTAL = 1.0001, 1.1
 
@@ -35,11 +36,31 @@ def check_same_scale(parts: Sequence[Part], choices: Choices) -> None:
         return
     usual, odd, *_ = sorted(firsts, key=lambda scale: scale != COUNTS)
     other, part = firsts[usual], firsts[odd]
-    cure = f"{part.path.name} has no counts in any matrix. Leave it out."
-    if counts := _layers_with_counts(part):
-        layers = list(dict.fromkeys([counts[0], *(choices.layer or ["X"])]))
-        cure = f"The counts of {part.path.name} are in {counts[0]}. Pass {setting(choices.section, 'layer', layers)}."
+    cure = _cure([part, *(own for own in parts if own is not part and scale_of(own) not in (COUNTS, None))], choices)
     raise InputError(f"{other.path} has {usual} in {other.key}, and {part.path} has {odd} in {part.key}. {cure}")
+
+
+def has_fractions(part: Part) -> bool:
+    with reading(part.path):
+        return bool((_present(part.matrix().first_values()) % 1).any())
+
+
+def _cure(parts: Sequence[Part], choices: Choices) -> str:
+    """The `layer` with which all these files give counts, if there is no doubt of it."""
+    layers = []
+    for part in parts:
+        found = _layers_with_counts(part)
+        whole = [name for name in found if name not in _PARTIAL]
+        usual = [name for name in ("counts", "raw", "X") if name in whole]
+        if not found:
+            return f"{part.path.name} has no counts in any matrix. Leave it out."
+        if not usual and len(whole) != 1:
+            return f"{part.path.name} has counts in {', '.join(found)}. If one has them all, list it first in layer."
+        layers.append((usual or whole)[0])
+    # Where a file has both, its raw often holds logarithms.
+    listed = dict.fromkeys([*sorted(layers, key=lambda name: name in ("raw", "X")), *(choices.layer or ["X"])])
+    argument = setting(choices.section, "layer", list(listed))
+    return f"The counts of {parts[0].path.name} are in {layers[0]}. Pass {argument}."
 
 
 def _layers_with_counts(part: Part) -> list[str]:
@@ -65,6 +86,8 @@ def _scale(root: Node, key: str) -> str | None:
     if values.max() > _MOST_LOG:
         return COUNTS
     for base in (np.e, 2, 10):
+        if np.abs(np.log(np.round(base**values)) / np.log(base) - values).max() <= _ROUNDING:  # Even with two decimals.
+            return LOGARITHMS
         undone = [base**row - 1 for row in rows]
         if _are_multiples(undone) or (base ** values.max() > _LEAST_PEAK and _have_one_total(undone, _SIMILAR_TOTAL)):
             return LOGARITHMS

@@ -1,6 +1,5 @@
 """A generated atlas: one .h5ad for each plate, of random counts that are as costly to load as real ones."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +75,7 @@ class Generated(Dataset):
         return Recipe(f"generated-{outline.fingerprint}", outline.description, size, self.n_obs, self._write)
 
     def source(self, cache: Cache) -> Source:
-        return _source(cache.ensure(self.recipe()).paths, self.label)
+        return Atlas(cache.ensure(self.recipe()).paths).with_label(self.label)
 
     def _write(self, folder: Path, advance: Advance) -> list[Path]:
         rng = np.random.default_rng(self.seed)
@@ -104,11 +103,6 @@ class Generated(Dataset):
             }
             write_h5ad(path, Content(blocks(lines), rows, columns, genes, _DTYPE, self._nnz))
         return paths
-
-
-@functools.lru_cache(maxsize=4)
-def _source(paths: tuple[Path, ...], label: str | None) -> Source:
-    return Atlas(paths).with_label(label)
 
 
 class Counts:

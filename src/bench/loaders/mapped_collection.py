@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from bench.cells.batch import Batch
+from bench.cells.metadata import FILE
 from bench.config import Count
 from bench.contracts import AFTER_READING, Chosen, Epochs, Footprint, Opened, Request, Stored
 from bench.loaders.base import Loader
@@ -53,8 +54,8 @@ class MappedCollection(Loader):
 
 
 def _label_weights(mapped: Any, request: Request) -> Any:
-    """The library's weights for `balance`, where they apply: to every row, one column, and no missing value."""
+    """The library's weights for `balance`, where they apply: to every row, one stored column, and no missing value."""
     job = request.job
-    if not isinstance(job.balance, str) or job.where or not request.selection.classes.all():
+    if not isinstance(job.balance, str) or job.balance == FILE or job.where or not request.selection.classes.all():
         return None
     return mapped.get_label_weights(job.balance)

@@ -15,7 +15,7 @@ from bench import allocation
 from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError
 from bench.cells.file_search import in_collection
-from bench.cells.listing import stamp
+from bench.cells.listing import local_stamp, stamp
 from bench.cells.matrix import Rows
 from bench.cells.part import Part, naming, reading
 from bench.cells.remote import is_folder, is_remote, locate
@@ -216,8 +216,4 @@ def _stamp(path: Path) -> object:
     if is_remote(path):
         path = locate(str(path))  # Anew, since a file system's connections do not survive a fork.
         return None if is_folder(path) else stamp([path])
-    try:
-        stat = path.stat()
-    except FileNotFoundError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return local_stamp(path)
