@@ -6,6 +6,7 @@ Each measurement is a fresh process. It is timed from opening the files to the c
 """
 
 import contextlib
+import logging
 import multiprocessing
 import resource
 import sys
@@ -22,8 +23,9 @@ import scanpy as sc
 from harness import ratio
 
 from bench.direct import Atlas
+from bench.direct.bulk import keep_scanpy_out_of_core
 
-N_ROUNDS = 3
+N_ROUNDS, BLOCK_ROWS = 3, 4191
 
 
 def ours(paths):
@@ -31,11 +33,12 @@ def ours(paths):
 
 
 def lazily(paths):
-    """As scanpy's tutorial on dask does it. Blocks of a whole file were quicker than those of 1,000 or 4,000 rows."""
+    """In blocks as large as ours."""
+    keep_scanpy_out_of_core()  # As `to_anndata` does, so that only the reading differs.
     files = []
     for path in paths:
         file = h5py.File(path)
-        x = anndata.experimental.read_elem_lazy(file["X"], chunks=tuple(map(int, file["X"].attrs["shape"])))
+        x = anndata.experimental.read_elem_lazy(file["X"], chunks=(BLOCK_ROWS, int(file["X"].attrs["shape"][1])))
         files.append(anndata.AnnData(x, anndata.io.read_elem(file["obs"]), anndata.io.read_elem(file["var"])))
     return anndata.concat(files)
 
@@ -53,6 +56,7 @@ def statistics(adata):
 def run(read, paths, on_a_cluster):
     warnings.simplefilter("ignore")
     cluster = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    cluster["silence_logs"] = logging.ERROR
     with distributed.Client(**cluster) if on_a_cluster else contextlib.nullcontext():
         statistics(read(paths[:1]))  # So that compiling is left out.
         started = time.perf_counter()

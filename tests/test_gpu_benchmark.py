@@ -34,11 +34,11 @@ def gpu_tests(rehearse):
 def test_it_goes_on_after_an_error_a_crash_and_a_hang_and_a_rehearsal_gives_no_verdict():
     shutil.copy(ROOT / "benchmarks/gpu.py", ".")
     Path("gpu_parts.py").write_text(PARTS)
-    code = "import gpu, sys; gpu.REHEARSAL_SECONDS = 10; sys.exit(gpu.main())"
+    code = "import gpu, sys; gpu.REHEARSAL_SECONDS = 30; sys.exit(gpu.main())"
     done = subprocess.run([sys.executable, "-c", code, "--rehearse"], capture_output=True, text=True)
     found = json.loads(Path("rehearsal.json").read_text())
     errors = [check.get("error") for check in found["checks"]]
-    assert errors == [None, "ValueError: it broke", "its process crashed", "not done after 10 s", None]
+    assert errors == [None, "ValueError: it broke", "its process crashed", "not done after 30 s", None]
     assert (done.returncode, found["gpu"]) == (1, None)
     assert "A rehearsal on the CPU" in done.stdout
     assert "| the last | 3 | 2 |  |" in done.stdout

@@ -53,6 +53,24 @@ CHECKS = {
     "_deflate": lambda: hasattr(ctypes.CDLL(need_module("deflate._deflate").__file__), "libdeflate_zlib_decompress"),
     # Nothing else shows that Accelerate is about to replace a watched loader.
     "_is_accelerate_prepared": lambda: "_is_accelerate_prepared" in source_of("accelerate", "Accelerator"),
+    # Accelerate has no public way to ask whether it is set up, or to name a loader of one's own as the current one.
+    "_shared_state": lambda: "_shared_state" in source_of("accelerate.state", "AcceleratorState"),
+    "_add_dataloader": lambda: takes(need_module("accelerate.state").GradientState._add_dataloader, "dataloader"),
+    "_remove_dataloader": lambda: takes(need_module("accelerate.state").GradientState._remove_dataloader, "dataloader"),
+    # Only the store lets ranks compare values without waiting for each other.
+    "_get_default_store": lambda: takes(torch.distributed.distributed_c10d._get_default_store),
+    # Lightning has no hook between reading a checkpoint and giving its states to the loaders.
+    "_load_combined_loader_states": lambda: (
+        "def _load_combined_loader_states" in source_of("lightning.pytorch.loops", "_FitLoop")
+    ),
+    # transformers has no hook that runs before a checkpoint is whole, or that says where to go on.
+    "_save_checkpoint": lambda: takes(need_module("transformers").Trainer._save_checkpoint, "model", "trial"),
+    "_get_output_dir": lambda: takes(need_module("transformers").Trainer._get_output_dir, "trial"),
+    "_init_training_state": lambda: need_module("transformers").Trainer._init_training_state,
+    # Before 1.13, scanpy offers no other way to keep two of its steps out of core.
+    "scanpy._utils": lambda: need_module("scanpy._utils").axis_nnz.register,
+    # google-crc32c's Python function needs the GIL.
+    "_crc32c": lambda: hasattr(ctypes.CDLL(need_module("google_crc32c._crc32c").__file__), "crc32c_value"),
     # scVI shows neither the model to a data module, nor a registry without a model, and saves no model that lacks one.
     "_model": lambda: "trainer._model = model" in source_of("scvi.train", "TrainRunner"),
     "_adata": lambda: "self._adata = None" in source_of("scvi.model.base", "BaseModelClass"),

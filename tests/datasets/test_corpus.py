@@ -128,3 +128,20 @@ def test_the_manuals_examples_run(bench):
     assert names["loader"].shape == (240, 2000)
     [command] = re.findall(r"^    bench (.*\\\n.*)$", page, re.M)
     assert bench(*shlex.split(command.replace("\\\n", "")), "dry_run=true").status == 0
+
+
+@pytest.mark.slow
+def test_scanpy_never_joins_the_blocks(monkeypatch):
+    sc, rng = need_module("scanpy"), np.random.default_rng(0)
+    for number in range(3):
+        write(f"{number}.h5ad", sp.csr_matrix(rng.poisson(rng.gamma(2, np.linspace(0.2, 3, 200), (50, 200)))))
+    adata, heights, make = Atlas(".").to_anndata(), set(), sp.csr_matrix.__init__
+
+    def noting_its_height(matrix, *arguments, **options):
+        make(matrix, *arguments, **options)
+        heights.add(matrix.shape[0])
+
+    monkeypatch.setattr(sp.csr_matrix, "__init__", noting_its_height)
+    sc.pp.calculate_qc_metrics(adata, percent_top=None)
+    sc.pp.highly_variable_genes(adata, flavor="seurat_v3", n_top_genes=20)
+    assert (50 in heights, 150 in heights) == (True, False)

@@ -217,6 +217,14 @@ def test_counts_with_fractions_are_counts(depth, shape):
     refused("b.h5ad has counts in X, and .*a.h5ad has logarithms")
 
 
+@pytest.mark.parametrize("share", [0.002, 0.1, 0.6])
+def test_counts_of_which_only_some_were_corrected_are_counts(share):
+    rng = np.random.default_rng(0)
+    corrected = np.where(rng.random(Y.shape) < share, Y * rng.uniform(0.3, 1, Y.shape), Y).astype(np.float32)
+    save(cells(X)), save(cells(corrected), "b.h5ad")
+    assert "b.h5ad: counts with fractions" in str(Atlas("."))
+
+
 @pytest.mark.parametrize(
     ("words", "arguments"),
     [

@@ -1,5 +1,6 @@
 """Each file of examples/ runs from the files to a saved model or its predictions."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -141,3 +142,32 @@ def test_two_ranks_that_are_stopped_and_resumed_end_with_the_same_model(name):
     torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
     logits = torch.tensor(atlas.X.toarray()).log1p() @ whole["model"]["weight"].T + whole["model"]["bias"]
     assert (np.array(whole["labels"])[logits.argmax(1)] == atlas.obs["cell_type"]).mean() > 0.9
+
+
+def test_a_trainer_that_was_stopped_on_two_ranks_ends_on_one():
+    need_module("transformers")
+    write_atlas()
+    Path("stopping.py").write_text(STOPPING.replace("torch.distributed.barrier()", "pass"))
+    two = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "STOP_AT": "11"}
+
+    def launch(*launcher):
+        command = [sys.executable, *launcher, ROOT / "examples/transformers_trainer.py", "atlas"]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
+
+    stopped = launch(*two, "stopping.py")
+    assert Path("checkpoints/checkpoint-8/trainer_state.json").exists(), stopped.stderr
+    assert not Path("classifier").exists()
+    done = launch()
+    assert done.returncode == 0, done.stderr
+    # Eight steps of two ranks leave 1,226 of the 2,250 cells, which are 20 batches. Each later epoch has 36.
+    assert Path(f"checkpoints/checkpoint-{8 + 20 + 2 * 36}").exists()
+    metrics = json.loads(Path("checkpoints/eval_results.json").read_text())
+    assert (metrics["eval_cells"], metrics["eval_accuracy"] > 0.85) == (250, True)
+    assert need_module("transformers").AutoConfig.from_pretrained("classifier").num_labels == 4

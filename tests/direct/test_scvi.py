@@ -128,3 +128,46 @@ def test_logarithms_in_place_of_counts_get_a_warning_as_they_do_in_memory(cells,
     module = ScviDataModule(DirectLoader("*.h5ad", 128, layer=layer))
     scvi.model.SCVI(registry=module.registry).train(datamodule=module, **QUIET)
     assert any("look like logarithms" in str(warning.message) for warning in recwarn) == (layer is None)
+
+
+@pytest.fixture
+def trained(cells):
+    keys = {"batch_key": "site", "labels_key": "kind", "categorical_covariate_keys": ["dose"]}
+    module = ScviDataModule(loader(), **keys)
+    model = scvi.model.SCVI(registry=module.registry)
+    model.train(datamodule=module, **QUIET)
+    return model, module
+
+
+def test_expression_is_what_scvi_gives_in_memory(cells, trained):
+    model, module = trained
+    model.save("model")
+    in_memory, atlas = scvi.model.SCVI.load("model", cells.copy()), loader().atlas
+    for mask in (cells.obs["site"] == 0, cells.obs["site"] > 0):  # The second must not be answered from the first.
+        found = []
+        for own, adata in ((model, module.to_anndata(atlas[mask.to_numpy()])), (in_memory, cells[mask].copy())):
+            scvi.settings.seed = 0
+            expression = own.get_normalized_expression(adata, transform_batch=1, gene_list=["g3", "g7"])
+            found.append((expression, own.differential_expression(adata, groupby="kind", silent=True)))
+        (expression, differences), (expected, expected_differences) = found
+        assert expression.shape == (mask.sum(), 2)
+        np.testing.assert_allclose(expression, expected, rtol=1e-4)
+        for table in (differences, expected_differences):
+            table.set_index("group1", append=True, inplace=True)
+        columns = ["raw_mean1", "raw_mean2"]
+        np.testing.assert_allclose(differences.loc[expected_differences.index, columns], expected_differences[columns])
+
+
+def test_what_scvi_would_get_wrong_from_a_loader_is_an_error(trained):
+    model, module = trained
+    write("new/a.h5ad", sp.csr_matrix(counts(90, 30)), site=0, dose=np.float32(2), kind=["a", "b", "NEW"] * 30)
+    new = DirectLoader("new")
+    cells = module.inference_dataloader(new)
+    assert model.get_normalized_expression(dataloader=cells).shape == (90, 30)
+    for dropped in ({"transform_batch": 1}, {"gene_list": ["g1"]}):
+        with pytest.raises(InputError, match=rf"would ignore {next(iter(dropped))}.*module\.to_anndata"):
+            model.get_normalized_expression(dataloader=cells, **dropped)
+    with pytest.raises(InputError, match=r"module\.to_anndata"):
+        model.differential_expression(dataloader=cells, groupby="kind")
+    with pytest.raises(ValueError, match="NEW"):
+        model.differential_expression(module.to_anndata(new.atlas), groupby="kind")

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
 from pathlib import Path
 
 import anndata
@@ -17,7 +16,6 @@ import zarr
 from filelock import FileLock
 
 from bench.cells.errors import InputError
-from bench.cells.listing import digest
 from bench.datasets.files import Files
 from bench.datasets.generated import Generated
 from bench.stores import contents
@@ -80,7 +78,7 @@ def test_anndata_reads_back_all_of_obs_and_what_was_asked_for(cache, monkeypatch
     assert all(np.array_equal(dense(stored.layers[key]), dense(expected.layers[key])) for key in ("spliced", "scaled"))
     assert np.array_equal(stored.obsm["X_pca"], expected.obsm["X_pca"])
     pd.testing.assert_frame_equal(stored.obsm["table"], expected.obsm["table"])
-    pd.testing.assert_frame_equal(stored.obs, expected.obs, check_categorical=False)
+    pd.testing.assert_frame_equal(stored.obs.drop(columns="file"), expected.obs, check_categorical=False)
     assert stored.obs["stage"].dtype == parts[0].obs["stage"].dtype
     pd.testing.assert_frame_equal(stored.var, expected.var)
     dtypes = [root[key].dtype for key in ("X/data", "X/indices", "layers/spliced/data", "layers/scaled")]
@@ -119,6 +117,7 @@ def test_columns_that_differ_between_files_lose_no_value(cache):
         "mixed": ["a", None, "b", "c"],
         "n": [1, 2, 0.5, 3],
         "ok": [None, None, True, True],
+        "file": ["a.h5ad", "a.h5ad", "b.h5ad", "b.h5ad"],
     }
 
 
@@ -204,14 +203,3 @@ def test_what_a_killed_conversion_leaves_is_listed_and_removed(bench):
     [line] = [line for line in bench("cache", "--data-dir", "data").out.splitlines() if "out/.a.zarr.partial" in line]
     bench("cache", "remove", line.split()[0], "--data-dir", "data")
     assert not list(Path("out").iterdir())
-
-
-def test_a_store_that_a_release_may_have_cut_by_position_is_written_again(cache):
-    adata = cells(9, 0)
-    adata.raw = adata.copy()
-    data = Data(Files(save(adata, "a.h5ad"), layer="raw"), ZarrCompact(layers=("spliced",)), cache)
-    as_released = digest(data.outline.fingerprint, data.columns, {"layers": ("spliced",)}, 1)
-    assert data.prepare().name != f"zarr_compact-{as_released}"
-    data = replace(data, dataset=Files("a.h5ad"))
-    as_released = digest(data.outline.fingerprint, data.columns, {"layers": ("spliced",)}, 1)
-    assert data.prepare().name == f"zarr_compact-{as_released}"

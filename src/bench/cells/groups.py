@@ -106,12 +106,18 @@ def trips_zarrs(array: Node) -> bool:
     """zarrs 0.2 raises on Fortran's order, on a rectilinear grid, and on blosc after another compressor."""
     if not is_zarr_array(array):
         return False
-    return len(array.compressors) > 1 or (array.ndim > 1 and array.order == "F") or _is_rectilinear(array)
+    compressors = [codec for codec in array.compressors if type(codec).__name__ != "Crc32cCodec"]
+    return len(compressors) > 1 or (array.ndim > 1 and array.order == "F") or _is_rectilinear(array)
 
 
-def readable(array: Node) -> Node:
-    """The array, opened anew with zarr's own pipeline if the process uses zarrs and the array would trip it."""
-    return zarr_files().with_python_pipeline(array) if trips_zarrs(array) else array
+def readable(array: Node, *, checked: bool = False) -> Node:
+    """The array, opened anew with zarr's own pipeline if the process uses zarrs and the array would trip it.
+
+    `checked` asks for that in any case, since zarrs 0.2 skips the checksum of a chunk that it reads in part.
+    """
+    return (
+        zarr_files().with_python_pipeline(array) if trips_zarrs(array) or (checked and is_zarr_array(array)) else array
+    )
 
 
 def text_attr(node: Node, name: str) -> str | None:

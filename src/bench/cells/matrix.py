@@ -37,7 +37,7 @@ class Matrix:
                 raise ValueError("it is neither an array nor a sparse matrix")
             shape = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
             self._data, self._indices = readable(node["data"]), readable(node["indices"])
-            indptr = readable(node["indptr"])
+            indptr = readable(node["indptr"], checked=True)
             self._indptr = indptr[...] if cache_indptr else indptr
         if len(shape) != 2 or self._data.dtype.kind not in "biuf":
             raise ValueError(f"it is not a two-dimensional matrix of real numbers, but {self._data.dtype} {shape}")

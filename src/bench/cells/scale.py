@@ -85,13 +85,20 @@ def _scale(root: Node, key: str) -> str | None:
         return NORMALISED
     if values.max() > _MOST_LOG:
         return COUNTS
-    for base in (np.e, 2, 10):
-        if np.abs(np.log(np.round(base**values)) / np.log(base) - values).max() <= _ROUNDING:  # Even with two decimals.
-            return LOGARITHMS
-        undone = [base**row - 1 for row in rows]
-        if _are_multiples(undone) or (base ** values.max() > _LEAST_PEAK and _have_one_total(undone, _SIMILAR_TOTAL)):
-            return LOGARITHMS
+    if any(_are_logarithms(values, rows, base) for base in (np.e, 2, 10)):
+        return LOGARITHMS
     return LOGARITHMS if key == "X" and "uns/log1p" in root else COUNTS  # scanpy leaves that mark.
+
+
+def _are_logarithms(values: NDArray[Any], rows: Sequence[NDArray[Any]], base: float) -> bool:
+    """Of counts, or of counts that were normalised. Whole numbers tell nothing: each is a logarithm of one."""
+    of_whole = np.log(np.round(base**values)) / np.log(base)
+    is_telling = (values % 1 > 0) & (base**values < _LEAST_PEAK)  # Among larger ones, any is near such a logarithm.
+    if is_telling.any() and np.abs(of_whole - values).max() <= _ROUNDING:
+        return True
+    if _are_multiples([base ** row[row % 1 > 0] - 1 for row in rows if (row % 1).any()]):
+        return True
+    return base ** values.max() > _LEAST_PEAK and _have_one_total([base**row - 1 for row in rows], _SIMILAR_TOTAL)
 
 
 def _present(values: NDArray[Any]) -> NDArray[Any]:

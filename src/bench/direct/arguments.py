@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from bench.cells.atlas import Atlas
 from bench.cells.errors import InputError
 from bench.cells.job import Columns, TrainingJob, as_columns
 from bench.cells.opening import Paths, checked_choices
 from bench.cells.part import Join
 from bench.cells.values import label_text
+from bench.direct.trainers import current_share
 
 Default = TypeVar("Default")
 
@@ -22,7 +21,9 @@ def atlas_of(paths: Atlas | Paths, genes: Any, join: Join, layer: Any, label: An
     """The loader's own copy, with its labels."""
     if not isinstance(label, str | None):
         raise InputError(f"label={label!r} should be the name of one column of obs. Put others in extras.")
-    names = None if categories is None or label is None else category_names("categories=", categories)
+    names = None if categories is None else category_names("categories=", categories)
+    if names and label is None:
+        raise InputError("categories= has no effect without label=. For extras, pass extra_categories=.")
     if not isinstance(paths, Atlas):
         return Atlas(paths, genes=genes, join=join, layer=layer).with_label(label, names)
     if join is not None or layer is not None:
@@ -60,17 +61,14 @@ def whole_number(name: str, value: int | None, *, default: Default, least: int =
     return operator.index(value)
 
 
-def torch_world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Check both, and take from torch.distributed what was not given."""
-    world_size = whole_number("world_size", world_size, default=torch_world_size())
+    """Check both, and take from the trainer or torch.distributed what was not given."""
+    share = current_share()
+    world_size = whole_number("world_size", world_size, default=share.world_size)
     if rank is None and world_size > 1:
-        if world_size != torch_world_size():
+        if world_size != share.world_size:
             raise InputError(f"world_size={world_size} needs a rank, as torch.distributed has no such group.")
-        rank = dist.get_rank()
+        rank = share.rank
     rank = whole_number("rank", rank, default=0, least=0)
     if rank >= world_size:
         raise InputError(f"rank={rank} should be below world_size={world_size}.")

@@ -1,5 +1,7 @@
 """Read many rows at once and without changing a value: for a conversion, or as the blocks of a dask array."""
 
+import functools
+import importlib.metadata
 import threading
 import uuid
 from collections.abc import Generator, Iterable
@@ -8,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from packaging.version import Version
 
 from bench.allocation import limits
 from bench.cells.atlas import Atlas
@@ -42,11 +45,43 @@ def as_dask_array(atlas: Atlas) -> Any:
     except ImportError:
         raise InputError('to_anndata() needs dask. Run: pip install "dask[array]"') from None
 
+    keep_scanpy_out_of_core()
     name = f"atlas-{uuid.uuid4().hex}"
     reader = dask.delayed(_BlockReader(atlas), name=f"open-{name}", traverse=False)  # So a worker gets it once.
     meta = sp.csr_matrix((0, 0), dtype=FLOAT32) if atlas.sparse else np.zeros((0, 0), FLOAT32)
     chunks = _block_lengths(atlas), (atlas.shape[1],)
     return dask.array.map_blocks(_read_block, reader, chunks=chunks, dtype=FLOAT32, meta=meta, name=name)
+
+
+@functools.cache
+def keep_scanpy_out_of_core() -> None:
+    """scanpy 1.11 and 1.12 join all the blocks of a dask array to count each gene's cells, and to check for counts.
+
+    1.13 does not, but needs Python 3.13. This gives the earlier ones the same results block by block.
+    """
+    installed = next(iter(importlib.metadata.distributions(name="scanpy")), None)
+    if installed is None or not Version("1.11") <= Version(installed.version) < Version("1.13"):
+        return
+    import dask.array
+    from scanpy._utils import axis_nnz, check_nonnegative_integers
+
+    def count(x: Any, axis: int) -> Any:
+        chunks = [(1,) * len(own) if number == axis else own for number, own in enumerate(x.chunks)]
+        counts = x.map_blocks(
+            lambda block: np.expand_dims(axis_nnz(block, axis=axis), axis),
+            chunks=chunks,
+            meta=np.zeros((0, 0), np.int64),
+        )
+        return counts.sum(axis=axis)
+
+    def check(x: Any) -> Any:
+        meta = np.zeros((0, 0), bool)
+        return x.map_blocks(
+            lambda block: np.array([[check_nonnegative_integers(block)]]), chunks=(1, 1), meta=meta
+        ).all()
+
+    axis_nnz.register(dask.array.Array, count)
+    check_nonnegative_integers.register(dask.array.Array, check)
 
 
 class _BlockReader:

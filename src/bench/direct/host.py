@@ -2,16 +2,16 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bench.allocation import allowed_cpus
+from bench.allocation import cpus_of_rank
 from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
 from bench.cells.errors import InputError, with_package
@@ -23,7 +23,7 @@ from bench.direct.fill.collection import Collection
 from bench.direct.fill.extras import Extras
 from bench.direct.fill.kept import Kept
 from bench.direct.fill.pipeline import X, read_batches
-from bench.direct.order.block_shuffle import BlockShuffle, Numbers
+from bench.direct.order.block_shuffle import BlockShuffle, Fill, Numbers
 from bench.direct.order.population import (
     Population,
     RowNumbers,
@@ -34,12 +34,14 @@ from bench.direct.order.population import (
 )
 from bench.direct.order.sampler import Batches, OwnBatches, Sampler
 from bench.direct.order.sizes import BUFFER_BYTES, MOST_THREADS, Layout, default_sizes, plain_buffer_rows, whole_batches
-from bench.direct.state import STATE_VERSION, cells_digest, check_same_order, file_digests
+from bench.direct.state import STATE_VERSION, Position, cells_digest, check_same_order, file_digests
 
-# Given the epoch, the rank, and the batches to skip.
-ReadEpoch: TypeAlias = Callable[[int, int, int], Generator[Batch]]
+# Given the epoch, the rank, the batches to skip, and perhaps a position's `earlier`.
+ReadEpoch: TypeAlias = Callable[..., Generator[Batch]]
+Stages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _MOST_DECODINGS = 8
+_STAGE_BIT = 48  # Each stage of an epoch has a shuffle of its own.
 
 
 class Whole(NamedTuple):
@@ -87,7 +89,7 @@ class HostLoader:
         sample_of: Whole | None = None,
         memory_bytes: int | None = None,
     ) -> None:
-        self.threads = threads or min(len(allowed_cpus()), MOST_THREADS)
+        self._threads = threads
         self.source = source
         self.selection = Selection(source, job, extra_categories)
         self.selection.check()
@@ -106,6 +108,18 @@ class HostLoader:
     def length(self, epoch: int) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
         return self._own.length(epoch, self.order) if self._own else len(self._sampler)
+
+    @property
+    def threads(self) -> int:
+        return self._threads or min(cpus_of_rank(self.order.world_size), MOST_THREADS)
+
+    def may_be_uneven(self, left: int) -> bool:
+        """Whether the ranks' batches may differ in length, in the step that has so many after it."""
+        return self.order.world_size > 1 and (left < 2 or self._own is not None or self._groups is not None)
+
+    @property
+    def selection_digest(self) -> str:
+        return self._population.digest
 
     @property
     def has_own_batches(self) -> bool:
@@ -163,7 +177,7 @@ class HostLoader:
         for path, own in self._collections.items():
             options = {"narrow_values": narrow, "narrow_indices": narrow}
             matrices[path] = own, Buffers(own.source, own.width, own.dtype, pinned_for=pinned_for, **options)
-        return lambda epoch, rank, skip: self._batches(matrices, epoch, rank, skip)
+        return partial(self._batches, matrices)
 
     def split(self, shares: Sequence[float], by: Columns | None, seed: int) -> list[Self]:
         if self._own:
@@ -198,10 +212,7 @@ class HostLoader:
 
     def state(self, epoch: int, batches: int) -> dict[str, Any]:
         """A position, and all else that decides the batches from there on, in plain values."""
-        state = {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **asdict(self.order)}
-        for name in ("file_rows", "block_values"):
-            if sizes := state.pop(name):
-                state[name] = list(sizes)
+        state = {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **_as_saved(self.order)}
         if self._blocks_digest:
             state["blocks"] = self._blocks_digest
         if self._own:  # A function is not asked for an epoch that has not begun, and may never.
@@ -216,33 +227,69 @@ class HostLoader:
     def _cells_digest(self) -> str:
         return cells_digest(self.source)
 
-    def resumed(self, state: Mapping[str, Any]) -> Self:
-        """A copy that gives the batches of the loader whose `state` this is. Default sizes become the state's."""
+    def resumed(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
+        """A copy that goes on from the loader whose `state` this is, and where it stands.
+
+        With the same ranks and batch size it gives the same batches, and default sizes become the state's.
+        """
         if self._whole and state.get("draws_as_whole"):
             return self._whole.for_ranks(self.order.world_size)._with_rows(self.rows).resumed(state)
+        saved = self._as_saved_in(state)
+        at = Position(
+            state["epoch"], state["batches"], state.get("turn"), loaded=state, earlier=state.get("earlier", ())
+        )
+        if (saved.order.world_size, saved.order.batch_size) == (self.order.world_size, self.order.batch_size):
+            return saved, at
+        if self._own:  # The ranks take them in turn, so it goes back to the start of a turn.
+            at.batches = at.batches * saved.order.world_size // self.order.world_size
+        elif at.batches or at.earlier:
+            at.earlier = [*at.earlier, _as_saved(saved.order) | {"left": max(0, len(saved._sampler) - at.batches)}]
+            at.batches = len(self._sampler) - len(self._rest(at.shuffle, at.earlier))
+        at.moved = at.batches - state["batches"]
+        return self, at
+
+    def _as_saved_in(self, state: Mapping[str, Any]) -> Self:
+        """A copy with the state's order. Raises unless that is an order of the same cells."""
         if state.get("selection") != self.state(state["epoch"], state["batches"]).get("selection"):
             raise InputError("The state was saved with other rows, weights, groups or batches. Resume with the same.")
         check_same_order(state.get("files"), self.source)
-        may_differ = {"file_rows", "block_values"}
-        may_differ |= {
-            name
-            for name, asked in (("block_size", self._sizing.block_rows), ("buffer_size", self._sizing.buffer_rows))
-            if not asked
-        }
-        for name, value in asdict(self.order).items():
-            if name not in may_differ and (saved := state.get(name)) != value:
+        must_agree = ["n_obs", "shuffle", "drop_last", "seed"]
+        if all(state.get(name) == getattr(self.order, name) for name in ("world_size", "batch_size")):
+            asked = {"block_size": self._sizing.block_rows, "buffer_size": self._sizing.buffer_rows}
+            must_agree += filter(asked.get, asked)
+        for name in must_agree:
+            if (saved := state.get(name)) != (value := getattr(self.order, name)):
                 raise InputError(f"The state was saved with {name}={saved}, not {value}. Resume with the same.")
         if state["cells"] not in (None, self._cells_digest):
             raise InputError("The state was saved on other cells. Resume with the same files and layer.")
-        sizes: dict[str, Any] = {name: int(state[name]) for name in ("block_size", "buffer_size")}
-        sizes |= {name: tuple(state.get(name, ())) for name in ("file_rows", "block_values")}
+        order, changed = _as_order(state), copy.copy(self)
         is_lone_dense = len(self._collections) == 1 and not self.source.sparse
-        changed = copy.copy(self)
-        if sizes["file_rows"] in ((), tuple(part.n_obs for part in self.source.parts) * is_lone_dense):
-            changed._use(replace(self.order, **sizes))
+        if order.file_rows in ((), tuple(part.n_obs for part in self.source.parts) * is_lone_dense):
+            changed._use(order)
             if changed._blocks_digest == state.get("blocks"):
                 return changed
         raise InputError("The state was saved with other files or extras. Resume with the same.")
+
+    def _rest(self, epoch: int, earlier: Stages) -> Sampler:
+        """Of what these stages have left of an epoch, in today's order."""
+        first, *later = *map(_as_order, earlier), self.order
+        sampler = self._sampler_of(first, self._population)
+        for number, (stage, order) in enumerate(zip(earlier, later, strict=True)):
+            population, count = sampler.remaining(epoch + (number << _STAGE_BIT), stage["left"])
+            sampler = self._sampler_of_some(replace(order, n_obs=0, file_rows=()), population, count)
+        return sampler
+
+    def _sampler_of_some(self, order: BlockShuffle, population: Population, count: int) -> Sampler:
+        """All ranks need equally many batches. Of very few rows, that may take leaving out fewer than one for each."""
+        for kept in range(count, 0, -1):
+            is_whole = kept == count or population.weights is not None
+            some = population if is_whole else population.only(np.arange(kept))
+            with suppress(InputError):
+                return self._sampler_of(replace(order, n_obs=kept), some)
+        return Sampler(order, Population(0))
+
+    def _sampler_of(self, order: BlockShuffle, population: Population) -> Sampler:
+        return Sampler(order, population, self._sizing.block_edges(order, population))
 
     @property
     def _blocks_digest(self) -> str | None:
@@ -250,15 +297,21 @@ class HostLoader:
         return None if edges is None else hashlib.sha256(edges.data).hexdigest()[:16]
 
     def _batches(
-        self, matrices: Mapping[str, tuple[Collection, Buffers]], epoch: int, rank: int, skip: int
+        self, matrices: Mapping[str, tuple[Collection, Buffers]], epoch: int, rank: int, skip: int, earlier: Stages = ()
     ) -> Generator[Batch]:
         self._kept.begin_pass(self.order.world_size)
-        atlas, fills = self.source, self._sampler.fills(epoch, rank, skip)
+        fills: Iterable[Fill]
         if self._own:
             listed = self._own.fills(epoch, self.order, rank, skip)
-            fills = (replace(fill, rows=atlas.in_files(fill.rows)) for fill in listed)
+            fills, next_rows = (replace(fill, rows=self.source.in_files(fill.rows)) for fill in listed), None
+        else:
+            sampler = self._rest(epoch, earlier) if earlier else self._sampler
+            epoch, skip = epoch + (len(earlier) << _STAGE_BIT), skip - len(self._sampler) + len(sampler)
+            if skip >= len(sampler):
+                return
+            fills, next_rows = sampler.fills(epoch, rank, skip), sampler.next_rows(epoch)
         packs = self._sizing.packs(self.order)
-        with closing(read_batches(matrices, fills, self.threads, self._kept, packs=packs)) as batches:
+        with closing(read_batches(matrices, fills, self.threads, self._kept, next_rows, packs=packs)) as batches:
             yield from map(self._finished, batches)
 
     def _finished(self, batch: Batch) -> Batch:
@@ -279,13 +332,23 @@ class HostLoader:
 
     def _use(self, order: BlockShuffle) -> None:
         self.order = order
-        self._sampler = Sampler(order, self._population, self._sizing.block_edges(order, self._population))
+        self._sampler = self._sampler_of(order, self._population)
         if not self._own and not len(self._sampler):
             each = f" for each of {order.world_size} ranks" if order.world_size > 1 else ""
             raise InputError(
                 f"drop_last=True leaves no batch of {order.batch_size:,}{each} from these {order.n_obs:,} rows. "
                 "Lower batch_size, or pass drop_last=False."
             )
+
+
+def _as_saved(order: BlockShuffle) -> dict[str, Any]:
+    return {name: list(own) if isinstance(own, tuple) else own for name, own in asdict(order).items() if own != ()}
+
+
+def _as_order(saved: Mapping[str, Any]) -> BlockShuffle:
+    values = {field.name: saved[field.name] for field in fields(BlockShuffle) if field.name in saved}
+    values |= {name: tuple(saved.get(name, ())) for name in ("file_rows", "block_values")}
+    return BlockShuffle(**values)
 
 
 def _open_collections(selection: Selection, wide: Sequence[str], direct_io: bool | None) -> dict[str, Collection]:

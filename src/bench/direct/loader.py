@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,6 @@ from bench.direct.arguments import (
     categories_of_extras,
     columns_of,
     rank_and_world_size,
-    torch_world_size,
     training_job,
     whole_number,
 )
@@ -34,8 +33,11 @@ from bench.direct.host import HostLoader, ReadEpoch
 from bench.direct.order.population import checked_rows
 from bench.direct.order.sampler import Batches
 from bench.direct.state import Passes, Position, upgrade
+from bench.direct.trainers import announced_pass, check_ranks_agree, is_called_from
 
 Transform: TypeAlias = Callable[[Batch], Any]
+
+_FOR_TRANSFORMERS = "bench.direct.trainers.transformers.DirectTrainer"
 
 
 class DirectLoader:
@@ -154,6 +156,7 @@ class DirectLoader:
         if not shuffle and (balance is not None or weights is not None):
             raise InputError("balance= and weights= draw rows at random, so they need shuffle=True.")
         choices = {"where": where or None, "rows": rows, "balance": balance, "weights": weights, "group_by": group_by}
+        choices["block_size"] = block_size
         if batches is not None and (given := [name for name, value in choices.items() if value is not None]):
             raise InputError(f"batches= alone decides the rows. Leave out {given[0]}=.")
         job = training_job(where, extras, balance, group_by)
@@ -270,13 +273,34 @@ class DirectLoader:
         return loader
 
     def __len__(self) -> int:
-        """The batches in an epoch, which are equally many on all ranks."""
+        """The batches in the epoch of the pass that is under way, or else of the next. All ranks have equally many."""
         self._follow_torch()
-        return self.host.length(self.sampler.position.epoch)
+        position = self.sampler.position
+        return self.host.length(position.epoch + position.is_left)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise InputError(
+            "A DirectLoader is no Dataset, since it makes batches itself. Loop over it in place of a DataLoader. "
+            f"Under transformers, use {_FOR_TRANSFORMERS}."
+        )
+
+    @property
+    def dataset(self) -> NoReturn:
+        """transformers' `Trainer` asks for it at the start. It could train, but not resume."""
+        if is_called_from("transformers.trainer") and not is_called_from("bench.direct.trainers.transformers"):
+            raise InputError(f"Trainer would not save this loader's position. Pass it to {_FOR_TRANSFORMERS}.")
+        raise AttributeError("A DirectLoader has no dataset. Its cells are in loader.atlas.")
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of one epoch. Each pass is the next epoch, unless `set_epoch` or a state has chosen one."""
+        if torch.utils.data.get_worker_info() is not None:
+            raise InputError(
+                "In a DataLoader's worker, every epoch would be the same, and every worker would give every cell. "
+                "Set num_workers=0, since DirectLoader has threads of its own."
+            )
         self._follow_torch()
+        if self.host.order.world_size > 1 and is_called_from("accelerate.data_loader"):
+            raise InputError("Accelerate would share out each rank's rows again. Use the loader without a DataLoader.")
         return self._batches(self.sampler.start_pass())
 
     def set_epoch(self, epoch: int) -> None:
@@ -286,16 +310,18 @@ class DirectLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch that was delivered last, in plain values. One rank's state serves them all."""
         position = self.sampler.position
-        turn = {} if position.turn is None else {"turn": position.turn}
-        return self.host.state(position.epoch, position.batches) | turn
+        more: dict[str, Any] = {} if position.turn is None else {"turn": position.turn}
+        more |= {"earlier": copy.deepcopy(position.earlier)} if position.earlier else {}
+        return self.host.state(position.epoch, position.batches) | more
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position. Sizes that were left to their defaults become the state's."""
+        """Make the next pass go on from a saved position, on any number of ranks and with any batch size."""
         self._follow_torch()
         state = upgrade(state)
-        self._use(self.host.resumed(state))
         batches = whole_number("batches", state["batches"], default=0, least=0)
-        self.sampler.position = Position(state["epoch"], batches, state.get("turn"), loaded=True)
+        host, position = self.host.resumed({**state, "batches": batches})
+        self._use(host)
+        self.sampler.load(position)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, in this process or another, has its own position, buffers and streams."""
@@ -310,18 +336,26 @@ class DirectLoader:
                 "The last pass was left early, so other ranks may be in another epoch. "
                 "Call loader.set_epoch(epoch) on every rank before each pass."
             )
-        position.length, process = self.host.length(position.epoch), os.getpid()
-        epoch = position.epoch if self.host.has_own_batches else position.shuffle
-        on_host = self._read_epoch(epoch, self._rank, position.batches)
+        host, process = self.host, os.getpid()
+        if self._follows_torch and host.order.world_size > 1:
+            seed = host.order.seed if host.order.shuffle and not host.has_own_batches else None
+            check_ranks_agree((self._source.paths, self.shape, host.order.batch_size), seed, host.selection_digest)
+        position.length = length = host.length(position.epoch)
+        epoch = position.epoch if host.has_own_batches else position.shuffle
+        on_host = self._read_epoch(epoch, self._rank, position.batches, position.earlier)
         delivered = self._delivery.deliver(on_host)
         try:
-            for on_device in delivered:
-                position.batches += 1
-                batch = Batch(on_device.x, on_device.rows, on_device.labels, on_device.extras or None)
-                yield batch if self.transform is None else self.transform(batch)
-                if os.getpid() != process:
-                    raise InputError("This pass began before a fork, which leaves its threads behind. Begin another.")
+            with announced_pass() as announced:
+                for on_device in delivered:
+                    position.batches += 1
+                    announced.end_of_dataloader = position.batches == length
+                    announced.is_uneven = host.may_be_uneven(length - position.batches)
+                    batch = Batch(on_device.x, on_device.rows, on_device.labels, on_device.extras or None)
+                    yield batch if self.transform is None else self.transform(batch)
+                    if os.getpid() != process:
+                        raise InputError("This pass began before a fork, which left its threads behind. Begin another.")
         finally:
+            position.is_left = True
             delivered.close()
             if not is_collecting():  # Or delivery's thread may still be within it.
                 on_host.close()
@@ -329,15 +363,14 @@ class DirectLoader:
 
     def _follow_torch(self) -> None:
         """Take this process's share anew if the ranks have changed. Lightning sets them up after the loader is made."""
-        before = self.host.order.world_size
-        if not self._follows_torch or before == torch_world_size():
+        if not self._follows_torch:
             return
-        position = self.sampler.position
-        if position.batches and not position.begun:
-            raise InputError(f"The state was saved with world_size={before}. Resume with the same.")
         self._rank, world_size = rank_and_world_size(self._given_rank, None)
-        self.sampler.start_pass()
-        self._use(self.host.for_ranks(world_size))
+        if world_size != self.host.order.world_size:
+            loaded = self.sampler.start_pass().loaded
+            self._use(self.host.for_ranks(world_size))
+            if loaded:
+                self.load_state_dict(loaded)
 
     def _use(self, host: HostLoader) -> None:
         self.host = host

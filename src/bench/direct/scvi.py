@@ -5,6 +5,8 @@ the columns of `obs` as scVI has them: in the registry that a model saves, and i
 """
 
 import copy
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from scvi.data import AnnDataManager
+from scvi.model.base import RNASeqMixin
 
 from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
@@ -115,6 +118,15 @@ class ScviDataModule(LightningDataModule):
             rows = np.union1d(rows, self._validation.rows)
         return _yielding(self._train.each_once(rows, in_order=True), self._translations[0])
 
+    def to_anndata(self, atlas: Atlas) -> anndata.AnnData:
+        """These cells in memory, as the model takes them for normalised and differential expression."""
+        atlas = atlas[:, self._fields.genes]
+        x, obs = atlas.take(np.arange(len(atlas))).astype(np.float32), atlas.obs.copy()
+        if (key := self._fields.keys.labels_key) in obs and self._fields.unlabeled is not None:
+            obs[key] = obs[key].astype(object).where(obs[key].notna(), self._fields.unlabeled).astype("category")
+        layer = self._fields.layer
+        return anndata.AnnData(x, obs, pd.DataFrame(index=self._fields.genes), layers={layer: x} if layer else {})
+
     def setup(self, stage: str) -> None:
         """Before the first step, see to it that the model fits these cells, and that it will save and load."""
         model = getattr(self.trainer, "_model", None)  # scVI's trainer has it.
@@ -163,16 +175,16 @@ class Fields:
     """
 
     def __init__(self, loaders: Sequence[DirectLoader], keys: Keys, unlabeled: object | None) -> None:
-        self.keys, self.genes, self._unlabeled = keys, loaders[0].var_names, unlabeled
+        self.keys, self.genes, self.unlabeled = keys, loaders[0].var_names, unlabeled
         layers = {part.key.partition("layers/")[2] or None for part in loaders[0].host.source.parts}
-        self._layer = layers.pop() if len(layers) == 1 else None
+        self.layer = layers.pop() if len(layers) == 1 else None
         for loader in loaders:
             for key in (*keys.categorical, *keys.continuous_covariate_keys):
                 check_column(loader.host.source, key, "ScviDataModule")
         self.categories = {key: self._values_in(loaders, key) for key in keys.categorical}
 
     def _values_in(self, loaders: Sequence[DirectLoader], key: str) -> list[Any]:
-        takes_missing = key == self.keys.labels_key and self._unlabeled is not None
+        takes_missing = key == self.keys.labels_key and self.unlabeled is not None
         names: list[str] = []
         for loader in loaders:
             column = loader.host.selection.column(key)[loader.rows].remove_unused_categories()
@@ -184,12 +196,12 @@ class Fields:
         types = set().union(*(loader.host.source.value_types(key) for loader in loaders))
         are_numbers = all(dtype.kind != "O" for dtype in types)
         if takes_missing:
-            unlabeled = name_among(pd.Index(names), self._unlabeled, are_numbers=are_numbers)
+            unlabeled = name_among(pd.Index(names), self.unlabeled, are_numbers=are_numbers)
             if not (names := [name for name in names if name != unlabeled]):
                 raise InputError(f"No cell has a label in {key}. Check labels_key and unlabeled_category.")
         # A saved model looks these up in the user's AnnData, where 1 is not "1".
         values = list(np.array(list(map(as_number, names)), np.result_type(*types))) if are_numbers else names
-        return [*values, self._unlabeled] if takes_missing else values
+        return [*values, self.unlabeled] if takes_missing else values
 
     def registry(self, model_name: str) -> dict[str, Any]:
         """scVI makes it, from a tiny AnnData. With one that is written by hand, a saved model takes no AnnData."""
@@ -203,12 +215,10 @@ class Fields:
             name: list(own) or None if isinstance(own, tuple) else own for name, own in vars(self.keys).items()
         }
         if model_name == "SCANVI":
-            arguments["unlabeled_category"] = self._unlabeled
+            arguments["unlabeled_category"] = self.unlabeled
         with warnings.catch_warnings(action="ignore"):  # They are about how few cells it has.
-            tiny = anndata.AnnData(
-                x, obs, pd.DataFrame(index=self.genes), layers={self._layer: x} if self._layer else {}
-            )
-            model.setup_anndata(tiny, layer=self._layer, **arguments)
+            tiny = anndata.AnnData(x, obs, pd.DataFrame(index=self.genes), layers={self.layer: x} if self.layer else {})
+            model.setup_anndata(tiny, layer=self.layer, **arguments)
         registry: dict[str, Any] = model._get_most_recent_anndata_manager(tiny).registry
         return registry
 
@@ -218,7 +228,7 @@ class Fields:
         codes = np.full(source.shape[0], -1, np.min_scalar_type(-len(values)))
         if key in source.obs_columns:
             codes[:] = recoded(loader.host.selection.column(key), [str(label_text(value)) for value in values]).codes
-        if key == self.keys.labels_key and self._unlabeled is not None:
+        if key == self.keys.labels_key and self.unlabeled is not None:
             codes[codes < 0] = len(values) - 1
         return codes
 
@@ -265,6 +275,31 @@ class Translation:
         """Batch normalisation refuses a lone row. It comes twice, since leaving it out would put ranks out of step."""
         tensors = self(batch)
         return tensors if len(batch.rows) > 1 else {field: torch.cat([own, own]) for field, own in tensors.items()}
+
+
+def _refuse_our_loaders(method: str, dropped: Sequence[str] = ()) -> None:
+    """Make one of scVI's methods raise if it gets a `DirectLoader` with any of the `dropped` arguments, or at all.
+
+    With `dataloader=`, scvi-tools 1.5 drops those in silence. Its differential expression also counts a label that the
+    model has not seen as the last one, and reads an earlier AnnData in place of the loader.
+    """
+    original = getattr(RNASeqMixin, method)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        given = signature.bind(*arguments, **options).arguments
+        lost = [name for name in dropped if given.get(name) is not None]
+        if hasattr(given.get("dataloader"), "each_once") and (lost or not dropped):
+            fault = f"would ignore {lost[0]}" if lost else "can take other cells or labels than those given"
+            raise InputError(f"With dataloader=, scVI's {method} {fault}. Pass module.to_anndata(atlas) as adata.")
+        return original(*arguments, **options)
+
+    setattr(RNASeqMixin, method, checked)
+
+
+_refuse_our_loaders("get_normalized_expression", dropped=("transform_batch", "gene_list", "indices"))
+_refuse_our_loaders("differential_expression")
 
 
 def _have_same_obs(atlas: Atlas, other: Atlas) -> bool:

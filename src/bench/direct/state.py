@@ -3,7 +3,8 @@
 No other code knows of the earlier versions.
 
 1  It has no `version`. The earliest also lack `cells`, and in those a held-out part drew its rows as the whole did.
-2  It has `version`. `cells` is None if it is not known, and `draws_as_whole` may be set.
+2  It has `version`. `cells` is None if it is not known, and `draws_as_whole` may be set. It has `earlier` if its
+   epoch began on other ranks or with another batch size.
 """
 
 import operator
@@ -35,7 +36,12 @@ class Position:
     length
         The batches in the epoch, once a pass over it has been asked for one.
     loaded
-        Whether it comes from a saved state.
+        The saved state that it comes from, if any.
+    earlier
+        If the epoch began on other ranks or with another batch size: each such order, and the batches it had `left`.
+        The rest then counts as the end of a whole epoch of today's order, so `batches` has `moved` from the saved one.
+    is_left
+        Whether its pass was closed before the end.
     follows_short_pass
         Whether it was reached by leaving a pass early, which other ranks may not have done.
     """
@@ -44,7 +50,10 @@ class Position:
     batches: int = 0
     turn: int | None = None
     length: int | None = None
-    loaded: bool = False
+    loaded: Mapping[str, Any] | None = None
+    earlier: Sequence[Mapping[str, Any]] = ()
+    moved: int = 0
+    is_left: bool = False
     follows_short_pass: bool = False
 
     @property
@@ -76,10 +85,17 @@ class Passes:
             self.position = position.following(short=position.batches != position.length or position.batches == 1)
         return self.position
 
+    def load(self, position: Position) -> None:
+        """A pass that was made and has not begun starts there too."""
+        if self.position.begun:
+            self.position = position
+        else:
+            self.position.become(position)
+
     def choose(self, epoch: int) -> None:
         """Set the epoch of the next pass. A position that was loaded for this same epoch is kept."""
         position = self.position
-        if position.begun or not position.batches or epoch != position.epoch:
+        if position.begun or not (position.batches or position.earlier) or epoch != position.epoch:
             self.position = Position(epoch)
 
     def set_epoch(self, epoch: int) -> None:

@@ -24,6 +24,7 @@ from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.writers.anndata import Appender, create_sharded, mark
 
 _CODEC = zarr.codecs.BloscCodec(cname="lz4hc", clevel=2, shuffle="shuffle")
+_CHECKSUM = zarr.codecs.Crc32cCodec()  # blosc has none of its own.
 CHUNK_VALUES = 2**16  # Decoded, a chunk stays in a core's own cache.
 _SHARD_ROWS = 2**19  # For arrays with one item for each row.
 _NULLABLE = {"O": "nullable-string-array", "b": "nullable-boolean", "i": "nullable-integer", "u": "nullable-integer"}
@@ -75,7 +76,7 @@ def column_writer(group: Node, name: str, dtype: np.dtype[Any]) -> Appender:
     stored_as, encoding = (str, "string-array") if dtype == TEXT else (dtype, "array")
     sizes = {"chunk": CHUNK_VALUES, "chunks_per_shard": max(1, _SHARD_ROWS // CHUNK_VALUES)}
     with zarr.config.set(PYTHON_PIPELINE):
-        array = create_sharded(group, name, (), stored_as, **sizes, codec=_CODEC)
+        array = create_sharded(group, name, (), stored_as, **sizes, codec=(_CODEC, _CHECKSUM))
     mark(array, encoding)
     return Appender(array)
 
@@ -152,7 +153,7 @@ class _Shards:
         self._per_shard = max(1, _SHARD_VALUES // (self._chunk * math.prod(item)))
         blosc_codec = zarr.codecs.BloscCodec(cname=codec[0], clevel=codec[1], shuffle="shuffle")
         self._array = create_sharded(
-            root, key, item, dtype, chunk=self._chunk, chunks_per_shard=self._per_shard, codec=blosc_codec
+            root, key, item, dtype, chunk=self._chunk, chunks_per_shard=self._per_shard, codec=(blosc_codec, _CHECKSUM)
         )
         mark(self._array, "array")
         self.folder = Path(root.store.root, self._array.path)
@@ -202,7 +203,8 @@ class _Shards:
             return None
         name, level = self._codec
         chunks = (narrow[start : start + self._chunk] for start in range(0, len(narrow), self._chunk))
-        return [blosc.compress(chunk, name.encode(), level, blosc.SHUFFLE) for chunk in chunks]
+        compressed = (blosc.compress(chunk, name.encode(), level, blosc.SHUFFLE) for chunk in chunks)
+        return [bytes(CRC32C(location="end").encode(chunk)) for chunk in compressed]
 
     def _add(self, chunks: list[bytes]) -> None:
         for chunk in chunks:

@@ -24,12 +24,14 @@ from bench.direct.formats.routes import Columns, General, Reader, open_reader
 from bench.direct.formats.row_index import RowIndex
 from bench.direct.kernels.gather import Spans
 from bench.direct.kernels.sending import Room
+from bench.direct.order.sampler import NextRows
 from bench.direct.order.sizes import Layout
 from bench.direct.storage.base import ReadStep, Storage
 from bench.direct.storage.cached import Cached, takes_advice
 from bench.direct.storage.uncached import Bucket, Disk
 
 _SPARSE_VALUE_BYTES, _DENSE_VALUE_BYTES = 8, 4  # A float32, with or without its int32 index.
+_NEVER = np.iinfo(np.int64).max
 _MOST_MAPS = 256  # Each holds a descriptor, of which a process often gets only 1,024.
 _CACHED_SHARE = 0.75  # Matrices that would take more of the memory are read past the page cache.
 
@@ -78,6 +80,7 @@ class Collection:
         self._row_index = RowIndex(self.source.shape[0], _row_lengths(parts)) if self.source.sparse else None
         # Values are counted through all the files. A file's origin is where its own start in that count.
         self._origins, _ = self.extents(self._first_rows[:-1])
+        _, self._ends = self.extents(self._first_rows[1:] - 1)
         self._chunk_values = np.array([reader.chunk_values for reader in self._readers])
         self.most_chunk_values = int(self._chunk_values.max())
 
@@ -88,6 +91,7 @@ class Collection:
         self._cached, self._with_threads = Cached(), Disk(direct_io=False)
         self._storages = list(map(self._choose_storage, self.source.paths))
         self.routes = tuple(map(self._choose_route, self.source.paths, self._readers, self._storages))
+        self._has_gzip = "gzip" in self.routes
         self.in_flight = max(storage.in_flight for storage in self._storages)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,8 +142,7 @@ class Collection:
 
     def block_edges(self, block_values: Sequence[int]) -> Rows:
         """The rows at which blocks start and end. A block has those that start in one stretch of a file's values."""
-        stops = [*self._origins[1:], self.extents(self._first_rows[-1:] - 1)[1][0]]
-        firsts = np.concatenate(list(map(np.arange, self._origins, stops, block_values)))
+        firsts = np.concatenate(list(map(np.arange, self._origins, self._ends, block_values)))
         rows = -(-firsts // self.width) if self._row_index is None else self._row_index.rows_from(firsts)
         return np.unique(np.r_[np.minimum(rows, self.source.shape[0]), self._first_rows])
 
@@ -172,17 +175,31 @@ class Collection:
         within_chunks: NDArray[np.int64] = (starts - self._origins[files]) % self._chunk_values[files]
         return starts - within_chunks
 
-    def steps(self, rows: Rows, spans: Spans, room: Room, waiters: Executor) -> Iterator[tuple[Path, ReadStep]]:
+    def steps(
+        self, rows: Rows, spans: Spans, room: Room, waiters: Executor, next_rows: NextRows | None
+    ) -> Iterator[tuple[Path, ReadStep]]:
         """The steps that copy ascending rows into the room, each with its file. `spans` are the rows' extents."""
         cuts = np.asarray(np.searchsorted(rows, self._first_rows))
+        next_starts = self._next_starts(rows, next_rows)
         for file in np.flatnonzero(np.diff(cuts)).tolist():
             in_file, origin, path = slice(cuts[file], cuts[file + 1]), self._origins[file], self.source.paths[file]
             own = Spans(spans.starts[in_file] - origin, spans.stops[in_file] - origin, spans.targets[in_file])
             fetch = functools.partial(self._storages[file].steps, waiters=waiters)
-            own_room = replace(room, totals=room.totals[in_file])
+            own_next = None
+            if next_starts is not None:  # A row of the next file starts in none of this one's chunks.
+                own_next = np.where(next_starts[in_file] < self._ends[file], next_starts[in_file] - origin, _NEVER)
+            own_room = replace(room, totals=room.totals[in_file], next_starts=own_next)
             with naming(path):
                 for step in self._readers[file].steps(rows[in_file] - self._first_rows[file], own, own_room, fetch):
                     yield path, step
+
+    def _next_starts(self, rows: Rows, next_rows: NextRows | None) -> NDArray[np.int64] | None:
+        """For each row, where among all the values a later one starts that the epoch is sure to read."""
+        if next_rows is None or not self.source.sparse or not self._has_gzip:
+            return None
+        following = next_rows(rows)
+        starts, stops = self.extents(np.maximum(following, 0))
+        return np.where((following >= 0) & (starts < stops), starts, _NEVER)
 
 
 def _columns_of_files(source: Atlas) -> list[Columns]:

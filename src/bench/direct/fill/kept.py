@@ -20,7 +20,7 @@ from bench.direct.order.population import RowNumbers
 _TABLE_BYTES = 12  # For each row of the files: its offset and its form.
 _SAMPLE_RUNS, _SAMPLE_RUN_ROWS, _ROWS_MEASURED = 32, 16, 2**16
 _SMALL_SHARE = 8  # A job that takes at most an eighth of the memory, even unpacked, needs no closer estimate.
-_LEAST_FREE_SHARE = 0.05
+_LEAST_FREE_SHARE, _MOST_OF_FREE = 0.05, 0.75
 
 _reserved: "weakref.WeakKeyDictionary[Kept, int]" = weakref.WeakKeyDictionary()  # By all the loaders of this process.
 
@@ -91,12 +91,12 @@ class Kept:
         _reserved.pop(self, None)
 
     def check_memory(self) -> None:
-        """Let go if the machine or this rank's share is running out, since the model and others need memory too."""
+        """Let go if the machine, the container or this rank's share is running out. The model needs memory too."""
         if self._asked or not self.held:
             return
-        machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
+        own = psutil.Process().memory_info()
         own_bytes = own.rss - getattr(own, "shared", 0)  # Without the pages of files, which only Linux tells.
-        if min(machine.available / machine.total, 1 - own_bytes / self._share) < _LEAST_FREE_SHARE:
+        if min(allocation.free_bytes(), self._share - own_bytes) < _LEAST_FREE_SHARE * self._share:
             self.let_go()
 
     def for_rows(self, rows: RowNumbers) -> "Kept":
@@ -121,7 +121,12 @@ class Kept:
     def _budget(self, world_size: int) -> int:
         self._share = self._memory_bytes or allocation.limits().memory_bytes // allocation.ranks_on_host(world_size)
         of_others = sum(n_bytes for other, n_bytes in _reserved.items() if other is not self)
-        return max(0, (self._share if self._asked else self._share // 2) - of_others)
+        if self._asked:
+            return max(0, self._share - of_others)
+        if self._memory_bytes:  # The caller has set it aside.
+            return max(0, self._share // 2 - of_others)
+        free = allocation.free_bytes() // allocation.ranks_on_host(world_size)
+        return max(0, min(self._share // 2 - of_others, int(_MOST_OF_FREE * free)))
 
     def _needed(self, budget: int) -> int:
         return self._most_bytes if self._scale * self._most_bytes <= budget / _SMALL_SHARE else self.n_bytes

@@ -18,6 +18,7 @@ from bench.direct.fill.collection import Collection
 from bench.direct.fill.kept import Kept
 from bench.direct.fill.threads import Threads, Wanted, start_copying, start_packing, start_streaming, unpack
 from bench.direct.order.block_shuffle import Fill
+from bench.direct.order.sampler import NextRows
 
 X = "X"
 _VALUES_IN_PIECE = 2**23  # Packed rows are widened in whole batches, and about so many values at a time.
@@ -42,17 +43,18 @@ def read_batches(
     fills: Iterable[Fill],
     threads: int,
     kept: Kept | None = None,
+    next_rows: NextRows | None = None,
     *,
     packs: bool = False,
 ) -> Generator[Batch]:
     """Batches of NumPy arrays and `SparseRows`, as views of the buffers. Closing the generator ends its threads.
 
-    The matrix `X` gives `x`, and the others give extras. `Feed` explains `kept` and `packs`.
+    The matrix `X` gives `x`, and the others give extras. `Feed` explains `kept` and `packs`, and `Threads` the rest.
     """
     unfinished: list[Batch] = []  # The parts of a batch that lies in several buffers.
     in_flight = max(collection.in_flight for collection, _ in matrices.values())
     values_per_row = sum(_values_per_row(collection) for collection, _ in matrices.values())
-    with closing(Threads(threads, in_flight)) as team:
+    with closing(Threads(threads, in_flight, next_rows)) as team:
         feeds = {path: Feed(path, *matrix, team, kept, packs=packs) for path, matrix in matrices.items()}
         ready: Iterator[Batch] = iter(())
         for fill in fills:

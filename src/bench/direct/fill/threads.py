@@ -27,6 +27,7 @@ from bench.direct.kernels.cutting import order_rows
 from bench.direct.kernels.gather import Numbers, Spans
 from bench.direct.kernels.packing import KINDS, measure_rows, pack_rows, unpack_rows
 from bench.direct.kernels.sending import Copy, Room, send_from
+from bench.direct.order.sampler import NextRows
 from bench.direct.storage.base import ReadStep
 
 _LEAST_VALUES_IN_TASK = 2**17  # Each thread gets a task, but a small buffer is shared between fewer.
@@ -48,12 +49,14 @@ class Threads:
         These widen packed rows. Among the copiers, a batch would wait until the whole next buffer is read.
     planners
         These wait for the others, and hand on their work.
+    next_rows
+        Says which rows the epoch is sure to read. Only with it may a chunk's checksum be left to another read.
     scratch
         The memory that copiers read into. It goes with the pass, since later ones may read nothing.
     """
 
-    def __init__(self, count: int, in_flight: int) -> None:
-        self.count, self.is_closed = count, False
+    def __init__(self, count: int, in_flight: int, next_rows: NextRows | None = None) -> None:
+        self.count, self.next_rows, self.is_closed = count, next_rows, False
         # How many steps each copying thread keeps under way, besides the one that it runs.
         self._steps_ahead = math.ceil(in_flight / count) if in_flight > 1 else 0
         self.copiers = ThreadPoolExecutor(count, thread_name_prefix="direct")
@@ -151,7 +154,7 @@ def start_copying(team: Threads, collection: Collection, buffers: Buffers, wante
     def copy(first: int, stop: int) -> Filled | None:
         own = slice(first, stop)
         room, spans = Room(*buffer, totals[own]), Spans(starts[own], stops[own], targets[own])
-        team.run(collection.steps(wanted.rows[own], spans, room, team.waiters))
+        team.run(collection.steps(wanted.rows[own], spans, room, team.waiters, team.next_rows))
         if room.unsorted[0]:
             order_rows(buffer.indices, buffer.values, targets[own], target_stops[own], collection.width)
         if len(wanted.rows) < len(wanted.picks):
@@ -216,7 +219,9 @@ def start_packing(
             room = Room(
                 values[: places[-1]], indices[: places[-1]], totals, origins if cuts_sparse else None, used_soon=True
             )
-            yield from collection.steps(rows[own], Spans(starts[own], stops[own], places[:-1]), room, team.waiters)
+            yield from collection.steps(
+                rows[own], Spans(starts[own], stops[own], places[:-1]), room, team.waiters, team.next_rows
+            )
             yield collection.source.paths[0], ReadStep(partial(pack, room, places, own))
 
     tasks = [team.copiers.submit(team.run, steps(), _STEPS_AHEAD) for _ in range(n_tasks)]

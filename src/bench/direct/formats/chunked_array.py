@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -41,7 +42,8 @@ class Array:
     """A flat array. Of uncompressed chunks only the needed bytes are read, and others are read and decoded whole.
 
     `fill` holds the value of unwritten chunks, in the stored dtype. `codec` is the compressor, if there is one.
-    `sole_codec` names the one through which every chunk was written, if they went through nothing else.
+    `sole_codec` names the one through which every chunk was written, if they went through nothing else. With a checksum
+    after it, that is such as "blosc+crc32c".
     """
 
     chunks: Chunks
@@ -50,12 +52,14 @@ class Array:
     codec: str | None
     sole_codec: str | None
 
-    def steps(self, spans: Spans, to: Destination, fetch: Fetch) -> Iterator[ReadStep]:
-        """The steps that copy these spans."""
+    def steps(
+        self, spans: Spans, to: Destination, fetch: Fetch, next_starts: Numbers | None = None
+    ) -> Iterator[ReadStep]:
+        """The steps that copy these spans. `Room` explains `next_starts`."""
         segments = cut_at_chunks(*spans, self.chunk_length)
         file_edges = _group_edges(segments, self.chunks.per_file)
         self.chunks.expect(segments["chunk"][file_edges[:-1]])
-        from_file = self._decoding if self.codec else self._copying
+        from_file = partial(self._decoding, next_starts) if self.codec else self._copying
         for first, stop in pairwise(file_edges.tolist()):
             yield from fetch(*from_file(segments[first:stop], to))
 
@@ -68,13 +72,13 @@ class Array:
 
         return Extents(file, *_needed_bytes(segments, offsets, sizes, self._chunk_bytes, self.fill.itemsize)), use
 
-    def _decoding(self, segments: Segments, to: Destination) -> tuple[Extents, Use]:
+    def _decoding(self, next_starts: Numbers | None, segments: Segments, to: Destination) -> tuple[Extents, Use]:
         """The chunks of these segments, which lie in one file, and the function that decodes and copies them."""
         edges = _group_edges(segments, 1)
         chunks = segments["chunk"][edges[:-1]]
         extents = self.chunks.locate(chunks)
         in_chunk = _positions_in_chunks(segments, edges, extents.starts, self.fill.itemsize)
-        tail_bytes = self._tail_bytes(segments[edges[1:] - 1], extents)
+        tail_bytes = self._tail_bytes(segments[edges[1:] - 1], extents, next_starts)
         most_stored = 2 * tail_bytes + _HEADER_BYTES  # deflate takes up to 15 bits for a byte.
         extents = extents._replace(sizes=np.where(tail_bytes, np.minimum(extents.sizes, most_stored), extents.sizes))
 
@@ -98,12 +102,17 @@ class Array:
 
         return extents, use_compiled if self.sole_codec in COMPILED else use
 
-    def _tail_bytes(self, last_segments: Segments, extents: Extents) -> Numbers:
-        """For each chunk of which only the end of a row is wanted, and can be decoded alone, its size. Otherwise 0."""
-        if self.codec != "gzip" or self.sole_codec not in COMPILED:
+    def _tail_bytes(self, last_segments: Segments, extents: Extents, next_starts: Numbers | None) -> Numbers:
+        """For each chunk of which only the end of a row is wanted, and can be decoded alone, its size. Otherwise 0.
+
+        That skips its checksum, so another read of this epoch must decode it whole: that of a row which starts in it.
+        """
+        if next_starts is None or self.sole_codec not in COMPILED.keys() & {"zlib", "gzip"}:
             return np.zeros(len(last_segments), np.int64)
         needed = last_segments["count"] * last_segments["continues"] * self.fill.itemsize
-        return np.where((needed <= _MOST_TAIL_SHARE * self._chunk_bytes) & (extents.starts != UNWRITTEN), needed, 0)
+        is_checked = next_starts[last_segments["span"]] // self.chunk_length == last_segments["chunk"]
+        is_short = needed <= _MOST_TAIL_SHARE * self._chunk_bytes
+        return np.where(is_checked & is_short & (extents.starts != UNWRITTEN), needed, 0)
 
     def _decode(self, content: Bytes, chunk: int) -> NDArray[np.uint8]:
         for codec in self.chunks.decoders(chunk):

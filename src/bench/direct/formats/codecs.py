@@ -27,6 +27,12 @@ def _zstd(chunk: Bytes, size: int, itemsize: int) -> Bytes:
         raise ValueError("a zstd chunk has a wrong header") from None
 
 
+def _crc32c(chunk: Bytes, size: int, itemsize: int) -> Bytes:
+    from numcodecs import CRC32C  # An early numcodecs lacks it, and only zarr 3's files need it.
+
+    return memoryview(CRC32C(location="end").decode(bytes(chunk)))
+
+
 def inflate_start(chunk: Bytes, size: int) -> bytes:
     """The first bytes of a zlib or gzip chunk. libdeflate is three times as quick, but decodes only whole ones."""
     start = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(chunk, size)  # The 32 accepts either header.
@@ -54,6 +60,9 @@ CODECS = {
     "gzip": Codec(lambda chunk, size, _: deflate.gzip_decompress(chunk, size), "gzip"),
     "zstd": Codec(_zstd, "zstd", hdf5_filter=32015),
     "blosc": Codec(_blosc, "blosc", hdf5_filter=32001),
+    "crc32c": Codec(_crc32c, None),
     "shuffle": Codec(_unshuffle, None, hdf5_filter=2),
 }
 COMPRESSORS = frozenset(name for name, codec in CODECS.items() if codec.route)
+# By their numbers in blosc.
+BLOSC_COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from numcodecs import blosc
 from numpy.typing import NDArray
 
 from bench.cells.groups import filter_numbers
 from bench.cells.remote import is_remote
 from bench.direct.formats.chunked_array import Array, Bands, fill_of
-from bench.direct.formats.codecs import CODECS, COMPRESSORS
+from bench.direct.formats.codecs import BLOSC_COMPRESSORS, CODECS, COMPRESSORS
 from bench.direct.kernels.gather import UNWRITTEN, Numbers
 from bench.direct.storage.base import Extents, Staged
 from bench.direct.storage.uncached import plain_storage
@@ -68,6 +69,8 @@ def bands(dataset: Any, path: Path) -> Bands | None:
     codecs = tuple(_FILTERS.get(number, "unknown") for number in filter_numbers(dataset))
     if fill is None or codecs not in _KNOWN_PIPELINES or not _has_plain_layout(dataset):
         return None
+    if "blosc" in codecs and _blosc_compressor(dataset) not in blosc.list_compressors():
+        return None
     if not is_remote(path):
         path = Path(dataset.file.filename)  # An external link leads to another file.
     chunk_shape = dataset.chunks or tuple(max(1, size) for size in dataset.shape)  # Contiguous data is one chunk.
@@ -104,6 +107,12 @@ def bands(dataset: Any, path: Path) -> Bands | None:
     sole_codec = codecs[0] if len(codecs) == 1 and not skipped.any() else None
     located = [_Chunks(str(path), *band, codecs) for band in zip(offsets, sizes, skipped, strict=True)]
     return Bands([Array(chunks, chunk_length, fill, codec, sole_codec) for chunks in located], stored_bytes)
+
+
+def _blosc_compressor(dataset: Any) -> str | None:
+    """hdf5plugin has some that numcodecs lacks. Its number is the filter's seventh value, and by default 0."""
+    _, values, _ = dataset.id.get_create_plist().get_filter_by_id(CODECS["blosc"].hdf5_filter)
+    return dict(enumerate(BLOSC_COMPRESSORS)).get(values[6] if len(values) > 6 else 0)
 
 
 def _has_plain_layout(dataset: Any) -> bool:

@@ -86,8 +86,8 @@ class Sparse(Reader):
 
     def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
         for_indices, for_values = self._columns.destinations(room)
-        yield from self._indices.steps(spans, for_indices, fetch)
-        yield from self._data.steps(spans, for_values, fetch)
+        yield from self._indices.steps(spans, for_indices, fetch, room.next_starts)
+        yield from self._data.steps(spans, for_values, fetch, room.next_starts)
 
 
 class Dense(Reader):

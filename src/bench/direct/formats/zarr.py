@@ -39,7 +39,7 @@ def bands(array: Any, path: Path) -> Bands | None:
         plain_index = sharding is None or _codec_names(sharding["index_codecs"]) == ["bytes", "crc32c"]
         plain = serializer == "bytes" and metadata["chunk_grid"]["name"] == "regular" and plain_index
     zipped = isinstance(array.store, zarr.storage.ZipStore)
-    decodable = len(codecs) <= 1 and set(codecs) <= COMPRESSORS
+    decodable = set(codecs[:1]) <= COMPRESSORS and codecs[1:] in ([], ["crc32c"])
     if fill is None or zipped or not (plain and decodable):
         return None
     # A chunk that is not listed is taken to be unwritten. So the list must be whole, which a web server's need not be.
@@ -51,8 +51,8 @@ def bands(array: Any, path: Path) -> Bands | None:
     )
     n_bands = -(-array.shape[1] // array.chunks[1]) if array.ndim > 1 else 1
     codec = CODECS[codecs[0]].route if codecs else None
-    located = [_Chunks(files, band, tuple(codecs)) for band in range(n_bands)]
-    arrays = [Array(chunks, math.prod(array.chunks), fill, codec, next(iter(codecs), None)) for chunks in located]
+    located = [_Chunks(files, band, tuple(reversed(codecs))) for band in range(n_bands)]
+    arrays = [Array(chunks, math.prod(array.chunks), fill, codec, "+".join(codecs) or None) for chunks in located]
     return Bands(arrays, sum(sizes.values()))
 
 

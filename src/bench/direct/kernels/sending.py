@@ -21,13 +21,19 @@ from numpy.typing import NDArray
 from bench.direct.kernels.cutting import find_genes, pick_columns, pick_values
 from bench.direct.kernels.gather import UNWRITTEN, Numbers, Segments, Spans, cut_at_chunks, gather
 
+try:
+    from google_crc32c import _crc32c as google_crc32c  # It comes with zarr, and only zarr's files need it.
+except ImportError:
+    google_crc32c = None
+
 _NO_FLAG, NO_TOTALS = np.zeros(1, bool), np.zeros(0)
-_BLOSC, _ZLIB, _GZIP = range(3)
+_BLOSC, _ZLIB, _GZIP, _CHECKED_BLOSC = range(4)
+_CHECKSUM_BYTES = 4
 _HEADER_BYTES = 16
 _STORED_SIZE_AT = 12  # In blosc's header, as a little-endian uint32.
 _ADDRESS = _SIZE = numba.uintp
 
-_hidden: set[ModuleType] = set()
+_hidden: set[ModuleType | None] = set()
 
 
 class Copy(NamedTuple):
@@ -90,7 +96,8 @@ def send_from(values: NDArray[Any], spans: Spans, to: Destination) -> None:
 class Room:
     """Where one thread puts its rows, and what the compiled loops note meanwhile. `find_genes` explains `origins`.
 
-    `totals` has an item for each row, or none if they are not wanted.
+    `totals` has an item for each row, or none if they are not wanted. `next_starts` has for each row where among its
+    file's values a later one starts that this epoch is sure to read, if that is known.
     """
 
     values: NDArray[Any]
@@ -98,12 +105,13 @@ class Room:
     totals: NDArray[np.float64]
     origins: NDArray[Any] | None = None
     used_soon: bool = False
+    next_starts: Numbers | None = None
     unsorted: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))
 
 
-def _c_function(module: ModuleType, name: str, signature: Any) -> Any:
-    function = getattr(ctypes.CDLL(module.__file__), name, None)
+def _c_function(module: ModuleType | None, name: str, signature: Any) -> Any:
+    function = module and getattr(ctypes.CDLL(module.__file__), name, None)
     if function is None:
         _hidden.add(module)
     # The loop is compiled with them all, but calls only those that were found.
@@ -120,19 +128,25 @@ _free_inflater = _c_function(deflate._deflate, "libdeflate_free_decompressor", n
 _INFLATE = numba.intc(_ADDRESS, _ADDRESS, _SIZE, _ADDRESS, _SIZE, _ADDRESS)
 _zlib = _c_function(deflate._deflate, "libdeflate_zlib_decompress", _INFLATE)
 _gzip = _c_function(deflate._deflate, "libdeflate_gzip_decompress", _INFLATE)
+_crc32c = _c_function(google_crc32c, "crc32c_value", numba.uint32(_ADDRESS, _SIZE))
 
 COMPILED = {} if numcodecs.blosc in _hidden else {"blosc": _BLOSC}
+COMPILED |= {} if _hidden & {numcodecs.blosc, google_crc32c} else {"blosc+crc32c": _CHECKED_BLOSC}
 COMPILED |= {} if deflate._deflate in _hidden else {"zlib": _ZLIB, "gzip": _GZIP}
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def _decode(codec: int, chunk: NDArray[np.uint8], decoded: NDArray[np.uint8]) -> None:
-    if codec == _BLOSC:
+    if codec in (_BLOSC, _CHECKED_BLOSC):
+        length = len(chunk) - _CHECKSUM_BYTES * (codec == _CHECKED_BLOSC)
         # c-blosc trusts the size in its header, and would read past the chunk.
-        if len(chunk) < _HEADER_BYTES or chunk[_STORED_SIZE_AT:_HEADER_BYTES].view(np.uint32)[0] > len(chunk):
+        if length < _HEADER_BYTES or chunk[_STORED_SIZE_AT:_HEADER_BYTES].view(np.uint32)[0] > length:
             raise ValueError("a blosc chunk has a wrong header")
         if _blosc(chunk.ctypes.data, decoded.ctypes.data, len(decoded), 1) != len(decoded):
             raise ValueError("a blosc chunk is damaged")
+        # Afterwards, since decoding has brought the chunk into the CPU's cache.
+        if length < len(chunk) and _crc32c(chunk.ctypes.data, length) != chunk[length:].view(np.uint32)[0]:
+            raise ValueError("a chunk does not match its checksum")
         return
     inflater = _new_inflater()
     if not inflater:

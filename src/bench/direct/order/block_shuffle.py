@@ -88,6 +88,15 @@ class BlockShuffle:
             edges = [0, *(batch_edges[after_first:at_stop] - first_kept).tolist(), stop - first_kept]
             yield Fill(rows[first_kept - start :], edges, ends_batch=bool(batch_edges[at_stop] == stop))
 
+    def dropped(self, epoch: int, block_edges: Numbers | None) -> Numbers:
+        """The rows that `drop_last` leaves out of an epoch."""
+        if not self.drop_last:
+            return np.zeros(0, np.int64)
+        stops = np.arange(1, self.world_size + 1) * self.n_obs // self.world_size
+        places = [np.arange(self.batch_edges(rank)[-1], stop) for rank, stop in enumerate(stops)]
+        rng = np.random.default_rng([self.seed, epoch]) if self.shuffle else None
+        return self.blocks(self.n_obs, rng, block_edges).rows_at(np.concatenate(places))
+
     def batch_edges(self, rank: int) -> Numbers:
         """Where this rank's batches start and end in the epoch's order."""
         start = rank * self.n_obs // self.world_size

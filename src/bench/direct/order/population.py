@@ -43,6 +43,11 @@ class Population:
     def row_numbers(self, members: NDArray[np.integer]) -> NDArray[np.int64]:
         return (members if self.rows is None else self.rows[members]).astype(np.int64, copy=False)
 
+    def only(self, members: RowNumbers) -> "Population":
+        """These members, without any weights."""
+        groups = None if self.groups is None or not len(members) else self.groups[members]
+        return Population(len(members), members if self.rows is None else self.rows[members], None, groups)
+
     def members_before(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """The distinct numbers of members that come before each of these ascending rows. It must be `is_ascending`."""
         return rows if self.rows is None else np.unique(np.searchsorted(self.rows, rows.astype(self.rows.dtype)))

@@ -28,6 +28,8 @@ from bench.direct.order.population import Codes, Population, RowNumbers, totals_
 _PLACES_AT_ONCE = 2**18
 _OWN_STREAM = (0, 0, 1)  # After the seed and the epoch, this gives random numbers that a block shuffle does not use.
 Batches: TypeAlias = Iterable[ArrayLike] | Callable[[int], Iterable[ArrayLike]]
+# For each of some rows, a later one that some rank is sure to read in this epoch, or -1.
+NextRows: TypeAlias = Callable[[Numbers], Numbers]
 
 
 class _Batches(NamedTuple):
@@ -38,7 +40,10 @@ class _Batches(NamedTuple):
 
 
 class Sampler:
-    """`order.n_obs` is the population's size. `block_edges` are those of blocks that follow the files' chunks."""
+    """`order.n_obs` is the population's size, or with weights the number of draws.
+
+    `block_edges` are those of blocks that follow the files' chunks.
+    """
 
     def __init__(self, order: BlockShuffle, population: Population, block_edges: Numbers | None = None) -> None:
         self.order, self.population, self.block_edges = order, population, block_edges
@@ -63,9 +68,39 @@ class Sampler:
             return
         drawn = None
         if population.weights is not None:
-            drawn = _draw(population.weights, np.zeros(population.size, np.int8), np.array([population.size]), rng)
+            drawn = _draw(population.weights, np.zeros(population.size, np.int8), np.array([self.order.n_obs]), rng)
         for fill in self.order.fills(epoch, rank, skip, self.block_edges):
             yield replace(fill, rows=population.row_numbers(fill.rows if drawn is None else drawn[fill.rows]))
+
+    def remaining(self, epoch: int, left: int) -> tuple[Population, int]:
+        """What all the ranks' last `left` batches of an epoch would give: the members, and how many rows."""
+        order, population, skip = self.order, self.population, len(self) - left
+        ranks = range(order.world_size)
+        if population.weights is not None:  # The draws do not depend on each other, so only their number matters.
+            return population, sum(int(edges[-1] - edges[skip]) for edges in map(order.batch_edges, ranks))
+        of_members, dtype = Sampler(order, replace(population, rows=None), self.block_edges), row_dtype(order.n_obs)
+        pieces = [fill.rows.astype(dtype) for rank in ranks for fill in of_members.fills(epoch, rank, skip)]
+        members = np.concatenate([np.zeros(0, dtype), *pieces])
+        if order.shuffle:
+            members.sort()
+        return population.only(members), len(members)
+
+    def next_rows(self, epoch: int) -> NextRows | None:
+        """None if it is not known beforehand which rows an epoch has."""
+        order, population = self.order, self.population
+        is_known = population.weights is None and not (order.drop_last and population.groups is not None)
+        if not is_known or not population.is_ascending:
+            return None
+        dropped = order.dropped(epoch, self.block_edges)
+
+        def following(rows: Numbers) -> Numbers:
+            members = rows + 1
+            if population.rows is not None:
+                members = np.searchsorted(population.rows, rows.astype(population.rows.dtype), side="right")
+            is_read = (members < population.size) & ~np.isin(members, dropped)
+            return np.where(is_read, population.row_numbers(members * is_read), -1)
+
+        return following
 
     def _grouped_fills(self, groups: Codes, rng: np.random.Generator, rank: int, skip: int) -> Iterator[Fill]:
         order, population = self.order, self.population
