@@ -398,7 +398,7 @@ def test_columns_that_are_set_in_obs_reach_slices_and_loaders():
 
 SAMPLES = {
     "plain": "file,study,age,donor\ns2,two,7.5,002\ns1.h5ad,one,,001\nother,none,1,003\n",
-    "from a spreadsheet": "\ufefffile;study;age;donor\r\ns2 ;two;7.5;002\r\ns1.h5ad;one;;001\r\n;;;\r\n",
+    "from a spreadsheet": "\ufeffFile;study;age;donor\r\ns2 ;two;7,5;002\r\ns1.h5ad;one;n/a;001\r\n;;;\r\n",
     "from R": '"","study","file","age","donor"\n"1","two","s2",7.5,"002"\n"2","one","corpus/s1.h5ad",NA,"001"\n',
     "with tabs": "study\tfile\tage\tdonor\ntwo\t/elsewhere/s2.h5ad\t7.5\t002\none\ts1\t\t001\n",
 }
@@ -504,6 +504,7 @@ def test_slips_in_a_table_of_files_are_named_or_do_no_harm():
 
     assert list(Atlas(".", metadata=table("file,id s1,1.1 s1,1.1 s2,1.10")).obs["id"]) == ["1.1", "1.1", "1.10", "1.10"]
     assert "Not in the metadata: 's2.h5ad'" in str(Atlas(".", metadata=table("file,id s1,1")))
+    refused("1,200 in cells", metadata=table('file,cells s1,"1,200" s2,7'))
     refused("several rows for the file s1", metadata=table("file,id s1,0 s1,1 s2,1"))
     refused("'S2', and no row for .*s2.h5ad", metadata=table("file,id s1,1 S2,2"))
     save(cells(X[:2]), "s1.h5ad")

@@ -91,7 +91,7 @@ def align(parts: Sequence[Part], choices: Choices) -> Alignment:
     longest = max(distinct, key=lambda part: len(part.genes))
     for part in distinct:
         if _share(part.genes, longest.genes) < _FEW:
-            cure = _gene_key_cure(distinct, None, choices)
+            cure = _gene_key_cure([part, *distinct], None, choices)
             raise InputError(
                 f"{part.path} has almost none of the genes of {longest.path}: it has {some(_named(part.genes)[:2])}, "
                 f"and not {some(_named(longest.genes)[:2])}. {cure or 'Leave one out, or list the genes to deliver.'}"
@@ -217,7 +217,7 @@ def _check_not_numbered(parts: Sequence[Part], choices: Choices) -> None:
         others = (dict(_columns_of_names(other)) for other in parts[1:] if names)
         if all(own.get(column, names[column]) == names[column] for own in others for column in names):
             return
-    cure = _gene_key_cure(distinct, choices.genes, choices) or "Give its genes their names."
+    cure = _gene_key_cure([part, *distinct], choices.genes, choices) or "Give its genes their names."
     raise InputError(f"The genes of {part.path} are only numbered, so they cannot be matched to the others'. {cure}")
 
 

@@ -20,6 +20,8 @@ from bench.cells.remote import locate
 Added: TypeAlias = dict[str, StoredColumn]
 
 FILE = "file"
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan"]  # pandas would also take None, which is a treatment's name.
+_WITH_THOUSANDS = r"-?\d{1,3}(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d{3})+,\d+)"
 _ENDINGS = (".zip", ".zarr", ".h5ad", ".h5mu", ".h5", ".hdf5")
 
 
@@ -66,10 +68,12 @@ def _table(metadata: Any, name: str) -> pd.DataFrame:
         try:
             with locate(str(metadata)).open("rb") as file:
                 table = pd.read_parquet(file) if str(metadata).endswith((".parquet", ".pq")) else _read_csv(file)
+        except InputError:
+            raise
         except (OSError, ValueError, csv.Error, ImportError) as error:
             cure = "Give a Parquet file, or a CSV file in UTF-8 with its headings on the first line."
             raise InputError(f"Cannot read {name}={metadata} ({one_line(error)}). {cure}") from None
-    table = table.rename(columns=lambda column: str(column).strip())
+    table = table.rename(columns=_heading)
     if table.columns.has_duplicates:
         raise InputError(f"{name} has two columns named {table.columns[table.columns.duplicated()][0]}. Keep one.")
     return _indexed(table, name)
@@ -94,20 +98,31 @@ def _indexed(table: pd.DataFrame, name: str) -> pd.DataFrame:
 
 
 def _read_csv(file: Any) -> pd.DataFrame:
-    """Names such as 007 stay as they are typed, in the columns that can name files and cells."""
-    heading = file.readline().decode("utf-8-sig")
+    """All of it as text at first, so that names such as 007 stay as they are typed."""
+    separator = max(",;\t", key=file.readline().decode("utf-8-sig").count)
     file.seek(0)
-    options: dict[str, Any] = {"sep": max(",;\t", key=heading.count), "encoding": "utf-8-sig", "skipinitialspace": True}
-    table = pd.read_csv(file, dtype=str, keep_default_na=False, na_values=["", "NA", "NaN", "nan"], **options)
+    options: dict[str, Any] = {"encoding": "utf-8-sig", "skipinitialspace": True, "keep_default_na": False}
+    table = pd.read_csv(file, sep=separator, dtype=str, na_values=_MISSING, **options)
     table = table.dropna(how="all").reset_index(drop=True).apply(lambda column: column.str.strip())
-    return table.apply(lambda column: column if str(column.name).strip() == FILE else _typed(column))
+    return table.apply(lambda column: column if _heading(column.name) == FILE else _typed(column, separator))
 
 
-def _typed(column: pd.Series) -> pd.Series:
+def _heading(name: object) -> str:
+    text = str(name).strip()
+    return FILE if text.lower() == FILE else text
+
+
+def _typed(column: pd.Series, separator: str) -> pd.Series:
     """Numbers or truth values, if that is all it holds. Ids such as 007, or 1.1 beside 1.10, stay text."""
     present = column.dropna()
     if present.str.lower().isin(["true", "false"]).all():
         return column.str.lower().map({"true": True, "false": False}).astype("boolean")
+    if separator == ";" and present.str.fullmatch(r"-?\d+(,\d+)?").all():  # Where the comma is the decimal mark.
+        column = column.str.replace(",", ".")
+    elif (grouped := present.str.fullmatch(_WITH_THOUSANDS)).any():
+        raise InputError(
+            f"The metadata has {present[grouped].iloc[0]} in {column.name}. Leave out the thousands' marks."
+        )
     numbers = pd.to_numeric(column, errors="coerce")
     return column if numbers.nunique() < present.nunique() or present.str.match(r"0\d").any() else numbers
 
