@@ -74,7 +74,7 @@ def test_a_users_own_batches_on_any_route_equal_the_same_in_memory(kind, tmp_pat
     paths, arguments, expected = random_job(tmp_path, kind, SEEDS)
     n_obs = expected.adata.n_obs
     expected.rows = np.arange(n_obs)
-    arguments |= dict.fromkeys(("where", "rows", "balance", "weights", "group_by"))
+    arguments |= dict.fromkeys(("where", "rows", "balance", "weights", "group_by", "block_size"))
 
     def batches(epoch):
         rng = np.random.default_rng(epoch)

@@ -70,8 +70,8 @@ def test_it_resumes_in_mid_epoch_on_any_rank(files, taken):
     resumed.set_epoch(3)
     assert rows_of(resumed) == rows_of(whole)[taken:]
     assert rows_of(resumed) == rows_of(whole)
-    with pytest.raises(ValueError, match="batch_size=32, not 16"):
-        DirectLoader(files, 16).load_state_dict(saver.state_dict())
+    with pytest.raises(ValueError, match="seed=0, not 1"):
+        DirectLoader(files, 32, seed=1).load_state_dict(saver.state_dict())
 
 
 def test_each_pass_keeps_its_own_epoch_and_position(files):
@@ -90,6 +90,7 @@ def test_ranks_follow_torch_distributed_even_in_a_loader_from_before_it(files, m
     early = DirectLoader(files, 100)
     for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", torch.distributed.HashStore)
     expected = rows_of(DirectLoader(files, 100, rank=1, world_size=2))
     assert rows_of(DirectLoader(files, 100)) == rows_of(pickle.loads(pickle.dumps(early))) == rows_of(early) == expected
 

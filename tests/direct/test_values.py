@@ -197,7 +197,7 @@ def test_a_backed_anndata_is_read_from_its_file_and_any_other_is_told_what_to_pa
     path = write("a.h5ad", sp.csr_matrix(counts()), kind=["a", "b"] * 20)
     backed = anndata.read_h5ad(path, backed="r")
     assert np.array_equal(whole(backed, label="kind")[1].x, counts())
-    for adata, words in ((anndata.read_h5ad(path), "write_h5ad"), (backed[:5], "rows="), (counts(), "ndarray")):
+    for adata, words in ((anndata.read_h5ad(path), "write_h5ad"), (backed[:5], "Atlas"), (counts(), "ndarray")):
         with pytest.raises(InputError, match=words):
             DirectLoader(adata)
     backed.obs["kind"] = "c"

@@ -14,7 +14,7 @@ from bench.cells.part import Choices, Part, matrices_in, reading
 
 COUNTS, LOGARITHMS, NORMALISED, SCALED = "counts", "logarithms", "normalised values", "scaled values"
 _PARTIAL = {"spliced", "unspliced", "ambiguous", "nascent", "mature"}  # Layers with only some of a cell's counts.
-_SAMPLE_ROWS, _LEAST_ROWS = 32, 4
+_SAMPLE_ROWS, _LEAST_ROWS, _LEAST_VALUES = 32, 4, 5
 _MOST_LOG = 20  # That of a million, to the base 2.
 _LEAST_PEAK = 10  # Some gene has more than this in a cell that was normalised to the usual totals.
 _MOST_MULTIPLE, _ROUNDING = 20, 0.0051
@@ -94,11 +94,14 @@ def _are_logarithms(values: NDArray[Any], rows: Sequence[NDArray[Any]], base: fl
     """Of counts, or of counts that were normalised. Whole numbers tell nothing: each is a logarithm of one."""
     of_whole = np.log(np.round(base**values)) / np.log(base)
     is_telling = (values % 1 > 0) & (base**values < _LEAST_PEAK)  # Among larger ones, any is near such a logarithm.
-    if is_telling.any() and np.abs(of_whole - values).max() <= _ROUNDING:
+    if is_telling.sum() >= _LEAST_VALUES and np.abs(of_whole - values).max() <= _ROUNDING:
         return True
-    if _are_multiples([base ** row[row % 1 > 0] - 1 for row in rows if (row % 1).any()]):
+    if np.mean(values % 1 > 0) < 0.5:
+        return False
+    undone = [base**row - 1 for row in rows]
+    if _are_multiples(undone):
         return True
-    return base ** values.max() > _LEAST_PEAK and _have_one_total([base**row - 1 for row in rows], _SIMILAR_TOTAL)
+    return base ** values.max() > _LEAST_PEAK and _have_one_total(undone, _SIMILAR_TOTAL)
 
 
 def _present(values: NDArray[Any]) -> NDArray[Any]:
