@@ -67,3 +67,17 @@ def test_blosc_with_a_compressor_that_numcodecs_lacks_takes_the_general_route():
     loader = DirectLoader(path)
     assert loader.routes == ("general",)
     np.testing.assert_array_equal(in_order(loader), X)
+
+
+@pytest.mark.parametrize("kind", ["fletcher32", "zstd", "gzip"])
+def test_the_other_checksums_are_checked_too(kind):
+    if kind == "fletcher32":
+        path = store_again(write("a.h5ad", sp.csr_matrix(X)), chunks=(2000,), maxshape=(None,), fletcher32=True)
+    else:
+        group = need_module("zarr").open_group(path := Path(write("a.zarr", sp.csr_matrix(X))))
+        codec = {"name": kind, "configuration": {"level": 1} | ({"checksum": True} if kind == "zstd" else {})}
+        for key in ("X/data", "X/indices", "X/indptr"):
+            group.create_array(key, data=group[key][...], chunks=(2000,), compressors=codec, overwrite=True)
+        need_module("zarr").consolidate_metadata(path)
+    found = outcomes(path, X, 12 * SEEDS)
+    assert (found["wrong"], found["raised"] > found["right"]) == (0, True)

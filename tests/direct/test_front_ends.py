@@ -87,8 +87,9 @@ def test_every_short_validation_sees_the_same_cells(seen):
     assert (len(first), others) == (20, [first] * 4)
 
 
-def test_ranks_that_split_one_model_get_the_same_batches(seen):
-    first, second = (rank["one_model"] for rank in seen[2])
+@pytest.mark.parametrize("run", ["one_model", "one_model_of_accelerate"])
+def test_ranks_that_split_one_model_get_the_same_batches(seen, run):
+    first, second = (rank[run] for rank in seen[2])
     assert (first, sorted(rows_in([first]))) == (second, ALL)
 
 

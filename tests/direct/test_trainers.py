@@ -1,6 +1,7 @@
 """The examples of docs/training.md, and what it promises of Lightning."""
 
 import json
+import pickle
 import re
 import runpy
 import subprocess
@@ -13,6 +14,7 @@ import scipy.sparse as sp
 import torch
 
 from bench.direct import DirectLoader
+from bench.direct.trainers.lightning import Hooks
 from support import ROOT, counts, need_module, write
 from support.atlas import write_atlas
 
@@ -167,3 +169,11 @@ def test_the_ranks_of_a_trainer_share_each_epoch_and_resume(monkeypatch):
     for epoch in (slice(3), slice(3, 6)):
         assert sorted(row for batches in whole for batch in batches[epoch] for row in batch) == list(range(55))
     assert resumed == [batches[2:] for batches in whole]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_each_of_lightnings_packages_finds_a_callback_that_can_be_sent_to_a_rank(package):
+    module = need_module(package)
+    callbacks = module.Trainer(enable_checkpointing=False, **QUIET).callbacks
+    [ours] = [callback for callback in callbacks if isinstance(callback, Hooks)]
+    assert isinstance(pickle.loads(pickle.dumps(ours)), module.Callback)

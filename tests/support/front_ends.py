@@ -12,7 +12,7 @@ import lightning
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from accelerate.state import AcceleratorState, GradientState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -156,6 +156,11 @@ def others():
     prepared = Accelerator(cpu=True).prepare(DataLoader(Wrapped(DirectLoader("a.h5ad", transform=as_inputs))))
     found |= {"one_model": model.seen, "seeds": refusal(list, DirectLoader("a.h5ad", 7, seed=42 + RANK))}
     found["shared_twice"] = refusal(list, prepared) if RANK == 0 else None  # The other would wait for its batch.
+
+    AcceleratorState._reset_state()
+    Accelerator(cpu=True).state.parallelism_config = ParallelismConfig(tp_size=2)  # It sets that up only for GPUs.
+    found["one_model_of_accelerate"] = [batch.rows.tolist() for batch in DirectLoader("a.h5ad", 10)]
+    AcceleratorState._reset_state()
 
     shared_out = DirectLoader(DirectLoader("a.h5ad").atlas[::-1], 16, shuffle=False)
     pieces = [None] * WORLD_SIZE

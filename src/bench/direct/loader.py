@@ -33,7 +33,7 @@ from bench.direct.host import HostLoader, ReadEpoch
 from bench.direct.order.population import checked_rows
 from bench.direct.order.sampler import Batches
 from bench.direct.state import Passes, Position, upgrade
-from bench.direct.trainers import announced_pass, check_ranks_agree, is_called_from
+from bench.direct.trainers import announced_pass, check_ranks_agree, has_other_ranks, is_called_from
 
 Transform: TypeAlias = Callable[[Batch], Any]
 
@@ -337,7 +337,7 @@ class DirectLoader:
                 "Call loader.set_epoch(epoch) on every rank before each pass."
             )
         host, process = self.host, os.getpid()
-        if self._follows_torch and host.order.world_size > 1:
+        if self._follows_torch and has_other_ranks():
             seed = host.order.seed if host.order.shuffle and not host.has_own_batches else None
             check_ranks_agree((self._source.paths, self.shape, host.order.batch_size), seed, host.selection_digest)
         position.length = length = host.length(position.epoch)

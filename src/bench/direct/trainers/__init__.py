@@ -40,10 +40,14 @@ def choose_share(share: Share | None) -> None:
     _chosen = share
 
 
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def current_share() -> Share:
     if _chosen:
         return _chosen
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_other_ranks():
         return Share(0, 1)
     for_one_model = 1
     if "accelerate" in sys.modules:
@@ -67,8 +71,6 @@ def check_ranks_agree(loader: object, seed: int | None, selection: str) -> None:
 
     The first rank leaves its choice in torch's store, so none waits for another.
     """
-    if not (dist.is_available() and dist.is_initialized()):
-        return
     name, own = digest(loader), f"{seed} {selection}"
     if own in _choices_so_far[name]:
         return
@@ -79,7 +81,7 @@ def check_ranks_agree(loader: object, seed: int | None, selection: str) -> None:
         other_seed = first.partition(" ")[0]
         fault = "other rows" if other_seed == str(seed) else f"seed={seed}, and another has seed={other_seed}"
         raise InputError(
-            f"This rank's loader has {fault}, so cells would come twice. "
+            f"This rank's loader has {fault}, so their batches would not fit together. "
             "Give the loader and its split the same seed on all ranks, since it shares out the rows itself."
         )
 
