@@ -1,5 +1,6 @@
 """Flip bits in a file's chunks, one at a time, and see what a loader makes of each."""
 
+import gc
 from collections import Counter
 
 import h5py
@@ -44,4 +45,5 @@ def outcomes(path, x, n_flips, seed=0):
         except InputError:
             found["raised"] += 1
         file.write_bytes(whole)
+        gc.collect()  # An error's traceback may hold the file open, and HDF5 would then read chunks from its cache.
     return found
