@@ -36,6 +36,14 @@ def test_each_purpose_overlooks_its_own_settings(change, same):
     assert {purpose for purpose in one if one[purpose] == other[purpose]} == same
 
 
+@pytest.mark.parametrize("setting", ["dataset.genes", "dataset.gene_key", "dataset.metadata"])
+def test_a_setting_that_datasets_have_gained_changes_the_key_only_if_it_is_set(setting):
+    saved_without, unset, given = (
+        Identity.of(made_up([1], varied=varied)).to_resume(notes=()) for varied in ({}, {setting: None}, {setting: "a"})
+    )
+    assert saved_without == unset != given
+
+
 def test_a_saved_case_with_fewer_cpus_keeps_its_key_and_knows_its_point():
     result = upgraded(key="abc-cpus2-seed1")
     assert (result.key, result.point) == ("abc-cpus2-seed1", "abc")

@@ -23,8 +23,10 @@ _SMALL_SAMPLE = re.compile(r"too few to stand for a dataset larger than memory\.
 _FIRST_REPEATS = 3  # The default of version 1.
 _LEAST_STORE_MB = 250  # To stand for a dataset larger than memory. What the buffers held was not saved.
 # The settings that came after the first keys were made, each with the value at which a case is what it was then.
-_ADDED_SETTINGS = NO_JOB | dict.fromkeys(
-    ["epochs", "loader.direct_io", "loader.in_memory", "loader.zarr_threads", "loader.zarr_concurrency"]
+_ADDED_SETTINGS = (
+    NO_JOB
+    | dict.fromkeys(["epochs", "dataset.genes", "dataset.gene_key", "dataset.metadata"])
+    | dict.fromkeys(["loader.direct_io", "loader.in_memory", "loader.zarr_threads", "loader.zarr_concurrency"])
 )
 
 
