@@ -67,7 +67,8 @@ class Direct(Loader):
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
         from bench.cells.atlas import Atlas
-        from bench.direct.host import HostLoader, Whole
+        from bench.direct.host import HostLoader
+        from bench.direct.sizing import Whole
 
         selection = request.selection
         # A converted store has only some columns of obs, so there these extras are looked up by row.
