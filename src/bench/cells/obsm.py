@@ -13,11 +13,11 @@ from bench.cells.columns import column_names, find_column, read_names
 from bench.cells.errors import InputError, some
 from bench.cells.matrix import Block, Rows
 from bench.cells.part import Part, inspect_modality, reading
-from bench.cells.source import Source
+from bench.cells.source import SAMPLE_PLACES, Source
 from bench.cells.values import converted, float32_holds
 
 _FLOAT64 = np.dtype(np.float64)
-_SAMPLE_VALUES, _SAMPLE_PLACES = 2**22, 16
+_SAMPLE_VALUES = 2**22
 _LEAST_INEXACT = 2**53  # From here on, float64 lacks some whole numbers.
 
 
@@ -119,10 +119,7 @@ def needs_float64(matrix: Source) -> bool:
         return False
     if matrix.is_frame:
         return True
-    n_obs = matrix.shape[0]
-    length = 1 + int(_SAMPLE_VALUES / _SAMPLE_PLACES / max(1, matrix.values_per_row))
-    rows = np.unique(np.arange(_SAMPLE_PLACES)[:, None] * n_obs // _SAMPLE_PLACES + np.arange(length))
-    block = matrix.take(rows[rows < n_obs])
+    block = matrix.sample(1 + int(_SAMPLE_VALUES / SAMPLE_PLACES / max(1, matrix.values_per_row)))
     return not float32_holds(block.data if matrix.sparse else block)
 
 

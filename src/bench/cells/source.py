@@ -16,7 +16,7 @@ from bench.cells.matrix import Block, Rows, row_sums
 
 INDEX_BYTES = 4  # The column index that goes with each value of a sparse row.
 LEAST_ROW_BYTES = 8  # No row counts as smaller, even if it is empty.
-_SAMPLE_PLACES, _SAMPLE_LENGTH = 16, 64
+SAMPLE_PLACES, _SAMPLE_LENGTH = 16, 64
 
 
 class Source(ABC):
@@ -73,11 +73,15 @@ class Source(ABC):
         """A layer or an entry of `obsm` with the same rows, such as "obsm/X_pca". By default there is none."""
         raise InputError(f"Only AnnData files have layers and obsm. Leave {key} out of extras.")
 
+    def sample(self, length: int) -> Block:
+        """So many rows from each of `SAMPLE_PLACES` places, as `take` gives them."""
+        n_obs = self.shape[0]
+        rows = np.unique(np.arange(SAMPLE_PLACES)[:, None] * n_obs // SAMPLE_PLACES + np.arange(length))
+        return self.take(rows[rows < n_obs])
+
     def sampled_values_per_row(self) -> float:
         """Of sparse rows, from some in each of a few places."""
-        n_obs = self.shape[0]
-        rows = np.unique(np.arange(_SAMPLE_PLACES)[:, None] * n_obs // _SAMPLE_PLACES + np.arange(_SAMPLE_LENGTH))
-        sample = self.take(rows[rows < n_obs])
+        sample = self.sample(_SAMPLE_LENGTH)
         return float(sample.nnz / sample.shape[0])
 
     @cached_property
