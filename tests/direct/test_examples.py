@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from support import ROOT, free_port, need_module, write
+from support import ROOT, need_module, on_two_ranks, write
 from support.atlas import write_atlas
 
 pytestmark = pytest.mark.slow
@@ -128,8 +128,7 @@ def test_two_ranks_that_are_stopped_and_resumed_end_with_the_same_model(name):
 
     def launch(folder, stop_at):
         Path(folder).mkdir(exist_ok=True)
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command += [f"--master-port={free_port()}", "../stopping.py", ROOT / "examples" / name, "../atlas"]
+        command = [sys.executable, *on_two_ranks(), "../stopping.py", ROOT / "examples" / name, "../atlas"]
         settings = {"STOP_AT": str(stop_at), "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
         environment = os.environ | settings | {"CUDA_VISIBLE_DEVICES": ""}
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
@@ -148,20 +147,13 @@ def test_a_trainer_that_was_stopped_on_two_ranks_ends_on_one():
     need_module("transformers")
     write_atlas()
     Path("stopping.py").write_text(STOPPING.replace("torch.distributed.barrier()", "pass"))
-    two = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "STOP_AT": "11"}
 
     def launch(*launcher):
         command = [sys.executable, *launcher, ROOT / "examples/transformers_trainer.py", "atlas"]
         return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
 
-    stopped = launch(*two, "stopping.py")
+    stopped = launch(*on_two_ranks(), "stopping.py")
     assert Path("checkpoints/checkpoint-8/trainer_state.json").exists(), stopped.stderr
     assert not Path("classifier").exists()
     done = launch()

@@ -9,7 +9,7 @@ from itertools import chain
 import pytest
 import scipy.sparse as sp
 
-from support import ROOT, counts, free_port, need_module, write
+from support import ROOT, counts, need_module, on_two_ranks, write
 
 pytestmark = pytest.mark.slow
 
@@ -25,15 +25,8 @@ def seen(tmp_path_factory):
         need_module(module)
     folder = tmp_path_factory.mktemp("front_ends")
     write(folder / "a.h5ad", sp.csr_matrix(counts(N_ROWS)))
-    two = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1"}
-    for launcher in (two, []):
+    for launcher in (on_two_ranks(), []):
         command = [sys.executable, *launcher, ROOT / "tests/support/front_ends.py"]
         done = subprocess.run(
             command, cwd=folder, env=os.environ | settings, capture_output=True, text=True, timeout=900

@@ -113,6 +113,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+def on_two_ranks():
+    """What comes between `python` and a script, to run it as torchrun does."""
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
