@@ -37,10 +37,10 @@ def running_s3(folder, volume_mb=64):
     with (folder / "weed.log").open("w") as log:
         command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-    # While it adds volumes, the server may answer an upload with an internal error.
-    files = s3fs.S3FileSystem(
-        key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs={"retries": {"max_attempts": 5}}
-    )
+    # While it adds volumes, the server may answer an upload with an internal error, or after 15 s. One that has timed
+    # out still lands later, and so changes the object's time in the middle of a test.
+    patience = {"retries": {"max_attempts": 5}, "read_timeout": 120}
+    files = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs=patience)
 
     def ready():
         with suppress(Exception):
