@@ -158,8 +158,9 @@ class Chosen:
         If it has several ways to read a file, the one that it took.
     block_rows
         How many neighbouring rows it draws at once under `balance`.
-    in_memory
-        Whether it keeps its rows. If that is true by the time `open` yields, the first epoch is timed apart.
+    in_memory, in_cache
+        Whether it keeps its rows in memory, or on a disk. If it says so by the time `open` yields, the first epoch is
+        timed apart.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -167,6 +168,7 @@ class Chosen:
     route: str | None = None
     block_rows: int = 1
     in_memory: bool | None = None
+    in_cache: bool = False
 
 
 type Epochs = Callable[[int], Iterable[Batch]]

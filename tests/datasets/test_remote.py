@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from bench.cells.errors import InputError
 from bench.cells.remote import locate
 from bench.datasets.files import Files
-from bench.direct import DirectLoader
+from bench.direct import Atlas, DirectLoader
 from bench.direct.storage import uncached
 from bench.writers.cache import copy_all
 from support import QUICK, counts, free_port, need_deeplake, until, write
@@ -136,6 +136,35 @@ def test_direct_notices_an_object_that_was_replaced(s3, proxy):
     s3.files.put(write("b.h5ad", counts(seed=1)), url)
     with pytest.raises(InputError, match="has changed"):
         list(loader)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
+def test_storage_options_reach_the_server_and_no_cache_or_message(s3, name):
+    url = upload(s3, write(Path(name), sp.csr_matrix(counts())))
+    options = {"key": KEY, "secret": SECRET, "endpoint_url": s3.environment["AWS_ENDPOINT_URL"]}
+    atlas = Atlas(url, storage_options=options, cache="cache")
+    loader = DirectLoader(atlas)
+    assert np.array_equal(in_order(loader), counts())
+    cached = b"".join(file.read_bytes() for file in Path("cache").rglob("*") if file.is_file())
+    assert url.encode() in cached
+    assert SECRET not in f"{cached} {atlas} {atlas.paths} {atlas.parts} {loader.state_dict()}"
+    with pytest.raises(InputError, match="Cannot reach") as refusal:
+        Atlas(url, storage_options=options | {"secret": "mistyped"})
+    assert "mistyped" not in str(refusal.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [sp.csr_matrix, sp.csc_matrix])
+def test_with_a_cache_an_object_is_read_once_until_it_is_replaced(s3, proxy, layout, monkeypatch):
+    url = upload(s3, write(Path("a.h5ad"), layout(counts()), compression="gzip"))
+    list(DirectLoader(Atlas(url, cache="cache")))
+    monkeypatch.setattr(proxy, "delayed", b"Range: bytes=")
+    proxy.most_held = 0
+    assert (np.array_equal(in_order(DirectLoader(Atlas(url, cache="cache"))), counts()), proxy.most_held) == (True, 0)
+    s3.files.put(write("b.h5ad", layout(counts(seed=1)), compression="gzip"), url)
+    assert np.array_equal(in_order(DirectLoader(Atlas(url, cache="cache"))), counts(seed=1))
+    assert proxy.most_held
 
 
 @pytest.mark.slow

@@ -13,10 +13,10 @@ import scipy.sparse as sp
 
 import bench
 from bench.cells import groups
+from bench.cells.errors import with_package
 from bench.cells.remote import locate
 from bench.direct import DirectLoader, InputError
 from support import counts, need_module, write
-from support.formats import write_as
 
 TRAINING = """
 import copy, json, sys, fsspec.config, torch, zarr
@@ -74,10 +74,7 @@ def test_with_an_old_zarr_such_a_file_gets_the_cure(monkeypatch):
 
 
 def test_advice_to_run_a_command_says_if_that_is_not_installed():
-    path = write_as(".", "tall", "gzip", sp.csr_matrix(counts(4000)), (2**14,))
-    with pytest.warns(UserWarning, match="bench prepare") as warned:
-        DirectLoader(path, 8, block_size=1, buffer_size=8, in_memory=False)
-    assert ("needs the whole package" in str(warned[0].message)) == (importlib.util.find_spec("bench.cli") is None)
+    assert ("needs the whole package" in with_package("bench tune")) == (importlib.util.find_spec("bench.cli") is None)
 
 
 def test_a_pickled_path_holds_no_credentials(monkeypatch):

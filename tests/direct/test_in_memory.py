@@ -16,7 +16,7 @@ from bench.direct import DirectLoader, InputError
 from bench.direct.fill.collection import Collection
 from support import QUICK, SEEDS, counts, write
 from support.formats import KINDS, in_order
-from support.jobs import random_job
+from support.jobs import contents, random_job
 
 X = counts(3000, 200)
 
@@ -43,16 +43,6 @@ def fill_the_machine(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**11, available=10**6))
 
 
-def contents(batches):
-    def as_bytes(tensor):
-        return tensor.dtype, tensor.layout, tensor.to_dense().numpy().tobytes()
-
-    return [
-        (batch.rows.tolist(), as_bytes(batch.x), {path: as_bytes(own) for path, own in (batch.extras or {}).items()})
-        for batch in batches
-    ]
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_job_gives_the_same_batches_for_each_value_and_when_memory_runs_short(kind, tmp_path, monkeypatch):
     for seed in range(SEEDS, 2 * SEEDS):
@@ -64,7 +54,8 @@ def test_any_job_gives_the_same_batches_for_each_value_and_when_memory_runs_shor
         )
         expected = contents([*streaming, *streaming])
         assert contents([*kept, *kept]) == contents([*by_default, *by_default]) == expected
-        assert (streaming.in_memory, kept.in_memory, by_default.in_memory) == (False, True, True)
+        assert (streaming.in_memory, kept.in_memory) == (False, True)
+        assert by_default.in_memory or set(by_default.routes) == {"mmap"}
         begun = iter(short)
         first = next(begun)
         with monkeypatch.context() as patch:
@@ -95,7 +86,7 @@ def test_later_epochs_and_the_parts_of_a_split_read_no_file(path, rows_read):
 
 
 def test_the_first_batch_does_not_wait_for_all_the_rows(rows_read):
-    batches = iter(DirectLoader(write("a.h5ad", sp.csr_matrix(X)), 100, buffer_size=100))
+    batches = iter(DirectLoader(write("a.h5ad", sp.csr_matrix(X)), 100, buffer_size=100, in_memory=True))
     next(batches)
     assert 100 <= len(rows_read) <= 200
 
@@ -107,10 +98,20 @@ def test_passes_that_are_left_early_or_run_side_by_side_keep_right_rows(path):
         assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in batches)
 
 
-@pytest.mark.parametrize(("share", "ranks", "keeps"), [(2.2, 1, True), (1.8, 1, False), (2.2, 2, False)])
-def test_the_default_keeps_what_fits_in_half_of_a_ranks_share(path, share, ranks, keeps, monkeypatch):
+@pytest.mark.parametrize(
+    ("arguments", "keeps"), [({}, False), ({"genes": ["g1", "g5"]}, True), ({"direct_io": True}, True)], ids=repr
+)
+def test_whole_uncompressed_rows_in_the_page_cache_are_not_kept_again(arguments, keeps):
+    assert DirectLoader(write("a.h5ad", sp.csr_matrix(X)), **arguments).in_memory == keeps
+
+
+@pytest.mark.parametrize(
+    ("share", "on_host", "ranks", "keeps"),
+    [(2.2, 1, 1, True), (1.8, 1, 1, False), (2.2, 2, 2, True), (2.2, 2, 1, False)],
+)
+def test_the_default_keeps_what_fits_in_half_of_what_its_ranks_have(path, share, on_host, ranks, keeps, monkeypatch):
     set_memory(monkeypatch, share * DirectLoader(path).kept_bytes)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(on_host))
     loader = DirectLoader(path, rank=0, world_size=ranks)
     list(loader)
     assert (loader.in_memory, loader.kept_bytes > 0) == (keeps, keeps)
@@ -120,8 +121,7 @@ def test_what_it_says_it_will_keep_is_what_it_keeps_and_counts_take_under_half_t
     loader = DirectLoader(path)
     said = loader.kept_bytes
     list(loader)
-    arena, tables = loader.host._kept.held
-    assert said == pytest.approx(arena.used + tables["X"].offsets.nbytes + tables["X"].forms.nbytes, rel=0.05)
+    assert said == pytest.approx(loader.host._kept.held.arena.used + 20 * len(X), rel=0.05)
     assert said < 0.5 * 8 * np.count_nonzero(X)
 
 
@@ -134,7 +134,7 @@ def test_two_loaders_do_not_count_on_the_same_memory(path, monkeypatch):
 
 def test_a_job_that_cannot_fit_is_refused_at_the_start_with_the_sizes(path, monkeypatch):
     set_memory(monkeypatch, 500_000)
-    with pytest.raises(InputError, match=r"in_memory=True needs 0\.001\d* GB, and this rank has 0\.000\d+ GB"):
+    with pytest.raises(InputError, match=r"in_memory=True needs 0\.001\d* GB, and the job has 0\.000\d+ GB"):
         DirectLoader(path, in_memory=True)
     assert DirectLoader(path, genes=["g0", "g1"], in_memory=True).in_memory
 
@@ -143,7 +143,7 @@ def test_it_lets_go_and_streams_if_its_estimate_proves_low(monkeypatch):
     gc.collect()
     x = counts(3200, 200)
     x[np.arange(len(x)) % 100 >= 16] /= 3  # Only the rows that it samples are counts.
-    path = write("a.h5ad", sp.csr_matrix(x))
+    path = write("a.h5ad", sp.csr_matrix(x), compression="gzip")
     set_memory(monkeypatch, 2.2 * DirectLoader(path).kept_bytes)
     loader = DirectLoader(path, 100, buffer_size=200)
     assert loader.in_memory
@@ -152,11 +152,11 @@ def test_it_lets_go_and_streams_if_its_estimate_proves_low(monkeypatch):
     assert np.array_equal(in_order(loader), x)
 
 
-def test_it_lets_go_if_the_machine_runs_short_and_a_state_resumes_on_any_memory(monkeypatch):
-    path = write("a.h5ad", sp.csr_matrix(X))
+def test_it_lets_go_if_the_machine_runs_short_and_a_state_resumes_on_any_memory(path, monkeypatch):
     loader = DirectLoader(path, 100, buffer_size=200)
     batches = iter(loader)
     list(islice(batches, 3))
+    assert loader.in_memory
     resumed = DirectLoader(path, 100, in_memory=False)
     resumed.load_state_dict(loader.state_dict())
     fill_the_machine(monkeypatch)
@@ -212,7 +212,8 @@ def test_a_pickled_loader_leaves_the_rows_behind(path):
 
 @pytest.mark.slow
 def test_a_benchmark_shows_the_first_epoch_apart_for_the_loaders_that_keep_rows(bench):
-    outcome = bench(*QUICK, "loader=direct,memory,anndata_backed", "dataset.n_obs=2100", "-m")
+    in_gzip = ["store=h5ad", "store.compressor=gzip"]
+    outcome = bench(*QUICK, "loader=direct,memory,anndata_backed", "dataset.n_obs=2100", *in_gzip, "-m")
     direct, memory, backed = (result["metrics"] for result in outcome.all_ok(3))
     for metrics in direct, memory:
         assert 0 < metrics["first_epoch_samples_per_sec"] < 2100 / metrics["open_seconds"]

@@ -57,7 +57,7 @@ def test_a_rank_that_its_launcher_has_bound_keeps_its_cpus(monkeypatch):
 def test_rows_are_not_kept_in_a_container_that_is_full_of_more_than_the_page_cache(monkeypatch, cached, keeps):
     stat = f"anon 1\nactive_file {cached}\ninactive_file 0"
     container(monkeypatch, {"memory.max": 4 * GIB, "memory.current": int(3.98 * GIB), "memory.stat": stat})
-    loader = DirectLoader(write("a.h5ad", sp.csr_matrix(counts(400))), 50)
+    loader = DirectLoader(write("a.h5ad", sp.csr_matrix(counts(400)), compression="gzip"), 50)
     assert (len(list(loader)), loader.in_memory) == (8, keeps)
 
 
@@ -73,5 +73,5 @@ print(len(list(loader)), loader.in_memory)
 
 @pytest.mark.slow
 def test_rows_are_not_kept_under_a_tight_limit_on_addresses():
-    write("a.h5ad", sp.csr_matrix(counts(400)))
+    write("a.h5ad", sp.csr_matrix(counts(400)), compression="gzip")
     assert subprocess.check_output([sys.executable, "-c", UNDER_A_LIMIT], text=True).split() == ["1", "False"]

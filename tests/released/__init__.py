@@ -98,12 +98,16 @@ def write_tall_chunks():
 
 
 def loaders_of_v3():
-    """On gzip files, whose blocks follow their chunks, and with batches of the caller's own."""
+    """On gzip files, whose blocks follow their chunks, also beside CSC, and with batches of the caller's own."""
     x = sp.csr_matrix(np.arange(1, 1 + 40_000 * 2, dtype=np.float32).reshape(40_000, 2))
     anndata.AnnData(x).write_h5ad("gzip.h5ad")
     with h5py.File("gzip.h5ad", "r+") as file:
         anndata.io.write_elem(file, "X", x, dataset_kwargs={"compression": "gzip", "chunks": (51,)})
+    uneven = x.multiply(np.arange(80_000).reshape(-1, 2) % 30_000 < 20_000).tocsc()
+    uneven.eliminate_zeros()
+    anndata.AnnData(uneven).write_h5ad("csc.h5ad")
     return {
+        "csc_beside_gzip": DirectLoader(["gzip.h5ad", "csc.h5ad"], 256, in_memory=False),
         "blocks_follow_chunks": DirectLoader("gzip.h5ad", 256, in_memory=False),
         "listed_batches": DirectLoader("gzip.h5ad", batches=[[5, 1], [7], [2, 9, 4], [8, 0]]),
         "batches_by_epoch": DirectLoader("gzip.h5ad", batches=lambda epoch: [[epoch, row] for row in range(10, 15)]),

@@ -10,7 +10,8 @@ from released import V1, V3, digest_of, loaders_of_v3, read_json, rows_of, unpac
 def test_blocks_that_follow_chunks_and_own_batches_resume(name):
     saved, loader = read_json(V3 / "states.json")[name], loaders_of_v3()[name]
     loader.load_state_dict(saved["state"])
-    assert loader.state_dict() == saved["state"] | {"version": 2}
+    added = {"version": 2} | ({"counts_csc_rows": True} if "csc" in name else {})
+    assert loader.state_dict() == saved["state"] | added
     assert (digest_of(loader), digest_of(loader)) == (saved["rest_of_epoch"], saved["next_epoch"])
 
 

@@ -73,7 +73,7 @@ def write_as(folder, name, kind, x, chunk=(7, 3), index_type="int32", fill=0):
                 array[piece] = values[piece]
 
     if sp.issparse(x):
-        root.create_group("X").attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0"})
+        root.create_group("X").attrs.update({"encoding-type": f"{x.format}_matrix", "encoding-version": "0.1.0"})
         root["X"].attrs["shape"] = list(x.shape)
         add("X/data", x.data, x.dtype.type(fill))
         add("X/indices", x.indices.astype(index_type), 0)

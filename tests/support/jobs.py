@@ -43,6 +43,18 @@ def write_annotated(folder, name, kind, adata, chunk):
     return path
 
 
+def contents(batches):
+    """Each batch to the bit, in a form that `==` compares."""
+
+    def as_bytes(tensor):
+        return str(tensor.dtype), str(tensor.layout), tensor.to_dense().numpy().tobytes()
+
+    return [
+        (batch.rows.tolist(), as_bytes(batch.x), {path: as_bytes(own) for path, own in (batch.extras or {}).items()})
+        for batch in batches
+    ]
+
+
 @dataclass
 class InMemory:
     """The files as one AnnData, cut to the genes, and the numbers of the selected rows."""
@@ -91,8 +103,8 @@ class InMemory:
         return [None if pd.isna(value) else value for value in self.adata.obs[name].to_numpy()[rows]]
 
 
-def random_job(folder, kind, seed):
-    """Random files of this kind, the arguments of a random job on them, and that job in memory."""
+def random_job(folder, kind, seed, n_csc=0):
+    """Random files of this kind, the arguments of a random job on them, and that job in memory. `n_csc` are CSC."""
     rng = np.random.default_rng([seed, *kind.encode()])
     pick = lambda *options: options[rng.integers(len(options))]  # noqa: E731
     some = lambda items: [items[index] for index in rng.permutation(len(items))[: rng.integers(1, len(items) + 1)]]  # noqa: E731
@@ -100,9 +112,9 @@ def random_job(folder, kind, seed):
     names = [f"g{index}" for index in range(pick(6, 130))]
     chunk = (pick(7, 64, 1001), pick(2, 5)) if len(names) < 100 else (pick(64, 1001), pick(45, 200))
     adatas = []
-    for _ in range(2):
+    for file in range(2):
         genes = names if join is None else list(rng.permutation([*names[:4], *some(names[4:])]))
-        adatas.append(annotated(rng, pick(25, 40), genes, layout))
+        adatas.append(annotated(rng, pick(25, 40), genes, sp.csc_matrix if file < n_csc else layout))
     paths = [write_annotated(folder, f"{index}", kind, adata, chunk) for index, adata in enumerate(adatas)]
     n_obs, known = sum(map(len, adatas)), list(InMemory.of(adatas, join).adata.var_names)
     selection = {

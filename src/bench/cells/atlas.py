@@ -1,10 +1,13 @@
 """`Atlas`: AnnData files as one table of cells."""
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, cast
 
 import anndata
 import numpy as np
@@ -12,16 +15,28 @@ import pandas as pd
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from bench.cells.cache import Cache, open_cache
 from bench.cells.columns import column_names, stored_column, value_type
 from bench.cells.errors import InputError, some, suggest
 from bench.cells.frame import Frame, Sheet, SomeRows, Table, as_pandas
 from bench.cells.genes import Alignment, align, joined_var, move_columns
 from bench.cells.groups import ROW_COLUMN
+from bench.cells.listing import quick_stamp
 from bench.cells.matrix import Block, Rows, by_part, row_sums, stack
 from bench.cells.metadata import FILE, added_columns, file_names
 from bench.cells.obsm import FrameSource
-from bench.cells.opening import Paths, checked_choices, open_parts, sharing_genes
-from bench.cells.part import Choices, Join, Part, inspect_beside, matrix_bytes, reading
+from bench.cells.opening import Paths, checked_choices, find_files, open_parts, sharing_genes
+from bench.cells.part import (
+    Choices,
+    Join,
+    Part,
+    check_self_contained,
+    inspect_beside,
+    matrix_bytes,
+    reading,
+    split_address,
+)
+from bench.cells.remote import for_each
 from bench.cells.scale import COUNTS, check_same_scale, has_fractions, scale_of
 from bench.cells.source import Source
 from bench.cells.values import as_labels, recoded, row_dtype
@@ -47,6 +62,11 @@ class Atlas(Source):
     metadata
         A data frame, or a CSV or Parquet file, with further columns for `obs`. Its rows are matched by its column
         `file`, or by the cells' names, or by both.
+    cache
+        A folder on a quick disk. Loaders keep the decoded rows there for later epochs and jobs, and what opening the
+        files has shown is kept there too.
+    storage_options
+        For fsspec, if the paths are URLs: such as {"requester_pays": True}, or credentials.
 
     Attributes
     ----------
@@ -58,6 +78,7 @@ class Atlas(Source):
 
     file_rows: NDArray[np.integer] | None = None
     label: str | None = None
+    cache = Cache()
     _edits: Mapping[str, Any] = {}  # The columns that the user had set in `obs` when this was made from another.
 
     def __init__(
@@ -69,27 +90,42 @@ class Atlas(Source):
         gene_key: str | Sequence[str] | None = None,
         layer: str | Sequence[str] | None = None,
         metadata: Any = None,
+        cache: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         choices = checked_choices(genes, join, gene_key, layer, metadata)
-        self._open(open_parts(paths, choices), choices)
+        found = find_files(paths, storage_options)
+        files = {str(file): file for file, _ in map(split_address, (address for address, _ in found))}
+        stamps = dict(zip(files, for_each(quick_stamp, list(files.values())), strict=True))
+        self.cache = open_cache(cache, list(files.values()))
+
+        def learn() -> tuple[list[Part], Alignment]:
+            parts = open_parts(found, choices)
+            alignment = _checked_alignment(parts, choices)
+            if cache is not None:
+                for_each(check_self_contained, parts, [part.path for part in parts])
+            return [replace(part, path=cast("Path", str(part.path))) for part in parts], alignment
+
+        name = [address for address, _ in found], choices.genes, choices.join, choices.gene_key, choices.layer
+        is_backed = any(adata is not None for _, adata in found)  # Its names may not be those in its file.
+        learned, alignment = learn() if is_backed else self.cache.remembered(name, learn)
+        parts = [replace(part, path=files[str(part.path)], stamp=stamps[str(part.path)]) for part in learned]
+        self._open(parts, alignment, choices)
 
     @classmethod
-    def of(cls, parts: Iterable[Part], choices: Choices) -> Self:
-        """From files that have been inspected."""
+    def of(cls, parts: Sequence[Part], choices: Choices) -> Self:
+        """From files that have been inspected, and share their genes."""
         atlas = cls.__new__(cls)
-        atlas._open(parts, choices)
+        atlas._open(parts, _checked_alignment(parts, choices), choices)
         return atlas
 
-    def _open(self, parts: Iterable[Part], choices: Choices) -> None:
-        self.parts, self.choices = sharing_genes(parts), choices
-        self.alignment = align(self.parts, choices)
-        check_same_scale(self.parts, choices)
+    def _open(self, parts: Sequence[Part], alignment: Alignment, choices: Choices) -> None:
+        self.parts, self.alignment, self.choices = tuple(parts), alignment, choices
         added = list(zip(self.parts, added_columns(self.parts, choices), strict=True))
         lacking = (part.path.name for part, own in added if own.keys() <= {FILE})
         self._not_in_metadata = [] if choices.metadata is None else list(lacking)
-        self._obs = Frame([Sheet(part, "obs", part.n_obs, part.obs_columns, own) for part, own in added])
+        self._obs = Frame([Sheet(part, "obs", part.n_obs, part.obs_columns, own) for part, own in added], self.cache)
         self._describe()
-        self._check_sums()
 
     def _describe(self) -> None:
         """Set what follows from the files, the alignment and the chosen cells."""
@@ -104,15 +140,6 @@ class Atlas(Source):
         if self.alignment.summed and self.dtype.itemsize < 4:  # A sum may not fit.
             self.dtype = np.result_type(self.dtype, np.int32)
 
-    def _check_sums(self) -> None:
-        for file, gene in self.alignment.summed.items():
-            part = self.parts[file]
-            if (scale := scale_of(part)) not in (COUNTS, None):
-                raise InputError(
-                    f"{part.path} has several genes named {gene!r}, and its {scale} in {part.key} cannot be added up. "
-                    "Leave that gene out, or read the counts, or name the genes by their ids with gene_key."
-                )
-
     def _changed(self, **changes: Any) -> Self:
         atlas = copy.copy(self)
         cached = [name for name in vars(self) if isinstance(getattr(Atlas, name, None), cached_property)]
@@ -120,7 +147,7 @@ class Atlas(Source):
         atlas.__dict__ |= changes if "_edits" in changes else {"_edits": self._edits_so_far(), **changes}
         atlas._describe()
         if atlas.parts is not self.parts or atlas.alignment is not self.alignment:
-            atlas._check_sums()
+            _check_sums(atlas.parts, atlas.alignment)
         return atlas
 
     # What users call.
@@ -367,6 +394,23 @@ class Atlas(Source):
     def _in_order_of(self, rows: Rows, as_stored: Block) -> Block:
         in_files = self.in_files(rows)
         return as_stored[np.argsort(np.argsort(in_files))] if (np.diff(in_files) < 0).any() else as_stored
+
+
+def _checked_alignment(parts: Sequence[Part], choices: Choices) -> Alignment:
+    alignment = align(parts, choices)
+    check_same_scale(parts, choices)
+    _check_sums(parts, alignment)
+    return alignment
+
+
+def _check_sums(parts: Sequence[Part], alignment: Alignment) -> None:
+    for file, gene in alignment.summed.items():
+        part = parts[file]
+        if (scale := scale_of(part)) not in (COUNTS, None):
+            raise InputError(
+                f"{part.path} has several genes named {gene!r}, and its {scale} in {part.key} cannot be added up. "
+                "Leave that gene out, or read the counts, or name the genes by their ids with gene_key."
+            )
 
 
 def _kinds_of_file(parts: Sequence[Part], n_measured: Sequence[int]) -> list[str]:

@@ -5,13 +5,14 @@ import glob
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bench.cells.errors import InputError
 from bench.cells.groups import COLLECTION_ATTRS, is_zarr_folder, open_group
 from bench.cells.part import cell_ranger_group, reading
-from bench.cells.remote import children, is_folder, is_remote, is_web, locate, reaching
+from bench.cells.remote import children, file_system, is_folder, is_remote, is_web, locate, reaching
 
 GENE_TABLE = "gene_metadata.parquet"  # Beside Parquet files of cells, it names their genes.
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -19,13 +20,16 @@ _MODALITY = re.compile(r"(.*\.h5mu)/(mod/[^/]+)/?")
 _MOST_BRACES = 100_000  # Patterns that one with braces may come to.
 
 
-def find(pattern: str, key: str = "dataset.path") -> list[Path]:
-    """The files that a pattern stands for, in natural order. `key` is the setting that an error message names."""
+def find(pattern: str, key: str = "dataset.path", options: Mapping[str, Any] | None = None) -> list[Path]:
+    """The files that a pattern stands for, in natural order. `key` is the setting that an error message names.
+
+    `options` are those for fsspec.
+    """
     if modality := _MODALITY.fullmatch(pattern):
-        return [path / modality[2] for path in find(modality[1], key)]
+        return [path / modality[2] for path in find(modality[1], key, options)]
     if not is_remote(pattern) and locate(pattern).exists():
-        return _find_one(pattern, key)
-    return [path for spelled in _without_braces(pattern, key) for path in _find_one(spelled, key)]
+        return _find_one(pattern, key, options)
+    return [path for spelled in _without_braces(pattern, key) for path in _find_one(spelled, key, options)]
 
 
 def would_find(pattern: str, path: Path) -> bool:
@@ -46,8 +50,8 @@ def _without_braces(pattern: str, key: str) -> list[str]:
     return list(map("".join, itertools.product(*choices)))
 
 
-def _find_one(pattern: str, key: str) -> list[Path]:
-    literal = locate(pattern)
+def _find_one(pattern: str, key: str, options: Mapping[str, Any] | None) -> list[Path]:
+    literal = locate(pattern, options)
     if is_remote(literal):
         with reaching(pattern):
             return [path for match in _remote_matches(literal, key) for path in _parts_of(match)]
@@ -68,13 +72,15 @@ def _resolved(path: Path) -> Path:
 
 
 def _remote_matches(url: Any, key: str) -> list[Path]:
+    files = file_system(url)
+    files.invalidate_cache()
     if not glob.has_magic(url.path.partition("?")[0] if is_web(url) else url.path):
         if not is_folder(url):
-            url.fs.info(url.path)  # Raises the true cause, where `exists` would only say no.
+            files.info(url.path)  # Raises the true cause, where `exists` would only say no.
         return [url]
-    if not (matches := url.fs.glob(url.path)):
+    if not (matches := files.glob(url.path)):
         raise InputError(f"{key}={url} matches nothing.")
-    return in_order([locate(url.fs.unstrip_protocol(match)) for match in matches])
+    return in_order([locate(files.unstrip_protocol(match), url.storage_options) for match in matches])
 
 
 def _parts_of(path: Path) -> list[Path]:

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from bench.cells.cache import Cache
 from bench.cells.columns import StoredColumn, as_texts, check_codes, find_column, index_name, value_type
 from bench.cells.groups import Node
 from bench.cells.matrix import Rows, by_part, read_rows
 from bench.cells.part import Part, reading
+from bench.cells.remote import for_each
 from bench.cells.values import as_labels, converted, join_names, join_numbers, with_codes
 
 Name: TypeAlias = str | None  # None stands for the index.
@@ -92,13 +94,13 @@ class Frame:
     Categories are in the order in which the files first list them. Nothing is read before it is asked for.
     """
 
-    def __init__(self, sheets: Sequence[Sheet]) -> None:
-        self._sheets = sheets
+    def __init__(self, sheets: Sequence[Sheet], cache: Cache | None = None) -> None:
+        self._sheets, self._cache = sheets, cache or Cache()
         self.names = list(dict.fromkeys(name for sheet in sheets for name in (*sheet.names, *sheet.added)))
 
     def labels(self, name: str) -> pd.Categorical:
         """A whole column of any type, as a categorical of text."""
-        coded = self._from_each_file(name, lambda column: column.read_coded(name))
+        coded = self._from_each_file(name, StoredColumn.read_coded)
         names, new_codes = _join_categories([categories for _, categories in coded.values()])
         pieces = [np.broadcast_to(np.int8(-1), sheet.length) for sheet in self._sheets]
         for (file, (codes, _)), new in zip(coded.items(), new_codes, strict=True):
@@ -107,7 +109,7 @@ class Frame:
 
     def numbers(self, name: str) -> NDArray[Any] | None:
         """A whole column, with NaN where a value is missing, or None if any file has it as categories or text."""
-        found: dict[int, Any] = self._from_each_file(name, lambda column: column.read_numbers(name))
+        found: dict[int, Any] = self._from_each_file(name, StoredColumn.read_numbers)
         if any(numbers is None for numbers in found.values()):
             return None
         missing = (np.broadcast_to(np.float32(np.nan), sheet.length) for sheet in self._sheets)
@@ -115,7 +117,7 @@ class Frame:
 
     def value_types(self, name: str) -> set[np.dtype[Any]]:
         """The types in which the files have a column's values or categories. Text is `object`."""
-        return set(self._from_each_file(name, value_type).values())
+        return set(self._from_each_file(name, _type_of).values())
 
     @cached_property
     def index_name(self) -> str:
@@ -152,14 +154,22 @@ class Frame:
                 raise ValueError(f"{sheet.key} has {length} rows and {sheet.part.key} has {sheet.length}")
         return columns
 
-    def _from_each_file(self, name: str, read: Callable[[StoredColumn], Piece]) -> dict[int, Piece]:
+    def _from_each_file(self, name: str, read: Callable[[StoredColumn, str], Piece]) -> dict[int, Piece]:
         """What `read` makes of a column, by the position of each file that has it."""
-        pieces: dict[int, Piece] = {}
-        for file, sheet in enumerate(self._sheets):
-            with reading(sheet.part.path):
-                if (column := self._columns(file, [name]).get(name)) is not None:
-                    pieces[file] = read(column)
-        return pieces
+
+        def from_file(file: int) -> Piece:
+            with reading(self._sheets[file].part.path):
+                return read(self._columns(file, [name])[name], name)
+
+        added = [file for file, sheet in enumerate(self._sheets) if name in sheet.added]
+        stored = [file for file, sheet in enumerate(self._sheets) if name in sheet.names and name not in sheet.added]
+        parts = [self._sheets[file].part for file in stored]
+        from_files = self._cache.remembered(
+            (name, read.__name__, [part.address for part in parts]),
+            lambda: for_each(from_file, stored, [part.path for part in parts]),
+        )
+        pieces = dict(zip([*stored, *added], [*from_files, *map(from_file, added)], strict=True))
+        return {file: pieces[file] for file in sorted(pieces)}
 
     @cached_property
     def _joined(self) -> dict[Name, "_Joined"]:
@@ -183,7 +193,7 @@ class Frame:
         if name is None or (len(listed) < len(kinds) and not any(are_numbers)):  # Each row may have a text of its own.
             lookups = {file: _Lookup(np.array(as_texts(categories), TEXT)) for file, categories in listed.items()}
             return _Joined(Kind(TEXT, nullable=name is not None and (may_be_missing or bool(listed))), lookups)
-        coded = self._from_each_file(name, lambda column: column.read_coded(name)) if len(listed) < len(kinds) else {}
+        coded = self._from_each_file(name, StoredColumn.read_coded) if len(listed) < len(kinds) else {}
         lists = [listed[file] if file in listed else coded[file][1] for file in kinds]
         categories, codes = _join_categories(lists)
         if all(are_numbers):
@@ -233,6 +243,10 @@ def _join_categories(lists: Sequence[NDArray[Any]]) -> tuple[pd.Index, list[NDAr
     are_numbers = [own.dtype.kind in "biuf" for own in lists]
     names, positions = join_names(list(zip((own.categories for own in labels), are_numbers, strict=True)))
     return names, [np.append(new, -1)[own.codes] for own, new in zip(labels, positions, strict=True)]
+
+
+def _type_of(column: StoredColumn, name: str) -> np.dtype[Any]:
+    return value_type(column)
 
 
 def _kind_of(column: StoredColumn) -> Kind:

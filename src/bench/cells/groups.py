@@ -12,7 +12,17 @@ import h5py
 from packaging.version import Version
 
 from bench.cells.errors import InputError
-from bench.cells.remote import HDF5_SUFFIXES, ZARR_MARKERS, is_folder, is_remote, is_web, locate
+from bench.cells.listing import remote_version
+from bench.cells.remote import (
+    FILES_AT_ONCE,
+    HDF5_SUFFIXES,
+    ZARR_MARKERS,
+    file_system,
+    is_folder,
+    is_remote,
+    is_web,
+    relocated,
+)
 
 try:
     import hdf5plugin  # Importing it registers blosc and zstd. A machine without a network may lack it.
@@ -26,7 +36,7 @@ Node: TypeAlias = Any  # A group or an array of h5py or zarr, whose interfaces a
 read_elem = (anndata.io if hasattr(anndata, "io") else anndata.experimental).read_elem
 
 _LEAST_ZARR = "3.1.4"
-_REMOTE_BLOCK_BYTES = 2**20
+_REMOTE_BLOCK_BYTES, _REMOTE_TAIL_BYTES = 2**20, 2**21
 # The attributes that mark a zarr group as an annbatch collection.
 COLLECTION_ATTRS = {"encoding-type": "annbatch-preshuffled", "encoding-version": "0.1.0"}
 # The attribute that marks a `zarr_compact`, whose rows are shuffled. anndata drops it when it writes the file anew.
@@ -57,9 +67,7 @@ def zarr_files() -> Any:
 
 def open_group(path: Path) -> Node:
     """The root group. An HDF5 file closes when the last of its nodes is released."""
-    # A URL is located anew, since a file system's connections do not survive a fork.
-    located: Any = locate(str(path)) if is_remote(path) else path
-    is_a_folder = is_folder(located)
+    is_a_folder = is_folder(path)
     if is_remote(path) and path.suffix == ".zip" and not is_a_folder:
         raise InputError(f"{path} is zipped, and cannot be read where it lies. Download it, and give its path.")
     if is_a_folder or path.suffix == ".zip":
@@ -68,20 +76,32 @@ def open_group(path: Path) -> Node:
                 f"{path} is a zarr, which needs zarr {_LEAST_ZARR} or later. "
                 "Run `pip install --upgrade zarr anndata`, or save the file as .h5ad, which needs neither upgrade."
             )
-        return zarr_files().open_root(located)
-    if not is_remote(path):
-        return h5py.File(path, "r")
-    if is_web(path):
-        _check_ranges(located)
-    # fsspec would read 50 MB ahead at each seek.
-    return h5py.File(located.fs.open(located.path, "rb", block_size=_REMOTE_BLOCK_BYTES, cache_type="blockcache"), "r")
+        return zarr_files().open_root(relocated(path))
+    return h5py.File(_remote_file(path) if is_remote(path) else path, "r")
 
 
-def _check_ranges(url: Any) -> None:
-    """A server that ignores a range sends the whole file, so only its start is taken."""
-    with url.fs.open(url.path, "rb", block_size=0, headers={"Range": "bytes=0-0"}) as stream:
-        if len(stream.read(2)) > 1:
-            raise InputError(f"The server of {url} does not send parts of a file. Download it, and give its path.")
+def _remote_file(url: Any) -> Any:
+    """A file is opened several times while an atlas is. So the blocks of recent ones are kept, until they change."""
+    facts = file_system(url).info(url.path)
+    version = remote_version(url, facts)
+    opened = _opened if any(version) else _opened.__wrapped__
+    return opened(file_system(url), url, facts["size"], str(version))
+
+
+@functools.lru_cache(maxsize=2 * FILES_AT_ONCE)
+def _opened(files: Any, url: Any, size: int, version: str) -> Any:
+    if is_web(url):
+        # A server that ignores a range sends the whole file, so only its start is taken.
+        with files.open(url.path, "rb", block_size=0, headers={"Range": "bytes=0-0"}) as stream:
+            if len(stream.read(2)) > 1:
+                raise InputError(f"The server of {url} does not send parts of a file. Download it, and give its path.")
+    # By default, fsspec would read 50 MB ahead at each seek.
+    file = files.open(url.path, "rb", block_size=_REMOTE_BLOCK_BYTES, cache_type="blockcache")
+    # h5py lets no other file be read while it waits for one. So fetch now the two ends, where anndata puts the tables.
+    for start in (0, *range(max(0, size - _REMOTE_TAIL_BYTES), size, _REMOTE_BLOCK_BYTES), max(0, size - 1)):
+        file.seek(start)
+        file.read(1)
+    return file
 
 
 def is_array(node: Node) -> bool:

@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any, cast
 
-from bench.cells.remote import is_remote, is_web, listing
+from bench.cells.remote import HDF5_SUFFIXES, file_system, is_folder, is_remote, is_web, listing, reaching
 
 DIGEST_LENGTH = 16
 _PIECES, _PIECE_BYTES = 256, 4096
@@ -52,15 +54,34 @@ def stamp(paths: Sequence[Path]) -> str:
     return digest(paths, sorted(file for path in paths for file in _inventory(path)))
 
 
-def local_stamp(path: Path) -> tuple[int, int, int] | None:
-    """Quicker than `stamp`. It misses a change deep inside a folder, and is None for a URL or a missing file."""
-    if is_remote(path):
+def quick_stamp(path: Path) -> object:
+    """Quicker than `stamp`. It misses a change deep inside a folder, and is None for a remote one or a missing file."""
+    if not is_remote(path):
+        with suppress(FileNotFoundError):
+            stat = path.stat()
+            return stat.st_ino, stat.st_size, stat.st_mtime_ns
         return None
-    try:
-        stat = path.stat()
-    except FileNotFoundError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    with reaching(path):
+        if path.suffix not in HDF5_SUFFIXES and is_folder(path):
+            return None
+        file_system(path).invalidate_cache()
+        facts = file_system(path).info(cast("Any", path).path)
+    return facts["size"], str(remote_version(path, facts))
+
+
+def version_of(path: Path) -> str | None:
+    """As `stamp`, and it also notices a new file that was given the old one's time. None if a change may not show."""
+    if not is_remote(path):
+        stats = {str(file): file.stat() for file in files_under([path])}
+        return digest({name: (own.st_size, own.st_mtime_ns, own.st_ctime_ns) for name, own in stats.items()})
+    files = {name: (facts["size"], remote_version(path, facts)) for name, facts in listing(path).items()}
+    is_known = all(any(version) for _, version in files.values()) and not (is_web(path) and is_folder(path))
+    return digest(files) if is_known else None
+
+
+def remote_version(url: Path, facts: Mapping[str, Any]) -> list[Any]:
+    """Those of fsspec's facts on a file that change with its content. Any may be None."""
+    return [facts.get(key) for key in (_WEB_VERSION_KEYS if is_web(url) else _REMOTE_VERSION_KEYS)]
 
 
 def content_digest(paths: Sequence[Path], *facts: object) -> str | None:
@@ -86,8 +107,7 @@ def _inventory(path: Path) -> list[tuple[str, int, object]]:
     files: list[tuple[str, int, object]] = []
     if is_remote(path):
         for name, facts in listing(path).items():
-            version = str([facts.get(key) for key in (_WEB_VERSION_KEYS if is_web(path) else _REMOTE_VERSION_KEYS)])
-            files.append((name, facts["size"], version))
+            files.append((name, facts["size"], str(remote_version(path, facts))))
     else:
         for file in files_under([path]):
             stat = file.stat()

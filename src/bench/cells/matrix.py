@@ -58,6 +58,8 @@ class Matrix:
         """Raise if the sparse arrays disagree in their lengths."""
         if self.layout == "dense":
             return
+        if self._indices.dtype.kind not in "iu":
+            raise ValueError(f"its indices are {self._indices.dtype}, not integers")
         major = self.shape[1] if self.layout == "csc" else self.shape[0]
         if self._indptr.shape != (major + 1,):
             raise ValueError("its indptr does not match its shape")
@@ -74,13 +76,18 @@ class Matrix:
         if self.layout != "dense":
             deque(self._indptr_steps(), maxlen=0)
 
+    def checked_indptr(self) -> NDArray[np.int64]:
+        return np.cumsum(np.concatenate([[0], *self._indptr_steps()]), dtype=np.int64)
+
+    def stored_between(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """A sparse matrix's values and indices, as they lie."""
+        return np.asarray(self._data[start:stop], self.dtype), np.asarray(self._indices[start:stop], np.int64)
+
     def row_lengths(self) -> Iterator[NDArray[np.int64]]:
         """The number of values that each row stores, some rows at a time. Raises if the indptr is damaged."""
         if self.layout == "dense":
             yield np.full(self.shape[0], self.shape[1])
             return
-        if self._indices.dtype.kind not in "iu":
-            raise ValueError(f"its indices are {self._indices.dtype}, not integers")
         if self.layout == "csr":
             yield from self._indptr_steps()
             return

@@ -6,10 +6,10 @@ After a split, such a cell would be both trained on and held out.
 import difflib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import anndata
 import numpy as np
@@ -17,16 +17,17 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bench.cells.columns import as_texts, find_column, read_names
-from bench.cells.errors import InputError, suggest
+from bench.cells.errors import InputError, some, suggest
 from bench.cells.file_search import find
 from bench.cells.groups import open_group, read_elem
 from bench.cells.matrix import Matrix, Rows, read_rows
 from bench.cells.part import Choices, Join, Part, inspect, matrices_in, reading, split_address
-from bench.cells.remote import is_remote
+from bench.cells.remote import for_each, is_remote
 from bench.cells.values import label_text
 
 AnyPath: TypeAlias = str | os.PathLike[str] | anndata.AnnData
 Paths: TypeAlias = AnyPath | Iterable[AnyPath]
+GeneLists: TypeAlias = dict[tuple[str | None, ...], tuple[str | None, ...]]
 
 _SAMPLE_ROWS = 256
 _LEAST_TELLING_VALUES = 10  # Two cells of one name may agree in fewer by chance.
@@ -58,31 +59,54 @@ def _names(argument: str, value: Any) -> tuple[str, ...]:
     return tuple(filter(None, names))
 
 
-def open_parts(paths: Paths, choices: Choices) -> tuple[Part, ...]:
-    """The matching files that are not empty."""
+class Found(NamedTuple):
+    """A file or a modality of one, and the backed AnnData that stood for it, if any."""
+
+    address: Path
+    adata: anndata.AnnData | None
+
+
+def find_files(paths: Paths, storage_options: Any) -> list[Found]:
+    if not isinstance(storage_options, Mapping | None):
+        raise InputError('storage_options= should be a dict for fsspec, such as {"requester_pays": True}.')
     is_one = isinstance(paths, str | os.PathLike | anndata.AnnData) or not isinstance(paths, Iterable)
-    given: list[Any] = [paths] if is_one else list(paths)  # type: ignore[arg-type]
-    found = [(path, item) for item in given for path in find(_pattern_of(item), key="paths")]
-    check_listed_once([path for path, _ in found], "paths")
-    inspected = (_as_in_memory(inspect(path, choices), item, choices) for path, item in found)
-    parts = sharing_genes(part for part in inspected if part.n_obs and part.genes)
+    found = []
+    for item in [paths] if is_one else paths:  # type: ignore[union-attr]
+        options = {**getattr(item, "storage_options", {}), **(storage_options or {})}  # A UPath has its own.
+        adata = item if isinstance(item, anndata.AnnData) else None
+        found += [Found(path, adata) for path in find(_pattern_of(item), "paths", options)]
+    if not found:
+        raise InputError("There are no rows to read in an empty list of paths.")
+    check_listed_once([address for address, _ in found], "paths")
+    return found
+
+
+def open_parts(found: Sequence[Found], choices: Choices) -> tuple[Part, ...]:
+    """The files that are not empty."""
+    lists: GeneLists = {}
+
+    def inspected(file: Found) -> Part:
+        return _sharing(_as_in_memory(inspect(file.address, choices), file.adata, choices), lists)
+
+    every = for_each(inspected, found, [address for address, _ in found])
+    parts = tuple(part for part in every if part.n_obs and part.genes)
     if not parts:
-        patterns = ", ".join(map(_pattern_of, given))
-        raise InputError(f"There are no rows to read in {patterns or 'an empty list of paths'}.")
+        raise InputError(f"There are no rows to read in {some(str(address) for address, _ in found)}.")
     check_together(parts, choices, "paths")
     return parts
 
 
 def sharing_genes(parts: Iterable[Part]) -> tuple[Part, ...]:
     """The files, with one copy of each name and of each list of names. Those would take megabytes for each file."""
-    lists: dict[tuple[str | None, ...], tuple[str | None, ...]] = {}
-    shared = []
-    for part in parts:
-        if (genes := lists.get(part.genes)) is None:
-            genes = tuple(name and sys.intern(name) for name in part.genes)
-            lists[genes] = genes
-        shared.append(replace(part, genes=genes))
-    return tuple(shared)
+    lists: GeneLists = {}
+    return tuple(_sharing(part, lists) for part in parts)
+
+
+def _sharing(part: Part, lists: GeneLists) -> Part:
+    if (genes := lists.get(part.genes)) is None:
+        genes = tuple(name and sys.intern(name) for name in part.genes)
+        genes = lists.setdefault(genes, genes)
+    return replace(part, genes=genes)
 
 
 def check_together(parts: Sequence[Part], choices: Choices, setting: str) -> None:
@@ -120,9 +144,9 @@ def _pattern_of(item: Any) -> str:
     return path
 
 
-def _as_in_memory(part: Part, adata: Any, choices: Choices) -> Part:
+def _as_in_memory(part: Part, adata: anndata.AnnData | None, choices: Choices) -> Part:
     """With the names that the genes have in a backed AnnData, if that is what was given."""
-    if not isinstance(adata, anndata.AnnData):
+    if adata is None:
         return part
     if part.var_key != "var" and list(adata.var_names) != read_names(part.open(), "var"):
         raise InputError(f"var_names were changed, and raw has genes of its own. Pass {part.path} with gene_key=.")

@@ -23,9 +23,9 @@ from bench.cells.groups import (
     text_attr,
     zarr_files,
 )
-from bench.cells.listing import local_stamp, size_on_disk
+from bench.cells.listing import quick_stamp, size_on_disk
 from bench.cells.matrix import BadOffsets, Block, Matrix
-from bench.cells.remote import is_folder
+from bench.cells.remote import is_folder, is_remote, size_of
 
 Join: TypeAlias = Literal["inner", "outer"] | None
 
@@ -100,7 +100,7 @@ class Part:
         return self.path / self.group if self.group else self.path
 
     def open(self) -> Node:
-        if local_stamp(self.path) != self.stamp:
+        if not is_remote(self.path) and quick_stamp(self.path) != self.stamp:
             raise InputError(f"{self.path} has changed since it was opened. Make the Atlas or the loader anew.")
         return _as_anndata(open_group(self.path), self.group)
 
@@ -153,7 +153,7 @@ def inspect(address: Path, choices: Choices) -> Part:
     """Describe a file, or raise an `InputError` that says why it cannot be used."""
     path, group = split_address(address)
     with reading(path):
-        if not is_folder(path) and not path.stat().st_size:
+        if not is_folder(path) and not size_of(path):
             raise InputError(f"{path} is empty. Copy or download it again.")
         file = open_group(path)
         if isinstance(file, h5py.File):
@@ -189,7 +189,7 @@ def inspect(address: Path, choices: Choices) -> Part:
             var_columns=tuple(column_names(root[var])),
             shuffled=bool(root.attrs.get(SHUFFLED_ATTR, False)),
             from_cell_ranger=isinstance(root, _View),
-            stamp=local_stamp(path),
+            stamp=quick_stamp(path),
         )
 
 
@@ -312,6 +312,23 @@ def inspect_modality(part: Part, key: str) -> Part:
     if part.address.parent.name != "mod":
         raise InputError(f"extras has {key}, and {part.path} is no modality of MuData, as a.h5mu/mod/rna would be.")
     return inspect(part.address.parent.parent / key, Choices())
+
+
+def check_self_contained(part: Part) -> None:
+    """Raise if any of an HDF5 file's arrays lie in another file, whose changes a cache would not notice."""
+
+    def leads_out(group: Node, name: str) -> bool:
+        if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+            return True
+        node = group[name]
+        if isinstance(node, h5py.Dataset):
+            return bool(node.is_virtual or node.external)
+        return isinstance(node, h5py.Group) and name != "uns" and any(leads_out(node, own) for own in node)
+
+    with reading(part.path):
+        file = open_group(part.path)
+        if isinstance(file, h5py.File) and any(leads_out(file, name) for name in file):
+            raise InputError(f"{part.path} has arrays in other files, so it cannot be cached. Leave out cache.")
 
 
 def matrix_bytes(part: Part) -> int:

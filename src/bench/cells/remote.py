@@ -3,17 +3,22 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from bench.cells.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CONNECTIONS = 64  # Requests at once, for any loader. botocore's and zarr's defaults of 10 would set the rate.
 # Its other defaults would wait for minutes on a dead endpoint.
 _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
 _S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
+_SIGNING = {"anon", "key", "username", "profile", "session", "aws_access_key_id"}  # Options that say who asks.
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 _ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
 HDF5_SUFFIXES = (".h5ad", ".h5mu", ".h5", ".hdf5")
@@ -29,6 +34,9 @@ _CURES = {  # The first that matches is given.
     Exception: "Check the endpoint (AWS_ENDPOINT_URL), the network and the credentials.",
 }
 _MOST_CAUSE_CHARACTERS = 200
+FILES_AT_ONCE = 16
+
+_file_systems: dict[str, Any] = {}
 
 
 def is_remote(path: object) -> bool:
@@ -43,8 +51,11 @@ def is_web(path: object) -> bool:
     return str(path).startswith(("http://", "https://"))
 
 
-def locate(text: str) -> Path:
-    """A `Path` for a local path. For a URL it is a `UPath`, which has all of `Path` that this project uses."""
+def locate(text: str, options: Mapping[str, Any] | None = None) -> Path:
+    """A `Path` for a local path. For a URL it is a `UPath`, which has all of `Path` that this project uses.
+
+    It carries the `options` for fsspec, and hands them on to the paths that are made from it.
+    """
     if not is_remote(text) or text.startswith("file://"):
         return Path(text.removeprefix("file://")).expanduser()
     if USERINFO.search(text):
@@ -55,26 +66,47 @@ def locate(text: str) -> Path:
         raise InputError(f"{text} is a URL. To read it, run: pip install universal-pathlib") from None
 
     with reaching(text):
-        return cast("Path", UPath(text, **s3_options() if is_s3(text) else {}))
+        given = dict(options or {})
+        return cast("Path", UPath(text, **s3_options(given) | given if is_s3(text) else given))
 
 
-def file_system(url: Path) -> Any:
-    """The URL's fsspec file system, for this process. The one that a `UPath` keeps does not survive a fork."""
-    return _file_system(str(url), os.getpid())
+def relocated(path: Path) -> Path:
+    """The path anew. The file system that a `UPath` keeps does not survive a fork."""
+    return locate(str(path), cast("Any", path).storage_options) if is_remote(path) else path
 
 
-@functools.lru_cache(maxsize=1024)
-def _file_system(url: str, process: int) -> Any:
-    return cast("Any", locate(url)).fs
+def file_system(url: Any) -> Any:
+    """The URL's fsspec file system for this process. fsspec would make one for each thread, at some 50 ms each."""
+    from fsspec.config import conf
+
+    key = repr((os.getpid(), url.protocol, dict(url.storage_options), conf, os.environ.get("AWS_ENDPOINT_URL")))
+    if key not in _file_systems:
+        _file_systems[key] = cast("Any", relocated(url)).fs
+    return _file_systems[key]
 
 
-def s3_options() -> dict[str, Any]:
+def for_each(
+    function: Callable[[Item], Result], items: Sequence[Item], paths: Sequence[Path] | None = None
+) -> list[Result]:
+    """What the function makes of each item. They are paths, or go with these.
+
+    Remote HDF5 files are waited for together. zarr's are not, since opening one changes zarr's settings for a moment.
+    """
+    files: Sequence[Any] = items if paths is None else paths
+    if len(files) < 2 or not all(is_remote(path) and path.suffix in HDF5_SUFFIXES for path in files):
+        return list(map(function, items))
+    file_system(files[0])
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+def s3_options(given: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Our defaults for s3fs. What the user has given fsspec is left there, since a path is pickled with its options."""
     from fsspec.config import conf
 
-    users = conf.get("s3", {})
+    users = {**conf.get("s3", {}), **given}
     options: dict[str, Any] = {name: value for name, value in _S3.items() if name not in users}
-    if not users.keys() & {"anon", "key", "profile"}:
+    if not {*users, *users.get("client_kwargs", ())} & _SIGNING:
         options["anon"] = not _has_aws_credentials()
     return options
 
@@ -111,10 +143,16 @@ def is_folder(path: Path) -> bool:
     if not is_remote(path):
         return path.is_dir()
     with suppress(FileNotFoundError):
-        facts = remote.fs.info(remote.path)
+        facts = file_system(remote).info(remote.path)
         # Some tools mark a folder with an empty object of its name.
-        return bool(facts["type"] == "directory" or (not facts["size"] and remote.fs.isdir(remote.path)))
+        return bool(facts["type"] == "directory" or (not facts["size"] and file_system(remote).isdir(remote.path)))
     return False
+
+
+def size_of(file: Path) -> int:
+    """As `stat` gives it, which for a URL would make a file system for each thread."""
+    remote: Any = file
+    return int(file_system(remote).info(remote.path)["size"]) if is_remote(file) else file.stat().st_size
 
 
 def children(folder: Path) -> list[Path]:
@@ -124,10 +162,10 @@ def children(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     with suppress(FileNotFoundError):
         # fsspec would search any answer without a type for links, and hold it in memory for that.
-        if is_web(folder) and remote.fs.info(remote.path).get("mimetype") != "text/html":
+        if is_web(folder) and file_system(remote).info(remote.path).get("mimetype") != "text/html":
             return []
         inside = remote.path.rstrip("/") + "/"
-        names = {name.removeprefix(inside).strip("/") for name in remote.fs.ls(remote.path, detail=False)}
+        names = {name.removeprefix(inside).strip("/") for name in file_system(remote).ls(remote.path, detail=False)}
         return [folder / name for name in names if name and not {"/", "?"} & set(name)]
     return []
 
@@ -139,15 +177,15 @@ def listing(path: Path) -> dict[str, dict[str, Any]]:
     """
     remote: Any = path
     with reaching(path):
-        remote.fs.invalidate_cache()
+        file_system(remote).invalidate_cache()
         if not is_folder(path):
-            facts = remote.fs.info(remote.path)
+            facts = file_system(remote).info(remote.path)
             if facts["size"] is None:
                 raise InputError(f"The server does not give the size of {path}. Download it, and give its path.")
             return {"": facts}
         if is_web(path):
             return _zarr_metadata(remote)
-        found = remote.fs.find(remote.path, detail=True)
+        found = file_system(remote).find(remote.path, detail=True)
     inside = remote.path.rstrip("/")
     named = {name.removeprefix(inside).lstrip("/"): facts for name, facts in sorted(found.items())}
     folders = {"", *(str(parent) for name in named for parent in PurePosixPath(name).parents)}
@@ -158,5 +196,5 @@ def _zarr_metadata(url: Any) -> dict[str, dict[str, Any]]:
     """The facts on the file that makes this address a zarr group or array, by its name, if there is one."""
     for name in () if "?" in url.path else _ZARR_METADATA:
         with suppress(FileNotFoundError):
-            return {name: url.fs.info(f"{url.path.rstrip('/')}/{name}")}
+            return {name: file_system(url).info(f"{url.path.rstrip('/')}/{name}")}
     return {}

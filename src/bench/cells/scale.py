@@ -11,6 +11,7 @@ from bench.cells.errors import InputError, setting
 from bench.cells.groups import Node
 from bench.cells.matrix import Matrix
 from bench.cells.part import Choices, Part, matrices_in, reading
+from bench.cells.remote import for_each
 
 COUNTS, LOGARITHMS, NORMALISED, SCALED = "counts", "logarithms", "normalised values", "scaled values"
 _PARTIAL = {"spliced", "unspliced", "ambiguous", "nascent", "mature"}  # Layers with only some of a cell's counts.
@@ -30,7 +31,8 @@ def scale_of(part: Part) -> str | None:
 
 def check_same_scale(parts: Sequence[Part], choices: Choices) -> None:
     """Raise if some of the files have counts and others do not, or if they were transformed in different ways."""
-    firsts = {scale_of(part): part for part in reversed(parts) if len(parts) > 1}
+    scales = for_each(scale_of, parts, [part.path for part in parts]) if len(parts) > 1 else [None]
+    firsts = dict(zip(reversed(scales), reversed(parts), strict=True))
     firsts.pop(None, None)
     if len(firsts) < 2:
         return

@@ -33,7 +33,7 @@ class _WebStore(zarr.storage.FsspecStore):  # type: ignore[misc]
 def open_root(path: Any) -> zarr.Group:
     """Of a folder, here or at a URL, or of a local .zip."""
     if is_web(path):
-        return zarr.open_group(_WebStore.from_url(str(path), read_only=True), mode="r")
+        return zarr.open_group(_WebStore.from_url(str(path), dict(path.storage_options), read_only=True), mode="r")
     if is_remote(path):
         return zarr.open_group(str(path), mode="r", storage_options=dict(path.storage_options) or None)
     return zarr.open_group(path, mode="r") if path.is_dir() else _open_zipped(path)

@@ -174,9 +174,9 @@ def _as_stored(atlas: Atlas) -> _AsStored:
             kinds.add(("zarr" if is_folder(part.path) else "h5ad", part.sparse, part.dtype))
             counts = {name: count_categories(obs, name) for name in part.obs_columns}
             categoricals.append({name for name, count in counts.items() if count and count <= _MOST_CATEGORIES})
-            are_quick &= part.path.suffix != ".zip" and part.layout != "csc" and not part.group
+            are_quick &= part.path.suffix != ".zip" and not part.group
             are_quick &= not matrix.trips_zarrs and matrix.dtype == matrix.stored_dtype
-            are_plain &= part.key == "X" and not part.from_cell_ranger and not is_array(obs)
+            are_plain &= part.key == "X" and part.layout != "csc" and not part.from_cell_ranger and not is_array(obs)
             are_plain &= "h5sparse_format" not in root[part.key].attrs
             are_plain &= atlas.label is None or (atlas.label in counts and _is_plain_column(obs, atlas.label))
     formats: tuple[str, ...] = (min(kind for kind, _, _ in kinds),) if are_quick else ()

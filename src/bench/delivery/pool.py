@@ -32,9 +32,9 @@ class Pool:
     `pinned_for` names the GPU that will read them, such as "cuda:1". Without one they are ordinary memory.
     """
 
-    def __init__(self, pinned_for: str | None = None) -> None:
+    def __init__(self, pinned_for: str | None = None, most_kept: int = BATCHES_HELD) -> None:
         self._pinned_for = pinned_for
-        self._free: deque[NDArray[np.uint8]] = deque(maxlen=BATCHES_HELD)
+        self._free: deque[NDArray[np.uint8]] = deque(maxlen=most_kept)
 
     def take(self, n_bytes: int) -> NDArray[np.uint8]:
         """An array of `n_bytes`. It returns to the pool when the last array or tensor that views it is gone."""

@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from bench.allocation import cpus_of_rank
 from bench.cells.atlas import Atlas
 from bench.cells.batch import Batch
-from bench.cells.errors import InputError, with_package
+from bench.cells.errors import InputError
 from bench.cells.job import TOTAL, Columns, TrainingJob, names_of
 from bench.cells.selection import Selection, check_column
 from bench.cells.values import row_dtype
 from bench.direct.fill.buffers import Buffers
 from bench.direct.fill.collection import Collection
 from bench.direct.fill.extras import Extras
-from bench.direct.fill.kept import Kept
+from bench.direct.fill.kept import CACHE_CURE, Kept
 from bench.direct.fill.pipeline import X, read_batches
 from bench.direct.order.block_shuffle import BlockShuffle, Fill
 from bench.direct.order.population import (
@@ -97,7 +97,7 @@ class HostLoader:
         own_rows = checked_rows(rows, self.selection.mask, source.shape[0])
         scale = sample_of.n_obs / source.shape[0] if sample_of else 1
         self._select(own_rows, BlockShuffle(0, batch_size, 1, batch_size, shuffle, drop_last, seed, world_size))
-        self._kept = Kept(in_memory, self._collections, self._population.rows, scale, memory_bytes)
+        self._kept = Kept(in_memory, self._collections, self._population.rows, direct_io, scale, memory_bytes)
 
     def length(self, epoch: int) -> int:
         """The batches in an epoch, which are equally many on all ranks."""
@@ -139,23 +139,26 @@ class HostLoader:
     @property
     def in_memory(self) -> bool:
         """Whether rows are kept for later epochs. Raises if that was asked for, and they do not fit."""
-        return self._kept.keeps(self.order.world_size)
+        return self._kept.in_memory(self.order.world_size)
+
+    @property
+    def in_cache(self) -> bool:
+        return self._kept.in_cache
 
     @property
     def kept_bytes(self) -> int:
-        return self._kept.n_bytes if self.in_memory else 0
+        return self._kept.n_bytes if self.in_memory or self.in_cache else 0
 
     def slow_chunks_warning(self) -> str | None:
-        """A warning if a good shuffle means decoding each chunk many times in every epoch."""
+        """A warning if a good shuffle means decoding the same values many times in every epoch."""
         layout, order = self._sizing.layout(self._population), self.order
-        times = min(layout.chunk_rows / order.block_size, order.n_obs / order.buffer_size)
-        if not layout.compressed or not order.shuffle or self._own or times < _MOST_DECODINGS or self.in_memory:
+        csc_rows = max((part.n_obs for part in self.source.parts if part.layout == "csc"), default=0)
+        unit = max(csc_rows, layout.chunk_rows * layout.compressed)
+        times = min(unit / order.block_size, order.n_obs / order.buffer_size)
+        if not order.shuffle or self._own or times < _MOST_DECODINGS or self.in_cache or self.in_memory:
             return None
-        return (
-            f"These files have chunks of {layout.chunk_rows:,.0f} rows, so a good shuffle decodes each about "
-            f"{times:,.0f} times in an epoch. Convert them once with "
-            f"{with_package('`bench prepare store=zarr_compact`')}."
-        )
+        cause = "A CSC file must be read whole" if unit == csc_rows else f"These files have chunks of {unit:,.0f} rows"
+        return f"{cause}, so a good shuffle decodes each about {times:,.0f} times in an epoch. {CACHE_CURE}"
 
     @property
     def has_sparse(self) -> bool:
@@ -257,6 +260,8 @@ class HostLoader:
         if state["cells"] not in (None, self._cells_digest):
             raise InputError("The state was saved on other cells. Resume with the same files and layer.")
         order, changed = _as_order(state), copy.copy(self)
+        if not self._collections[X].has_csc:
+            order = replace(order, counts_csc_rows=None)
         is_lone_dense = len(self._collections) == 1 and not self.source.sparse
         if order.file_rows in ((), tuple(part.n_obs for part in self.source.parts) * is_lone_dense):
             changed._use(order)
@@ -336,7 +341,8 @@ class HostLoader:
 
 
 def _as_saved(order: BlockShuffle) -> dict[str, Any]:
-    return {name: list(own) if isinstance(own, tuple) else own for name, own in asdict(order).items() if own != ()}
+    given = {name: own for name, own in asdict(order).items() if own not in ((), None)}
+    return {name: list(own) if isinstance(own, tuple) else own for name, own in given.items()}
 
 
 def _as_order(saved: Mapping[str, Any]) -> BlockShuffle:

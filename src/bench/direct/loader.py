@@ -70,7 +70,8 @@ class DirectLoader:
         Whether to read past the page cache. By default, files that are too large to stay in it are.
     in_memory
         Whether to keep the rows as they are read, so that later epochs read no file. It never changes the batches.
-        By default they are kept if they fit in half of this rank's share of the memory.
+        By default they are kept if that is quicker and they fit in half of the job's memory, once for all the ranks
+        of a host. If the `Atlas` has a `cache`, they are kept there, unless this is True.
     genes, join, layer
         As for an `Atlas`. If one is given, `genes` chooses among its genes.
     where, rows
@@ -97,7 +98,7 @@ class DirectLoader:
     extra_columns
         The names of the columns of each extra that is a data frame.
     routes
-        How each file is read: "mmap", "pread", a codec's name such as "gzip", or the slower "general".
+        How each file is read: "mmap", "pread", a codec's name such as "gzip", "csc", or the slower "general".
     sampler
         Has the `set_epoch` that Lightning calls.
     host
@@ -218,13 +219,13 @@ class DirectLoader:
 
     @property
     def in_memory(self) -> bool:
-        """Whether rows are kept for later epochs. It turns False if memory runs short."""
+        """Whether rows are kept in memory for later epochs. It turns False if memory runs short."""
         self._follow_torch()
         return self.host.in_memory
 
     @property
     def kept_bytes(self) -> int:
-        """About how much memory the kept rows will take, together with those of the other parts of a split."""
+        """About how much memory or cache the kept rows will take, with those of the other parts of a split."""
         self._follow_torch()
         return self.host.kept_bytes
 

@@ -33,7 +33,7 @@ class Sizing:
     whole: Whole | None
 
     def sized(self, order: BlockShuffle, population: Population) -> BlockShuffle:
-        order, layout = replace(order, file_rows=(), block_values=()), self.layout(population)
+        order, layout = replace(order, file_rows=(), block_values=(), counts_csc_rows=None), self.layout(population)
         if self.block_rows is not None:
             buffer_rows = whole_batches(self.buffer_rows or plain_buffer_rows(layout.row_bytes), order.batch_size)
             return replace(order, block_size=min(order.n_obs, self.block_rows), buffer_size=buffer_rows)
@@ -46,7 +46,8 @@ class Sizing:
         """Where the blocks start and end among the population's members, if they follow the chunks."""
         if not order.block_values:
             return None
-        return population.members_before(self.collections[X].block_edges(order.block_values))
+        edges = self.collections[X].block_edges(order.block_values, counted=bool(order.counts_csc_rows))
+        return population.members_before(edges)
 
     def layout(self, population: Population) -> Layout:
         matrix = self.collections[X]

@@ -3,8 +3,8 @@
 No other code knows of the earlier versions.
 
 1  It has no `version`. The earliest also lack `cells`, and in those a held-out part drew its rows as the whole did.
-2  It has `version`. `cells` is None if it is not known, and `draws_as_whole` may be set. It has `earlier` if its
-   epoch began on other ranks or with another batch size.
+2  It has `version`. `cells` is None if it is not known, and `draws_as_whole` and `counts_csc_rows` may be set. It
+   has `earlier` if its epoch began on other ranks or with another batch size.
 """
 
 import operator
@@ -120,7 +120,8 @@ def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if version > STATE_VERSION:
         raise InputError("The state was saved by a newer DirectLoader. Upgrade to resume from it.")
     if version == 1:
-        return {"cells": None, "draws_as_whole": "cells" not in state, **state, "version": STATE_VERSION}
+        counts = {"counts_csc_rows": True} if state.get("block_values") else {}
+        return {"cells": None, "draws_as_whole": "cells" not in state, **counts, **state, "version": STATE_VERSION}
     return state
 
 

@@ -2,15 +2,18 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import zarr
 
 from bench.cells.batch import Batch
 from bench.cells.job import TOTAL, TrainingJob
+from bench.cells.listing import digest
 from bench.cells.zarr_files import PYTHON_PIPELINE
 from bench.config import Positive
 from bench.contracts import Chosen, Epochs, Footprint, Opened, Request, Stored, Unsupported
@@ -30,6 +33,7 @@ class Direct(Loader):
     threads: Positive | None = None
     direct_io: bool | None = None
     in_memory: bool | None = None
+    cache: str | None = None
 
     formats: ClassVar[tuple[str, ...]] = ("h5ad", "h5ad_compact", "zarr", "zarr_shuffled", "zarr_compact")
     requires: ClassVar[tuple[str, ...]] = ("numba", "numcodecs", "deflate", "h5py", "zarr")
@@ -66,6 +70,10 @@ class Direct(Loader):
 
     @contextmanager
     def open(self, stored: Stored, request: Request) -> Iterator[Epochs]:
+        with _empty_folder(self.cache, request) if self.cache else nullcontext() as cache:
+            yield from self._opened(stored, request, cache)
+
+    def _opened(self, stored: Stored, request: Request, cache: Path | None) -> Iterator[Epochs]:
         from bench.cells.atlas import Atlas
         from bench.direct.host import HostLoader
         from bench.direct.sizing import Whole
@@ -76,7 +84,8 @@ class Direct(Loader):
         if job.where and not stored.in_place:
             job = replace(job, where=selection.where_by_name)
         with zarr.config.set(PYTHON_PIPELINE):  # As in a user's script, where the harness has not chosen zarrs.
-            atlas = Atlas(stored.paths, **stored.atlas)[:, slice(None) if job.genes is None else selection.genes]
+            atlas = Atlas(stored.paths, **stored.atlas, cache=cache)
+            atlas = atlas[:, slice(None) if job.genes is None else selection.genes]
             loader = HostLoader(
                 atlas.with_label(stored.label, stored.categories),
                 replace(job, genes=None),
@@ -96,12 +105,12 @@ class Direct(Loader):
                 looked_up = {} if stored.in_place or not request.job.extras else selection.obs_at(rows)
                 yield Batch(batch.x, rows, batch.labels, {**(batch.extras or {}), **looked_up})
 
-        chosen = Chosen(in_memory=loader.in_memory)
+        chosen = Chosen(in_memory=loader.in_memory, in_cache=loader.in_cache)
         yield Opened(batches, chosen)
         if loader.in_memory:
             (request.artifacts / "metrics.json").write_text(json.dumps({"kept_mb": loader.kept_bytes / 1e6}))
         chosen.in_memory, chosen.block_rows = loader.in_memory, loader.order.block_size
-        chosen.route = "+".join(sorted(set(loader.routes)))
+        chosen.route = "+".join(sorted({*loader.routes, *["cache"] * loader.in_cache}))
         chosen.settings = {
             "block_size": loader.order.block_size,
             "buffer_size": loader.order.buffer_size,
@@ -114,12 +123,13 @@ class Direct(Loader):
         arguments = {name: value for name, value in self._arguments(request).items() if value is not None}
         arguments |= {part: getattr(request.job, part) for part in request.job.parts if part != "genes"}
         arguments |= {"label": stored.label, "device": request.device} | ({"dense": True} if request.dense else {})
-        of_atlas, imported = dict(stored.atlas), "Atlas, DirectLoader" if stored.atlas else "DirectLoader"
+        of_atlas = dict(stored.atlas) | ({"cache": self.cache} if self.cache else {})
+        has_atlas, imported = bool(of_atlas), "Atlas, DirectLoader" if of_atlas else "DirectLoader"
         listed = (
             [f"genes={snippets.listed(of_atlas.pop('genes'), request, 'vocabulary')}"] if "genes" in of_atlas else []
         )
         genes = [] if request.job.genes is None else [f"genes={snippets.listed(request.selection.genes, request)}"]
-        atlas = f"atlas = {snippets.call('Atlas', of_atlas, 'paths', *listed)}\n" if stored.atlas else ""
+        atlas = f"atlas = {snippets.call('Atlas', of_atlas, 'paths', *listed)}\n" if has_atlas else ""
         return f"""\
 {"from pathlib import Path\n\n" if genes or listed else ""}from bench.direct import {imported}
 
@@ -145,6 +155,22 @@ for batch in loader:
             "direct_io": self.direct_io,
             "in_memory": self.in_memory,
         }
+
+
+@contextmanager
+def _empty_folder(cache: str, request: Request) -> Iterator[Path]:
+    """Each trial fills a cache of its own. With that of an earlier one, its first epoch would cost too little."""
+    import torch.distributed
+
+    folder = Path(cache).expanduser() / f"trial-{digest(request.artifacts.parent.resolve())}"
+    meet_ranks = torch.distributed.barrier if request.world_size > 1 else lambda: None
+    shutil.rmtree(folder, ignore_errors=True)
+    meet_ranks()
+    try:
+        yield folder
+        meet_ranks()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _without_obs(job: TrainingJob) -> TrainingJob:

@@ -105,15 +105,15 @@ class Needs(NamedTuple):
 
 def needs_of(result: Result) -> Needs:
     hardware = result.config["hardware"]
-    ranks = hardware["ranks"]
-    available = max(1, int(result.host["cpus"]) * hardware["nodes"] // ranks)
+    ranks, nodes = hardware["ranks"], hardware["nodes"]
+    available = max(1, int(result.host["cpus"]) * nodes // ranks)
     busy = max(1, math.ceil(result.metrics["busy_cpus"] / ranks - _CPU_SLACK))
     # A SLURM that binds no task to its CPUs lets a case use more than it was given.
     cpus = max(min(hardware["cpus"] or available, available), busy)
-    n_bytes = _MEMORY_MARGIN * 1e6 * result.metrics.get("job_memory_mb", 0) + hardware["nodes"] * cached_bytes(result)
-    if kept_bytes := 1e6 * result.metrics.get("kept_mb", 0):  # They are those of one rank, and of the sample.
+    n_bytes = _MEMORY_MARGIN * 1e6 * result.metrics.get("job_memory_mb", 0) + nodes * cached_bytes(result)
+    if kept_bytes := 1e6 * result.metrics.get("kept_mb", 0):  # They are those of one node, and of the sample.
         of_whole = kept_bytes * result.dataset.scale
-        n_bytes = max(n_bytes + ranks * (of_whole - kept_bytes), ranks * _ROOM_TO_KEEP * of_whole)
+        n_bytes = max(n_bytes + nodes * (of_whole - kept_bytes), nodes * _ROOM_TO_KEEP * of_whole)
     return Needs(cpus, busy, math.ceil(n_bytes / ranks / _GB))
 
 

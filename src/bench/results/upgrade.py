@@ -25,7 +25,7 @@ _LEAST_STORE_MB = 250  # To stand for a dataset larger than memory. What the buf
 # The settings that came after the first keys were made, each with the value at which a case is what it was then.
 _ADDED_SETTINGS = (
     NO_JOB
-    | dict.fromkeys(["epochs", "dataset.genes", "dataset.gene_key", "dataset.metadata"])
+    | dict.fromkeys(["epochs", "dataset.genes", "dataset.gene_key", "dataset.metadata", "loader.cache"])
     | dict.fromkeys(["loader.direct_io", "loader.in_memory", "loader.zarr_threads", "loader.zarr_concurrency"])
 )
 

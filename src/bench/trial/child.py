@@ -141,7 +141,8 @@ def _measure(spec: TrialSpec, parent: Connection, progress: ctypes.c_int64, send
         open_seconds = time.perf_counter() - started
         chosen = chosen_by(epochs)
         loop = Loop(epochs, delivery, hooks, step)
-        record = loop.run(spec.window, spec.warmup_seconds, keeps_rows=spec.holds_dataset or bool(chosen.in_memory))
+        keeps_rows = bool(spec.holds_dataset or chosen.in_memory or chosen.in_cache)
+        record = loop.run(spec.window, spec.warmup_seconds, keeps_rows=keeps_rows)
         record = replace(record, open_seconds=open_seconds, compiled=bool(compilations), chosen=chosen)
     if step:
 

@@ -1,6 +1,6 @@
 """The memory that threads fill with rows."""
 
-import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,14 @@ from bench.cells.source import Source
 from bench.delivery.pool import Pool, aligned
 from bench.direct.kernels.gather import Numbers
 from bench.direct.kernels.packing import ALIGNMENT, Forms
+from bench.direct.kernels.sharing import add_to
 
 FLOAT32 = np.dtype(np.float32)
+_COUNTER_BYTES = 8
+
+
+class NoRoom(MemoryError):
+    """Packed rows take more than was set aside for them."""
 
 
 class Buffer(NamedTuple):
@@ -48,20 +54,28 @@ class Packed(NamedTuple):
             self.memory, self.offsets[rows], self.forms[rows], None if self.totals is None else self.totals[rows]
         )
 
+    def set(self, rows: Numbers, other: "Packed") -> None:
+        if self.totals is not None:
+            self.totals[rows] = other.totals
+        self.forms[rows] = other.forms
+        self.offsets[rows] = other.offsets  # Last, since others take a row to be whole once it has an offset.
+
 
 class Arena:
-    """Memory that threads pack rows into, one after the other. Only the pages that are written to take any."""
+    """Memory that threads and processes pack rows into, one after the other. It starts with a count of their bytes."""
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
-        self.memory, self.used = memory, ALIGNMENT
-        self._lock = threading.Lock()
+        self.memory, self._counter = memory, memory[:_COUNTER_BYTES].view(np.int64)
+
+    @property
+    def used(self) -> int:
+        return int(self._counter[0])
 
     def reserve(self, n_bytes: int) -> int:
-        with self._lock:
-            if self.used + n_bytes > len(self.memory):
-                raise MemoryError("The rows take more memory than was set aside for them.")
-            self.used += n_bytes
-            return self.used - n_bytes
+        start = _COUNTER_BYTES + int(add_to(self._counter, n_bytes))
+        if start + n_bytes > len(self.memory):
+            raise NoRoom
+        return start
 
 
 class Buffers:
@@ -95,25 +109,38 @@ class Buffers:
     def take(self, count: int) -> Buffer:
         """A buffer for `count` values. It is used again once the last array or tensor that views it is gone."""
         sizes = (self._value_dtype, count), (self._index_dtype, count if self._sparse else 0)
-        return Buffer(*_arrays(self._pool, *sizes))
+        return Buffer(*arrays_in(self._pool.take, *sizes))
 
     def take_scratch(self, pool: Pool, count: int) -> list[NDArray[Any]]:
         """Values, indices and origins for reading `count` values. Only the pages that are written to take memory."""
         origin_dtype = np.dtype(np.uint32 if count < 2**32 else np.int64)
         n_indices = count if self._sparse else 0
         values, indices = self.as_read
-        return _arrays(pool, (values.dtype, count), (indices.dtype, n_indices), (origin_dtype, n_indices))
+        return arrays_in(pool.take, (values.dtype, count), (indices.dtype, n_indices), (origin_dtype, n_indices))
 
     def most_packed_bytes(self, n_rows: int, n_values: float) -> int:
         return int(n_values * (self.as_read.values.itemsize + self.index_bytes)) + 2 * ALIGNMENT * (n_rows + 1)
 
     def take_arena(self, n_rows: int, n_values: int) -> Arena:
-        return Arena(self._arena_pool.take(self.most_packed_bytes(n_rows, n_values)))
+        memory = self.take_bytes(self.most_packed_bytes(n_rows, n_values))
+        memory[:_COUNTER_BYTES] = 0
+        return Arena(memory)
+
+    def take_bytes(self, n_bytes: int) -> NDArray[np.uint8]:
+        """Memory for packed rows."""
+        return self._arena_pool.take(n_bytes)
 
 
-def _arrays(pool: Pool, *sizes: tuple[np.dtype[Any], int]) -> list[NDArray[Any]]:
-    """An array of each dtype and length, in one block of the pool."""
-    memory = pool.take(sum(aligned(count * dtype.itemsize) for dtype, count in sizes))
+def places_of(lengths: Numbers) -> Numbers:
+    """Where rows of these lengths start and stop, if they follow each other."""
+    places = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=places[1:])
+    return places
+
+
+def arrays_in(take: Callable[[int], NDArray[np.uint8]], *sizes: tuple[np.dtype[Any], int]) -> list[NDArray[Any]]:
+    """An array of each dtype and length, in one block of the memory that `take` gives."""
+    memory = take(sum(aligned(count * dtype.itemsize) for dtype, count in sizes))
     arrays, start = [], 0
     for dtype, count in sizes:
         arrays.append(memory[start : start + count * dtype.itemsize].view(dtype))

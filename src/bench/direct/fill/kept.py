@@ -1,32 +1,53 @@
-"""The rows that are kept in memory for later epochs, and whether they fit there."""
+"""Which rows are kept for later epochs, and where: in the host's shared memory, in the cache, or nowhere."""
 
+import hashlib
+import warnings
 import weakref
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from bench import allocation
 from bench.cells.errors import InputError
+from bench.cells.listing import digest
 from bench.cells.matrix import Rows
-from bench.direct.fill.buffers import Arena, Buffers, Packed
-from bench.direct.fill.collection import Collection
-from bench.direct.fill.threads import Threads, start_packing
+from bench.delivery.pool import aligned
+from bench.direct.fill.buffers import Arena, Buffers
+from bench.direct.fill.collection import CACHED_SHARE, Collection
+from bench.direct.fill.on_disk import OnDisk, room_in
+from bench.direct.fill.packing import start_streaming
+from bench.direct.fill.shared import CAN_SHARE, shared_memory
+from bench.direct.fill.shelves import InMemory, Lasting
+from bench.direct.fill.threads import Threads
 from bench.direct.order.population import RowNumbers
 
-_TABLE_BYTES = 12  # For each row of the files: its offset and its form.
 _SAMPLE_RUNS, _SAMPLE_RUN_ROWS, _ROWS_MEASURED = 32, 16, 2**16
-_SMALL_SHARE = 8  # A job that takes at most an eighth of the memory, even unpacked, needs no closer estimate.
+_SMALL_SHARE = 8  # A job that takes at most an eighth of the room, even unpacked, needs no closer estimate.
 _LEAST_FREE_SHARE, _MOST_OF_FREE = 0.05, 0.75
+_HEADER_BYTES = aligned(1)  # Its first byte says that a rank has let go of the rows, so that all do.
+# For the cache, each chunk is decoded whole, to test its checksum. In such stretches, few are decoded twice.
+_CHUNKS_IN_STRETCH = 8
+
+CACHE_CURE = 'To decode them once, pass Atlas(paths, cache="FOLDER") with a folder on a quick disk.'
 
 _reserved: "weakref.WeakKeyDictionary[Kept, int]" = weakref.WeakKeyDictionary()  # By all the loaders of this process.
 
 
+class Held(NamedTuple):
+    """A shelf for each matrix, and the memory that the host's ranks share. Without an `arena`, they are the cache's."""
+
+    shelves: Mapping[str, Lasting]
+    memory: NDArray[np.uint8]
+    arena: Arena | None
+
+
 class Kept:
-    """The packed rows of a job. The loaders that are split from one share it, and a pickled copy starts empty.
+    """The packed rows of a job. The loaders that are split from one share them.
 
     `asked` is the argument `in_memory`, and `rows` are the job's, or None for all. If they are a sample, the whole is
     `scale` times as large, and that must fit. `memory_bytes` is this rank's share, if the caller knows it.
@@ -37,29 +58,39 @@ class Kept:
         asked: bool | None,
         collections: Mapping[str, Collection],
         rows: RowNumbers | None,
+        direct_io: bool | None = None,
         scale: float = 1,
         memory_bytes: int | None = None,
     ) -> None:
-        self._arguments = asked, collections, rows, scale, memory_bytes
-        self._asked, self._collections, self._rows, self._scale, self._memory_bytes = self._arguments
-        self._n_obs = next(iter(collections.values())).source.shape[0]
+        self._arguments = asked, collections, rows, direct_io, scale, memory_bytes
+        self._asked, self._collections, self._rows, self._direct_io, self._scale, self._memory_bytes = self._arguments
+        source = next(iter(collections.values())).source
+        self._n_obs, self._cache = source.shape[0], None if asked else source.cache.folder
         self._n_rows = self._n_obs if rows is None else len(rows)
-        self._has_let_go, self._share = asked is False, 0
-        self.held: tuple[Arena, dict[str, Packed]] | None = None  # Each table has an item for each row of the files.
+        gains = not all(collection.is_as_quick_as_kept for collection in collections.values())
+        self._may_use_memory, self._share, self._n_sharing = gains if asked is None else asked, 0, 1
+        self.held: Held | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kept, self._arguments
 
-    def keeps(self, world_size: int) -> bool:
-        """Whether rows are kept, or will be. Raises if they were asked for and cannot be."""
-        if self._has_let_go or self.held:
-            return not self._has_let_go
+    @property
+    def in_cache(self) -> bool:
+        """Whether rows are kept in the cache, or will be if it has room."""
+        return self._cache is not None
+
+    def in_memory(self, world_size: int) -> bool:
+        """Whether rows are kept in memory, or will be. Raises if they were asked for and cannot be."""
+        if self.in_cache or not self._may_use_memory:
+            return False
+        if self.held:
+            return True
         budget = self._budget(world_size)
         fits = self._scale * self._needed(budget) <= budget
         if self._asked and not fits:
             needed = self._scale * self.n_bytes
             raise InputError(
-                f"in_memory=True needs {needed / 1e9:,.3g} GB, and this rank has {budget / 1e9:,.3g} GB. "
+                f"in_memory=True needs {needed / 1e9:,.3g} GB, and the job has {budget / 1e9:,.3g} GB on this host. "
                 "Choose fewer genes or cells, ask for more memory, or leave in_memory out."
             )
         if self._asked:  # So that a second loader is refused at its own start.
@@ -67,50 +98,97 @@ class Kept:
         return fits
 
     def begin_pass(self, world_size: int) -> None:
+        name = self._name if allocation.ranks_on_host(world_size) > 1 else None
+        if self.in_cache:
+            self._open_cache(name)
+        if not self.held and self.in_memory(world_size):
+            with suppress(OSError):  # As under `ulimit -v`.
+                self._open_memory(name, self._budget(world_size))
+        if not self.held:
+            self._may_use_memory = False
+
+    def _open_memory(self, name: str | None, budget: int) -> None:
+        table_bytes = InMemory.table_bytes(self._n_obs)
+        tables_end = _HEADER_BYTES + table_bytes * len(self._collections)
+        for_rows = max(_HEADER_BYTES, min(budget - self._table_bytes, 2 * self._most_bytes))
+        memory = shared_memory(name, tables_end + for_rows)
+        arena, shelves = Arena(memory[tables_end:]), {}
+        for number, (path, own) in enumerate(self._collections.items()):
+            tables = memory[_HEADER_BYTES + number * table_bytes :]
+            shelves[path] = InMemory(tables, arena, self._n_obs, sparse=own.source.sparse, with_totals=own.with_totals)
+        _reserved[self], self.held = self._needed(budget), Held(shelves, memory, arena)
+
+    def _open_cache(self, name: str | None) -> None:
+        assert self._cache is not None
         if self.held:
+            shelves: Any = self.held.shelves
+            for shelf in shelves.values():
+                shelf.load()
             return
-        if not self.keeps(world_size):
-            self._has_let_go = True
-            return
-        budget = self._budget(world_size)
-        try:
-            arena = Arena(np.empty(min(budget, 2 * self._most_bytes), np.uint8))
-        except MemoryError:  # As under `ulimit -v`.
+        table_bytes, shelves = OnDisk.table_bytes(self._n_obs), {}
+        memory = shared_memory(name and f"{name} {self._cache}", _HEADER_BYTES + table_bytes * len(self._collections))
+        for number, (path, own) in enumerate(self._collections.items()):
+            folder, tables = self._cache / own.identity, memory[_HEADER_BYTES + number * table_bytes :]
+            with suppress(OSError):  # There is then no room in it.
+                folder.mkdir(exist_ok=True)
+            shelves[path] = OnDisk(tables, folder, self._n_obs, _buffers_for(own), with_totals=own.with_totals)
+            shelves[path].load()
+        self.held, room, rows = Held(shelves, memory, None), room_in(self._cache), self._rows_measured
+        lacking = max(len(shelf.lacking(rows)) for shelf in shelves.values()) / len(rows)
+        if lacking and lacking * self._needed(room) > room:
             self.let_go()
             return
-        tables = {
-            path: Packed.empty(arena.memory, self._n_obs, with_totals=collection.with_totals)
-            for path, collection in self._collections.items()
-        }
-        _reserved[self] = self._needed(budget)
-        self.held = arena, tables
+        direct_io = self._direct_io
+        if direct_io is None:
+            n_bytes = self._most_bytes / 2 if lacking else sum(file.stat().st_size for file in self._cache.glob("*/*"))
+            direct_io = self._scale * n_bytes > CACHED_SHARE * allocation.limits().memory_bytes
+        for shelf in shelves.values():
+            shelf.direct_io = direct_io
 
     def let_go(self) -> None:
-        """Stream from now on. The memory is freed once the batches that are under way have been unpacked."""
-        self.held, self._has_let_go = None, True
+        """Read the files from now on. Memory is freed once all ranks have unpacked the batches that are under way."""
+        held, cache, self.held, self._cache = self.held, self._cache, None, None
+        if held and held.arena:
+            held.memory[0], self._may_use_memory = True, False
+            if any(collection.has_csc for collection in self._collections.values()):
+                warnings.warn(f"Memory ran short, so CSC files are now decoded many times. {CACHE_CURE}", stacklevel=1)
+        elif held and cache:
+            warnings.warn(
+                f"The cache {cache.parents[2]} has no room for the rows, or was removed, so this job goes on without "
+                "it. Make room there, or choose another folder as cache.",
+                stacklevel=1,
+            )
         _reserved.pop(self, None)
 
     def check_memory(self) -> None:
-        """Let go if the machine, the container or this rank's share is running out. The model needs memory too."""
-        if self._asked or not self.held:
+        """Let go if the machine, the container or the job's share is running out. The model needs memory too."""
+        if not (held := self.held) or not held.arena:
             return
         own = psutil.Process().memory_info()
-        own_bytes = own.rss - getattr(own, "shared", 0)  # Without the pages of files, which only Linux tells.
-        if min(allocation.free_bytes(), self._share - own_bytes) < _LEAST_FREE_SHARE * self._share:
+        private = own.rss - getattr(own, "shared", 0)  # Without shared memory and the pages of files.
+        left = min(allocation.free_bytes(), self._share - self._n_sharing * private - held.arena.used)
+        if held.memory[0] or (not self._asked and left < _LEAST_FREE_SHARE * self._share / self._n_sharing):
             self.let_go()
 
     def for_rows(self, rows: RowNumbers) -> "Kept":
-        """This one if these rows are all the job's, and otherwise one that keeps nothing."""
-        return self if self._rows is None or self._is_selected[rows].all() else Kept(False, self._collections, rows)
+        """This one if these rows are all the job's, and otherwise one that keeps nothing in memory."""
+        if self._rows is None or self._is_selected[rows].all():
+            return self
+        return Kept(False, self._collections, rows, self._direct_io)
 
-    def with_their_chunks(self, rows: Rows, collection: Collection) -> Rows:
+    def with_neighbours(self, rows: Rows, collection: Collection) -> Rows:
         """All the job's rows that are decoded to get at these ascending ones."""
-        if (edges := collection.chunk_edges) is None:
+        if (edges := collection.decoded_edges(_CHUNKS_IN_STRETCH if self.in_cache else 1)) is None:
             return rows
         chunks = np.unique(np.searchsorted(edges, rows, side="right") - 1)
         lengths = edges[chunks + 1] - edges[chunks]
         near = np.repeat(edges[chunks + 1] - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
         return near if self._rows is None else np.union1d(rows, near[self._is_selected[near]])
+
+    @cached_property
+    def _name(self) -> str:
+        rows = None if self._rows is None else hashlib.sha256(np.sort(self._rows).data).hexdigest()
+        return digest([(own.identity, own.stamps) for own in self._collections.values()], rows)
 
     @cached_property
     def _is_selected(self) -> np.ndarray:
@@ -119,17 +197,20 @@ class Kept:
         return mask
 
     def _budget(self, world_size: int) -> int:
-        self._share = self._memory_bytes or allocation.limits().memory_bytes // allocation.ranks_on_host(world_size)
+        """Ranks that share out the rows keep one copy of them, in the memory that they have together."""
+        on_host = allocation.ranks_on_host(world_size)
+        self._n_sharing = min(on_host, world_size) if CAN_SHARE else 1
+        self._share = self._n_sharing * (self._memory_bytes or allocation.limits().memory_bytes // on_host)
         of_others = sum(n_bytes for other, n_bytes in _reserved.items() if other is not self)
         if self._asked:
             return max(0, self._share - of_others)
         if self._memory_bytes:  # The caller has set it aside.
             return max(0, self._share // 2 - of_others)
-        free = allocation.free_bytes() // allocation.ranks_on_host(world_size)
+        free = self._n_sharing * allocation.free_bytes() // on_host
         return max(0, min(self._share // 2 - of_others, int(_MOST_OF_FREE * free)))
 
-    def _needed(self, budget: int) -> int:
-        return self._most_bytes if self._scale * self._most_bytes <= budget / _SMALL_SHARE else self.n_bytes
+    def _needed(self, room: float) -> int:
+        return self._most_bytes if self._scale * self._most_bytes <= room / _SMALL_SHARE else self.n_bytes
 
     @cached_property
     def n_bytes(self) -> int:
@@ -137,13 +218,14 @@ class Kept:
         firsts = np.arange(_SAMPLE_RUNS) * self._n_rows // _SAMPLE_RUNS
         rows, total = self._rows_at(firsts[:, None] + np.arange(_SAMPLE_RUN_ROWS)), 0.0
         for collection in self._collections.values():
-            buffers, n_values = _buffers_for(collection), _count_values(collection, rows)
-            arena = buffers.take_arena(len(rows), n_values)
-            table = Packed.empty(arena.memory, len(rows), with_totals=False)
-            collection.begin_reading()
-            with closing(Threads(1, collection.in_flight)) as team:
-                start_packing(team, collection, buffers, rows, arena, table, np.arange(len(rows)))()
-            total += arena.used * (self._n_values(collection) + self._n_rows) / (n_values + len(rows))
+            buffers, (by_row, by_file) = _buffers_for(collection), collection.by_layout(rows)
+            n_bytes = sum(len(own) * collection.guess_row_bytes(file, buffers) for file, own in by_file.items())
+            if len(by_row):
+                collection.begin_reading()
+                with closing(Threads(1, collection.in_flight)) as team:
+                    n_bytes += start_streaming(team, collection, buffers, by_row)().arena.used
+            n_values = collection.count_values(rows)
+            total += n_bytes * (self._n_values(collection) + self._n_rows) / (n_values + len(rows))
         return int(total) + self._table_bytes
 
     @cached_property
@@ -156,12 +238,15 @@ class Kept:
 
     @property
     def _table_bytes(self) -> int:
-        return _TABLE_BYTES * self._n_obs * len(self._collections)
+        return InMemory.table_bytes(self._n_obs) * len(self._collections)
 
     def _n_values(self, collection: Collection) -> float:
         """About how many values the job's rows have before they are cut."""
-        rows = self._rows_at(np.arange(0, self._n_rows, 1 + self._n_rows // _ROWS_MEASURED))
-        return _count_values(collection, rows) * self._n_rows / len(rows)
+        return collection.count_values(self._rows_measured) * self._n_rows / len(self._rows_measured)
+
+    @cached_property
+    def _rows_measured(self) -> Rows:
+        return self._rows_at(np.arange(0, self._n_rows, 1 + self._n_rows // _ROWS_MEASURED))
 
     def _rows_at(self, members: Rows) -> Rows:
         members = members[members < self._n_rows]
@@ -170,8 +255,3 @@ class Kept:
 
 def _buffers_for(collection: Collection) -> Buffers:
     return Buffers(collection.source, collection.width, collection.dtype)
-
-
-def _count_values(collection: Collection, rows: Rows) -> int:
-    starts, stops = collection.extents(rows)
-    return int((stops - starts).sum())

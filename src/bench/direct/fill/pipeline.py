@@ -1,7 +1,8 @@
 """From the rows of an order to batches: threads fill the next buffer while the batches of this one are used."""
 
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -10,19 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.cells.batch import Batch
-from bench.cells.errors import InputError
 from bench.cells.job import TOTAL
 from bench.cells.matrix import Rows
-from bench.direct.fill.buffers import Buffers, Filled, Packed
+from bench.direct.fill.buffers import Buffers, Filled, NoRoom, Packed
 from bench.direct.fill.collection import Collection
 from bench.direct.fill.kept import Kept
-from bench.direct.fill.threads import Threads, Wanted, start_copying, start_packing, start_streaming, unpack
+from bench.direct.fill.packing import start_packing, start_streaming, unpack
+from bench.direct.fill.threads import Threads, Wanted, start_copying
 from bench.direct.order.block_shuffle import Fill
 from bench.direct.order.sampler import NextRows
+from bench.direct.storage.uncached import Disk
 
 X = "X"
 _VALUES_IN_PIECE = 2**23  # Packed rows are widened in whole batches, and about so many values at a time.
 _CHOSEN_GENES_DENSITY = 8  # The genes that people choose are expressed up to so many times as often as others.
+_PAUSE_SECONDS = 0.002
 Result = TypeVar("Result")
 Wait: TypeAlias = Callable[[], Result]
 # Given where the piece starts and stops among a buffer's rows.
@@ -53,6 +56,8 @@ def read_batches(
     """
     unfinished: list[Batch] = []  # The parts of a batch that lies in several buffers.
     in_flight = max(collection.in_flight for collection, _ in matrices.values())
+    if kept and kept.in_cache:  # A later job may not read the row that would test a chunk's checksum.
+        in_flight, next_rows = max(in_flight, Disk.in_flight), None
     values_per_row = sum(_values_per_row(collection) for collection, _ in matrices.values())
     with closing(Threads(threads, in_flight, next_rows)) as team:
         feeds = {path: Feed(path, *matrix, team, kept, packs=packs) for path, matrix in matrices.items()}
@@ -77,10 +82,8 @@ class Feed:
         self, path: str, collection: Collection, buffers: Buffers, team: Threads, kept: Kept | None, *, packs: bool
     ) -> None:
         self._path, self.collection, self.buffers, self._team, self._kept = path, collection, buffers, team, kept
-        self._packs = packs or (collection.source.sparse and collection.cuts)
+        self._packs = packs or collection.has_csc or (collection.source.sparse and collection.cuts)
         self._has_read = False
-        # The rows that the previous buffer is still adding to the kept ones, and a function that waits for them.
-        self._adding: tuple[Rows, Wait[None]] = np.zeros(0, np.int64), lambda: None
 
     @property
     def in_pieces(self) -> bool:
@@ -91,8 +94,9 @@ class Feed:
         """Start reading a buffer's rows."""
         if not self.in_pieces:
             self._begin_reading()
-            wait = start_copying(self._team, self.collection, self.buffers, Wanted.of(rows))
-            return lambda start, stop: partial(self._piece_of, wait, start, stop)
+            wanted = Wanted.of(rows)
+            wait = start_copying(self._team, self.collection, self.buffers, wanted)
+            return lambda start, stop: partial(self._piece_of, wait, wanted.rows, start, stop)
         packed = self._team.planners.submit(self._start_keeping(rows) or self._start_streaming(rows))
 
         def widen(start: int, stop: int) -> Filled:
@@ -100,60 +104,49 @@ class Feed:
 
         return lambda start, stop: self._team.planners.submit(widen, start, stop).result
 
-    def _piece_of(self, wait: Wait[Filled], start: int, stop: int) -> Filled:
+    def _piece_of(self, wait: Wait[Filled], rows: Rows, start: int, stop: int) -> Filled:
         buffer, places, totals = wait()
-        self.collection.check_unchanged(remote_too=False)
+        if not start:
+            self.collection.check_unchanged(rows)
         return Filled(buffer, places[start : stop + 1], None if totals is None else totals[start:stop])
 
     def _start_streaming(self, rows: Rows) -> Wait[Packed]:
         self._begin_reading()
         wanted = Wanted.of(rows)
         wait = start_streaming(self._team, self.collection, self.buffers, wanted.rows)
-
-        def packed() -> Packed:
-            table = wait()
-            self.collection.check_unchanged(remote_too=False)
-            return table.pick(wanted.picks)
-
-        return packed
+        return lambda: wait().table.pick(wanted.picks)
 
     def _start_keeping(self, rows: Rows) -> Wait[Packed] | None:
-        kept = self._kept
+        kept, team = self._kept, self._team
         if kept is None:
             return None
         kept.check_memory()
         if (held := kept.held) is None:
             return None
-        arena, table = held[0], held[1][self._path]
-        being_added, wait_for_earlier = self._adding
-        missing = np.setdiff1d(rows[table.offsets[rows] == 0], being_added)
-        wait: Wait[None] | None = None
-        if len(missing):
+        shelf = held.shelves[self._path]
+
+        def start_adding() -> Wait[None]:
+            """Of the rows that are lacking, another buffer, pass or rank may be reading some."""
+            if not len(free := shelf.without_owner(shelf.lacking(rows))):
+                return partial(team.finish, [])
             self._begin_reading()
-            missing = kept.with_their_chunks(missing, self.collection)
-            missing = np.setdiff1d(missing[table.offsets[missing] == 0], being_added, assume_unique=True)
-        if len(missing):  # Another pass may have kept them all meanwhile.
-            wait = start_packing(self._team, self.collection, self.buffers, missing, arena, table, missing)
-        self._adding = missing, wait or (lambda: None)
+            near = shelf.lacking(kept.with_neighbours(np.unique(free), self.collection))
+            return start_packing(team, self.collection, self.buffers, near, shelf)
+
+        wait = start_adding()
 
         def packed() -> Packed:
-            with suppress(MemoryError):
-                wait_for_earlier()
-                if wait:
-                    wait()
-                    self._check_what_was_kept(kept)
-                return table.pick(rows)
-            kept.let_go()  # The estimate was too low.
-            return self._start_streaming(rows)()
+            try:
+                wait()
+                while len(shelf.lacking(rows)):
+                    time.sleep(_PAUSE_SECONDS)
+                    start_adding()()
+            except NoRoom:  # The estimate was too low, or the disk is full.
+                kept.let_go()
+                return self._start_streaming(rows)()
+            return shelf.fetch(team, self.buffers, rows) or self._start_streaming(rows)()
 
         return packed
-
-    def _check_what_was_kept(self, kept: Kept) -> None:
-        try:
-            self.collection.check_unchanged(remote_too=False)
-        except InputError:
-            kept.let_go()  # Or the next pass would give what was read from the changed file.
-            raise
 
     def _begin_reading(self) -> None:
         if not self._has_read:

@@ -4,7 +4,7 @@ import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -93,7 +93,7 @@ class Sparse(Reader):
 class Dense(Reader):
     """Reads a dense matrix band by band. A band is a column of chunks, and the last one is padded."""
 
-    def __init__(self, bands: Bands, chunk_shape: tuple[int, int], n_vars: int, columns: Columns) -> None:
+    def __init__(self, bands: Bands, chunk_shape: tuple[int, ...], n_vars: int, columns: Columns) -> None:
         self._bands = bands.arrays
         height, self._band_width = chunk_shape
         self._n_vars, self._columns = n_vars, columns
@@ -125,16 +125,16 @@ def _clear(matrix: NDArray[Any], rows: Rows) -> None:
 class General(Reader):
     """Reads any matrix, more slowly, by slicing it through h5py or zarr as anndata does."""
 
-    def __init__(self, part: Part, matrix: Matrix, columns: Columns) -> None:
+    def __init__(self, part: Part, columns: Columns) -> None:
         self._part, self._columns = part, columns
         # A local HDF5 file is opened for each read, since there may be more of them than a process gets descriptors.
-        self._matrix = matrix if is_remote(part.path) or may_be_zarr(part.path) else None
-        self._process = os.getpid()
-        row_values = matrix.n_values / matrix.shape[0] if columns.sparse else columns.width
-        self.chunk_values = max(1, int(_GENERAL_CHUNK_ROWS * row_values))
+        self._stays_open = is_remote(part.path) or may_be_zarr(part.path)
+        self._matrix: Matrix | None = None
+        self._process = 0
+        self.chunk_values = _general_chunk_values(part.n_values / part.n_obs if columns.sparse else columns.width)
 
     def begin_pass(self) -> None:
-        if self._matrix and self._process != os.getpid():  # A remote file's connections do not survive a fork.
+        if self._stays_open and self._process != os.getpid():  # A remote file's connections do not survive a fork.
             with reading(self._part.path):
                 self._matrix, self._process = self._part.matrix(), os.getpid()
 
@@ -158,22 +158,52 @@ class General(Reader):
         send_from(block.data.astype(room.values.dtype), in_block, for_values)
 
 
-def open_reader(part: Part, columns: Columns, *, adds_up: bool, with_totals: bool) -> Reader:
-    """The fastest reader for a file's matrix. `adds_up` says that several of its columns are one gene."""
-    path, node = part.path, part.open()[part.key]
-    matrix = Matrix(node)
-    if (with_totals and part.other_features) or (not part.sparse and (columns.sparse or adds_up)):
-        return General(part, matrix, columns)
+class ByColumn(Reader):
+    """Stands for a CSC matrix, whose rows come from `fill/transposing.py`."""
 
-    def bands_of(array: Any) -> Bands | None:
+    def __init__(self, part: Part) -> None:
+        self.chunk_values = _general_chunk_values(part.n_values / part.n_obs)
+
+    def steps(self, rows: Rows, spans: Spans, room: Room, fetch: Fetch) -> Iterator[ReadStep]:
+        raise NotImplementedError
+
+
+class StoredArrays(NamedTuple):
+    """Where a matrix's chunks lie: those of its values, and then those of its indices if it is sparse."""
+
+    bands: list[Bands]
+    chunk_shape: tuple[int, ...]
+
+
+def stored_arrays(part: Part) -> StoredArrays | None:
+    """None if only h5py or zarr can read it."""
+    node, found = part.open()[part.key], []
+    arrays = [node["data"], node["indices"]] if part.sparse else [node]
+    for array in arrays:
         if isinstance(array, h5py.Dataset):
-            return hdf5.bands(array, path)
-        from bench.direct.formats import zarr  # An .h5ad must work without zarr 3.
+            bands = hdf5.bands(array, part.path)
+        else:
+            from bench.direct.formats import zarr  # An .h5ad must work without zarr 3.
 
-        return zarr.bands(array, path)
+            bands = zarr.bands(array, part.path)
+        if bands is None:
+            return None
+        found.append(bands)
+    return StoredArrays(found, arrays[0].chunks or arrays[0].shape)
 
-    if matrix.layout == "dense" and (bands := bands_of(node)):
-        return Dense(bands, node.chunks or node.shape, matrix.shape[1], columns)
-    if matrix.layout == "csr" and (data := bands_of(node["data"])) and (indices := bands_of(node["indices"])):
-        return Sparse(data, indices, columns)
-    return General(part, matrix, columns)
+
+def open_reader(
+    part: Part, stored: StoredArrays | None, columns: Columns, *, adds_up: bool, with_totals: bool
+) -> Reader:
+    """The fastest reader for a file's matrix. `adds_up` says that several of its columns are one gene."""
+    if part.layout == "csc":
+        return ByColumn(part)
+    if not stored or (with_totals and part.other_features) or (not part.sparse and (columns.sparse or adds_up)):
+        return General(part, columns)
+    if part.sparse:
+        return Sparse(stored.bands[0], stored.bands[1], columns)
+    return Dense(stored.bands[0], stored.chunk_shape, len(part.genes), columns)
+
+
+def _general_chunk_values(row_values: float) -> int:
+    return max(1, int(_GENERAL_CHUNK_ROWS * row_values))

@@ -15,7 +15,7 @@ _STRIDE = 32  # The start of every so many rows is kept. The lengths between two
 class RowIndex:
     """Made from the lengths of `n_rows` rows, which come in pieces."""
 
-    def __init__(self, n_rows: int, pieces: Iterable[NDArray[np.int64]]) -> None:
+    def __init__(self, n_rows: int, pieces: Iterable[NDArray[np.integer]]) -> None:
         self._lengths: NDArray[Any] = np.zeros(n_rows + -n_rows % _STRIDE, np.uint16)
         done = 0
         for piece in pieces:

@@ -17,6 +17,7 @@ Forms: TypeAlias = NDArray[np.uint32]
 KINDS = 4
 _BYTES, _WORDS, _AS_READ = range(3)  # uint8, uint16, or the dtype in which the rows were read.
 ALIGNMENT = 4
+_PRIME = 2**32 - 5
 _ROWS_AHEAD, _LINES_AHEAD = 6, 6
 _LEAST_STREAMED = 256  # A shorter row has too few whole cache lines to gain from bypassing the caches.
 
@@ -24,6 +25,12 @@ _LEAST_STREAMED = 256  # A shorter row has too few whole cache lines to gain fro
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _padded(n_bytes: int) -> int:
     return (n_bytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _size(form: int, read_bytes: int, index_bytes: int) -> int:
+    length, kind = form // KINDS, form % KINDS
+    return int(_padded(length * index_bytes) + _padded(length * (read_bytes if kind == _AS_READ else 1 + kind)))
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
@@ -39,9 +46,8 @@ def measure_rows(values: NDArray[Any], starts: Numbers, stops: Numbers, index_by
             differs |= (np.float32(whole) != own[item]) | (np.float32(value).view(np.int32) < 0)  # That is, also -0.0.
             bits = np.int32(bits | whole)
         kind = _AS_READ if differs else _WORDS if bits > 255 else _BYTES
-        value_bytes = values.itemsize if differs else 1 + kind
         forms[row] = len(own) * KINDS + kind
-        edges[row + 1] = edges[row] + _padded(len(own) * index_bytes) + _padded(len(own) * value_bytes)
+        edges[row + 1] = edges[row] + _size(len(own) * KINDS + kind, values.itemsize, index_bytes)
     return forms, edges
 
 
@@ -109,3 +115,40 @@ def unpack_rows(
         else:
             _widen(memory[at : at + length * read_values.itemsize].view(read_values.dtype), target, next_source)
     finish_streaming()
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def packed_sizes(forms: Forms, read_bytes: int, index_bytes: int) -> Numbers:
+    """The bytes in each row. `read_bytes` are those of a value in the dtype in which the rows were read."""
+    sizes = np.empty(len(forms), np.int64)
+    for row, form in enumerate(forms):
+        sizes[row] = _size(np.int64(form), read_bytes, index_bytes)
+    return sizes
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def checksums(memory: NDArray[np.uint8], starts: Numbers, sizes: Numbers, seeds: Numbers) -> NDArray[np.uint32]:
+    """For each row, its seed and the sum of its words, each times an odd number of its own. Any flipped bit shows."""
+    sums = np.empty(len(starts), np.uint32)
+    for row in range(len(starts)):
+        words, total = memory[starts[row] : starts[row] + sizes[row]].view(np.uint32), np.uint64(seeds[row])
+        for item in range(len(words)):
+            total += np.uint64(words[item]) * np.uint64(np.uint32(2 * item + 9))
+        sums[row] = total % np.uint64(_PRIME)
+    return sums
+
+
+@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+def copy_checked(
+    source: NDArray[np.uint8],
+    starts: Numbers,
+    sizes: Numbers,
+    seeds: Numbers,
+    target: NDArray[np.uint8],
+    places: Numbers,
+    sums: Numbers,
+) -> None:
+    """Copy rows to their places in `target`, and note the checksums of the copies in `sums`."""
+    for row in range(len(starts)):
+        copy_plainly(source[starts[row] :], target[places[row] : places[row] + sizes[row]])
+    sums[:] = checksums(target, places, sizes, seeds)

@@ -36,6 +36,7 @@ class BlockShuffle:
     values make one. They then follow its chunks, `block_size` is their mean, and the methods are given their edges.
 
     A saved state may have `file_rows`, the files' lengths. Blocks then start anew in each, and buffers hold whole ones.
+    With `counts_csc_rows`, its blocks go by the true lengths of a CSC file's rows, and not by their mean.
     """
 
     n_obs: int
@@ -48,6 +49,7 @@ class BlockShuffle:
     world_size: int
     file_rows: tuple[int, ...] = ()
     block_values: tuple[int, ...] = ()
+    counts_csc_rows: bool | None = None
 
     def __post_init__(self) -> None:
         if self.n_obs // self.world_size < len(self):

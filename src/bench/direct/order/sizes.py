@@ -36,6 +36,8 @@ class Layout:
         How many rows must be decoded to get at one.
     compressed
         Whether those are a codec's chunks, which blocks can follow.
+    by_column
+        Whether any file is CSC, and so must be decoded whole to get at a row.
     shuffled
         Whether the rows were shuffled when the files were written.
     n_groups, share_beside_own_group
@@ -48,6 +50,7 @@ class Layout:
     compressed: bool = False
     sparse: bool = True
     remote: bool = False
+    by_column: bool = False
     shuffled: bool = False
     n_groups: int = 0
     share_beside_own_group: float = 0
@@ -77,7 +80,7 @@ def default_sizes(layout: Layout, batch_size: int, world_size: int, buffer_rows:
     if layout.shuffled:
         least_blocks = max(_LEAST_SHUFFLED_BLOCKS, least_blocks // _SOURCES_IN_SHUFFLED_BLOCK)
     quick_bytes = min(_DISK_BLOCK_BYTES, layout.n_obs * layout.row_bytes / _BLOCKS_IN_DATASET)
-    if layout.remote:
+    if layout.remote or layout.by_column:
         quick_bytes = _BUCKET_BLOCK_BYTES
     quick_rows = max(1, quick_bytes / layout.row_bytes, _CHUNKS_IN_BLOCK * layout.chunk_rows)
     rows_of_rank = layout.n_obs / world_size
@@ -90,6 +93,9 @@ def default_sizes(layout: Layout, batch_size: int, world_size: int, buffer_rows:
         if for_chunks and 1 <= (n_full := rows_of_rank // max(for_chunks, buffer_rows)) < _LEAST_FULL_BUFFERS:
             for_chunks = rows_of_rank / n_full + batch_size
         most_rows = min(_MOST_BUFFER_ROWS, _MOST_BUFFER_VALUES * (8 if layout.sparse else 4) // layout.row_bytes)
+        if layout.by_column or (layout.remote and can_follow):  # A pass over a file, or a request, costs far more.
+            n_buffers = -(-rows_of_rank // most_rows)
+            for_chunks = rows_of_rank / n_buffers + batch_size if math.isfinite(rows_of_rank) else most_rows
         batch_of_each = layout.n_groups * batch_size * (1 - layout.share_beside_own_group)
         for_groups = _BATCHES_OF_A_GROUP * batch_of_each if batch_of_each <= most_rows else 0
         buffer_rows = max(buffer_rows, min(math.ceil(max(for_chunks, for_groups)), most_rows))

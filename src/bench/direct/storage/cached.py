@@ -63,11 +63,14 @@ class Cached:
         self._cold = _disk_reads() > reads_before
 
 
-def takes_advice(path: Path) -> bool:
-    """Whether `Cached` suits this file. Any other needs threads to keep its reads in flight."""
+def mounts() -> dict[Path, str]:
+    return {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+
+
+def takes_advice(path: Path, file_systems: dict[Path, str]) -> bool:
+    """Whether `Cached` suits this file, given the `mounts`. Any other needs threads to keep its reads in flight."""
     if sys.platform != "linux":
         return False
-    file_systems = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((file_systems[own] for own in (path, *path.parents) if own in file_systems), None) in _TAKE_ADVICE
 
 
