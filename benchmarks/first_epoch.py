@@ -3,8 +3,8 @@
 python benchmarks/first_epoch.py [ROUNDS [PART ...]]    the parts: keeping csc ranks opening many bucket cache gil
 
 Each figure is taken in a fresh process that has compiled its loops on two small files, and the sides of a ratio take
-turns. Its clock includes opening the files. It needs 30 GB of disk, SeaweedFS's `weed` for `bucket`,
-and py-spy for `gil`.
+turns. Its clock includes opening the files, unless it says otherwise. It needs 30 GB of disk, SeaweedFS's `weed` for
+`bucket`, and py-spy for `gil`.
 """
 
 import multiprocessing
@@ -76,13 +76,15 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def first_epoch(paths, *, cold=False, cache=None, **arguments):
+def first_epoch(paths, *, cold=False, cache=None, with_opening=True, **arguments):
     """Rows a second."""
     if cold:
         evict(paths)
     started = time.perf_counter()
-    n_rows = sum(len(batch.rows) for batch in DirectLoader(Atlas(paths, cache=cache), label="copy", **arguments))
-    return n_rows / (time.perf_counter() - started)
+    loader = DirectLoader(Atlas(paths, cache=cache), label="copy", **arguments)
+    if not with_opening:
+        started = time.perf_counter()
+    return sum(len(batch.rows) for batch in loader) / (time.perf_counter() - started)
 
 
 def by_anndata(folder):
@@ -193,7 +195,7 @@ def bucket(folder, n_rounds):
         server.put(f"{pbmc.copies(COPIES)}/*.h5ad", "atlas/plates/")
         late = partial(from_bucket, environment | {"AWS_ENDPOINT_URL": proxy.endpoint})
         local = partial(first_epoch, pbmc.copies(COPIES))
-        for name, arguments in {"defaults": {}, "in_memory=False": {"in_memory": False}}.items():
+        for name, arguments in {"with opening": {}, "once they are open": {"with_opening": False}}.items():
             ours, theirs = partial(late, **arguments), partial(local, **arguments)
             compare(f"A bucket over local files, {name}", folder, n_rounds, ours, theirs)
         cached = partial(late, cache=folder / "cache")

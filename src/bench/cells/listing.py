@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
-from bench.cells.remote import HDF5_SUFFIXES, file_system, is_folder, is_remote, is_web, listing, reaching
+from bench.cells.remote import file_system, is_folder, is_remote, is_web, listing, reaching
 
 DIGEST_LENGTH = 16
 _PIECES, _PIECE_BYTES = 256, 4096
@@ -62,7 +62,7 @@ def quick_stamp(path: Path) -> object:
             return stat.st_ino, stat.st_size, stat.st_mtime_ns
         return None
     with reaching(path):
-        if path.suffix not in HDF5_SUFFIXES and is_folder(path):
+        if is_folder(path):
             return None
         file_system(path).invalidate_cache()
         facts = file_system(path).info(cast("Any", path).path)

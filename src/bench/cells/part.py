@@ -25,7 +25,7 @@ from bench.cells.groups import (
 )
 from bench.cells.listing import quick_stamp, size_on_disk
 from bench.cells.matrix import BadOffsets, Block, Matrix
-from bench.cells.remote import is_folder, is_remote, size_of
+from bench.cells.remote import is_folder, is_remote
 
 Join: TypeAlias = Literal["inner", "outer"] | None
 
@@ -153,7 +153,7 @@ def inspect(address: Path, choices: Choices) -> Part:
     """Describe a file, or raise an `InputError` that says why it cannot be used."""
     path, group = split_address(address)
     with reading(path):
-        if not is_folder(path) and not size_of(path):
+        if not is_folder(path) and not size_on_disk([path]):
             raise InputError(f"{path} is empty. Copy or download it again.")
         file = open_group(path)
         if isinstance(file, h5py.File):

@@ -142,17 +142,13 @@ def is_folder(path: Path) -> bool:
         return not path.name.endswith(_FILE_SUFFIXES) and bool(_zarr_metadata(remote) or children(remote))
     if not is_remote(path):
         return path.is_dir()
+    if path.suffix in HDF5_SUFFIXES:  # It is asked often, and this takes no request.
+        return False
     with suppress(FileNotFoundError):
         facts = file_system(remote).info(remote.path)
         # Some tools mark a folder with an empty object of its name.
         return bool(facts["type"] == "directory" or (not facts["size"] and file_system(remote).isdir(remote.path)))
     return False
-
-
-def size_of(file: Path) -> int:
-    """As `stat` gives it, which for a URL would make a file system for each thread."""
-    remote: Any = file
-    return int(file_system(remote).info(remote.path)["size"]) if is_remote(file) else file.stat().st_size
 
 
 def children(folder: Path) -> list[Path]:

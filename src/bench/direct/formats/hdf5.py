@@ -21,7 +21,7 @@ from numcodecs import blosc
 from numpy.typing import NDArray
 
 from bench.cells.groups import filter_numbers
-from bench.cells.remote import is_remote, size_of
+from bench.cells.remote import is_remote
 from bench.direct.formats.chunked_array import Array, Bands, fill_of
 from bench.direct.formats.codecs import BLOSC_COMPRESSORS, CODECS, COMPRESSORS
 from bench.direct.kernels.gather import UNWRITTEN, Numbers
@@ -82,7 +82,7 @@ def bands(dataset: Any, path: Path) -> Bands | None:
     offsets = np.full(grid, UNWRITTEN, np.int64)
     sizes = np.zeros(grid, np.int64) if codecs else np.broadcast_to(chunk_length * fill.itemsize, grid)
     skipped = np.zeros(grid, np.uint8)
-    stored_bytes, file_bytes = 0, size_of(path)
+    stored_bytes, file_bytes = 0, dataset.file.id.get_filesize()
     n_listed = 0
     for listed in list_chunks(dataset, path):
         if (listed.offsets < 0).any() or (listed.offsets > file_bytes - listed.sizes).any():
