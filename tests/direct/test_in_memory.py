@@ -34,6 +34,11 @@ def rows_read(monkeypatch):
     return read
 
 
+@pytest.fixture(autouse=True)
+def memory_is_looked_at_for_each_buffer(monkeypatch):
+    monkeypatch.setattr("bench.direct.fill.kept._SECONDS_BETWEEN_LOOKS", 0)
+
+
 def set_memory(monkeypatch, n_bytes, used_bytes=0):
     monkeypatch.setattr(allocation, "limits", lambda: allocation.Limits(2, int(n_bytes)))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=used_bytes, shared=0))

@@ -97,10 +97,19 @@ def test_once_one_rank_is_short_of_memory_all_let_go(monkeypatch):
     list(zip(first, second, strict=True))
     with monkeypatch.context() as patch:
         patch.setattr(allocation, "free_bytes", lambda: 0)
+        patch.setattr("bench.direct.fill.kept._SECONDS_BETWEEN_LOOKS", 0)
         list(first)
     assert second.in_memory
     assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in second)
     assert not second.in_memory
+
+
+def test_a_fork_of_a_lone_process_does_not_wait_for_the_rows_that_its_parent_is_reading():
+    loader = DirectLoader(write("a.h5ad", sp.csr_matrix(X), compression="gzip"), 100, buffer_size=100)
+    kept = loader.host._kept
+    kept.begin_pass(1)
+    kept.held.shelves["X"].claim(np.arange(len(X)))
+    assert on_ranks(1, lambda _: sum(len(batch.rows) for batch in loader)) == [len(X)]
 
 
 def be_killed_while_writing():

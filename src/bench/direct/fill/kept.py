@@ -1,6 +1,8 @@
 """Which rows are kept for later epochs, and where: in the host's shared memory, in the cache, or nowhere."""
 
 import hashlib
+import os
+import time
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -29,6 +31,7 @@ from bench.direct.order.population import RowNumbers
 _SAMPLE_RUNS, _SAMPLE_RUN_ROWS, _ROWS_MEASURED = 32, 16, 2**16
 _SMALL_SHARE = 8  # A job that takes at most an eighth of the room, even unpacked, needs no closer estimate.
 _LEAST_FREE_SHARE, _MOST_OF_FREE = 0.05, 0.75
+_SECONDS_BETWEEN_LOOKS = 0.5  # A look at the memory reads a dozen files, which takes as long as some batches do.
 _HEADER_BYTES = aligned(1)  # Its first byte says that a rank has let go of the rows, so that all do.
 # For the cache, each chunk is decoded whole, to test its checksum. In such stretches, few are decoded twice.
 _CHUNKS_IN_STRETCH = 8
@@ -70,6 +73,8 @@ class Kept:
         gains = not all(collection.is_as_quick_as_kept for collection in collections.values())
         self._may_use_memory, self._share, self._n_sharing = gains if asked is None else asked, 0, 1
         self.held: Held | None = None
+        self._sole_holder: int | None = None  # The process, unless the ranks share what is held.
+        self._last_look = 0, 0.0  # The bytes that were kept then, and the time.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kept, self._arguments
@@ -98,11 +103,13 @@ class Kept:
         return fits
 
     def begin_pass(self, world_size: int) -> None:
-        name = self._name if allocation.ranks_on_host(world_size) > 1 else None
+        name = self._name if CAN_SHARE and allocation.ranks_on_host(world_size) > 1 else None
+        if not self.held or self._sole_holder not in (None, os.getpid()):  # A fork would wait for its parent's reads.
+            self.held, self._sole_holder = None, None if name else os.getpid()
         if self.in_cache:
             self._open_cache(name)
         if not self.held and self.in_memory(world_size):
-            with suppress(OSError):  # As under `ulimit -v`.
+            with suppress(MemoryError, OSError):  # As under `ulimit -v`.
                 self._open_memory(name, self._budget(world_size))
         if not self.held:
             self._may_use_memory = False
@@ -164,11 +171,18 @@ class Kept:
         """Let go if the machine, the container or the job's share is running out. The model needs memory too."""
         if not (held := self.held) or not held.arena:
             return
-        own = psutil.Process().memory_info()
-        private = own.rss - getattr(own, "shared", 0)  # Without shared memory and the pages of files.
-        left = min(allocation.free_bytes(), self._share - self._n_sharing * private - held.arena.used)
-        if held.memory[0] or (not self._asked and left < _LEAST_FREE_SHARE * self._share / self._n_sharing):
+        if held.memory[0] or (not self._asked and self._is_short_of_memory(held.arena.used)):
             self.let_go()
+
+    def _is_short_of_memory(self, kept_bytes: int) -> bool:
+        kept_then, then = self._last_look
+        if kept_bytes == kept_then and time.monotonic() - then < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._last_look, own = (kept_bytes, time.monotonic()), psutil.Process().memory_info()
+        private = own.rss - getattr(own, "shared", 0)  # Without shared memory and the pages of files.
+        used = self._n_sharing * private + (0 if self._sole_holder else kept_bytes)
+        left = min(allocation.free_bytes(), self._share - used)
+        return bool(left < _LEAST_FREE_SHARE * self._share / self._n_sharing)
 
     def for_rows(self, rows: RowNumbers) -> "Kept":
         """This one if these rows are all the job's, and otherwise one that keeps nothing in memory."""

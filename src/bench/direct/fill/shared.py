@@ -24,14 +24,12 @@ _MOST_WAIT_SECONDS, _PAUSE_SECONDS = 5, 0.005
 
 
 def shared_memory(name: str | None, n_bytes: int) -> NDArray[np.uint8]:
-    """The memory of this name, or else so many zeros. Without a name, only this process and its forks have it.
+    """The memory of this name, or else so many zeros. Without a name, it is this process's alone.
 
-    Only the pages that are written to take any. Raises an `OSError` if there are not so many addresses left.
+    Only the pages that are written to take any. Raises a `MemoryError` or an `OSError` if too few addresses are left.
     """
-    if not CAN_SHARE:
-        return _anonymous(n_bytes)
     if name is None:
-        return _new("loaderbench", n_bytes)
+        return np.zeros(n_bytes, np.uint8)  # NumPy asks for huge pages, from which rows come 4% more quickly.
     name = f"loaderbench-{digest(name, os.geteuid(), [os.environ.get(variable) for variable in _OF_THE_JOB])}"
     with _in_turn(name):
         descriptor = _find(name)
@@ -40,17 +38,13 @@ def shared_memory(name: str | None, n_bytes: int) -> NDArray[np.uint8]:
     return _mapped(descriptor)
 
 
-def _anonymous(n_bytes: int) -> NDArray[np.uint8]:
-    return np.frombuffer(mmap.mmap(-1, n_bytes), np.uint8)
-
-
 def _new(name: str, n_bytes: int) -> NDArray[np.uint8]:
     descriptor = os.memfd_create(name)
     try:
         os.ftruncate(descriptor, n_bytes)
     except OSError:  # `ulimit -f` holds for such files too.
         os.close(descriptor)
-        return _anonymous(n_bytes)
+        return np.frombuffer(mmap.mmap(-1, n_bytes), np.uint8)
     return _mapped(descriptor)
 
 
