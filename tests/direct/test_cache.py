@@ -1,7 +1,9 @@
 """`cache=` keeps rows and what opening learned for later jobs, and never gives what the files do not hold."""
 
+import gc
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import h5py
@@ -99,11 +101,11 @@ def test_a_damaged_cache_gives_right_batches_and_mends_itself(path, pattern, dec
             content[half:] *= harm != "zeros"
             content[: half if harm == "cut" else None].tofile(file)
         loader = cached(extras=["total"])
-        for batch in [*loader, *loader]:
+        for batch in loader:
             assert np.array_equal(batch.x.to_dense(), X[batch.rows])
             assert np.array_equal(batch.extras["total"], X[batch.rows].sum(axis=1))
         decoded.clear()
-        assert (np.array_equal(in_order(loader), X), decoded) == (True, [])
+        assert (np.array_equal(in_order(cached(extras=["total"])), X), decoded) == (True, [])
 
 
 @pytest.mark.filterwarnings("ignore:The cache .* was removed")
@@ -115,6 +117,18 @@ def test_a_cache_that_is_removed_under_a_job_stops_only_the_caching(path):
     assert all(np.array_equal(batch.x.to_dense(), X[batch.rows]) for batch in [*batches, *late])
     with pytest.warns(UserWarning, match="or was removed"):
         assert np.array_equal(in_order(early), X[:, [1]])
+
+
+def test_a_cache_that_is_removed_between_epochs_gives_its_room_back(path):
+    loader = cached()
+    list(loader)
+    assert loader.in_cache
+    shutil.rmtree("cache")
+    with pytest.warns(UserWarning, match="or was removed"):
+        assert np.array_equal(in_order(loader), X)
+    gc.collect()
+    still_open = [os.path.realpath(handle) for handle in Path("/proc/self/fd").iterdir()]
+    assert ([name for name in still_open if name.startswith(str(Path.cwd() / "cache"))], loader.in_cache) == ([], False)
 
 
 def test_rows_that_would_not_fit_on_the_disk_are_kept_in_memory_and_a_full_cache_needs_no_room(path, monkeypatch):
@@ -147,8 +161,9 @@ def test_it_is_private_and_one_that_is_not_is_refused(path):
 def test_what_cannot_be_cached_safely_is_refused(path):
     with pytest.raises(InputError, match="Cannot write to cache="):
         Atlas(path, cache=__file__)
-    with pytest.raises(InputError, match="cache= should be a folder"):
-        Atlas(path, cache=True)
+    for no_folder in True, "~cache", "s3://bucket/cache":
+        with pytest.raises(InputError, match="cache= should be a folder"):
+            Atlas(path, cache=no_folder)
     with h5py.File(write("b.h5ad", X), "r+") as file:
         del file["X"]
         file["X"] = h5py.ExternalLink("a.h5ad", "X")
@@ -161,6 +176,8 @@ def test_what_cannot_be_cached_safely_is_refused(path):
 @pytest.mark.slow
 def test_each_trial_of_a_benchmark_fills_a_cache_of_its_own(bench):
     write("a.h5ad", sp.csc_matrix(X), compression="gzip")
+    Path("cache/trial-killed").mkdir(parents=True)
+    Path(f"cache/trial-killed/held-on-{socket.gethostname()}").touch()
     settings = ["dataset=files", "dataset.path=a.h5ad", "loader=direct", "loader.cache=cache", "hardware.ranks=1,2"]
     for result in bench(*QUICK[1:], *settings, "batch_size=100", "-m").all_ok(2):
         assert (result["conditions"]["route"], result["conditions"]["in_place"]) == ("cache+csc", True)

@@ -58,9 +58,7 @@ def open_cache(root: str | os.PathLike[str] | None, files: Sequence[Path]) -> Ca
     """The cache of these files as they are now. That of any earlier state of them is removed."""
     if root is None:
         return Cache()
-    if not isinstance(root, str | os.PathLike) or is_remote(root) or not str(root):
-        raise InputError(f"cache= should be a folder on a disk, not {root!r}.")
-    root = Path(root).expanduser().resolve()
+    root = cache_root(root)
     if inside := next((file for file in files if not is_remote(file) and root.is_relative_to(file)), None):
         raise InputError(f"cache={root} lies in {inside}, which is only ever read. Choose another folder.")
     versions = for_each(version_of, files)
@@ -75,6 +73,13 @@ def open_cache(root: str | os.PathLike[str] | None, files: Sequence[Path]) -> Ca
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return Cache(folder)
+
+
+def cache_root(given: str | os.PathLike[str]) -> Path:
+    if isinstance(given, str | os.PathLike) and str(given) and not is_remote(given):
+        with suppress(RuntimeError, ValueError):  # As for "~cache", which is the home of a user of that name.
+            return Path(given).expanduser().resolve()
+    raise InputError(f"cache= should be a folder on a disk, not {given!r}.")
 
 
 def _own_folder(root: Path) -> Path:

@@ -224,6 +224,11 @@ class DirectLoader:
         return self.host.in_memory
 
     @property
+    def in_cache(self) -> bool:
+        """Whether rows are kept in the atlas's cache. It turns False if that has no room, or is removed."""
+        return self.host.in_cache
+
+    @property
     def kept_bytes(self) -> int:
         """About how much memory or cache the kept rows will take, with those of the other parts of a split."""
         self._follow_torch()

@@ -3,15 +3,18 @@
 import json
 import math
 import shutil
+import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import zarr
+from filelock import FileLock
 
 from bench.cells.batch import Batch
+from bench.cells.cache import cache_root
 from bench.cells.job import TOTAL, TrainingJob
 from bench.cells.listing import digest
 from bench.cells.zarr_files import PYTHON_PIPELINE
@@ -162,15 +165,27 @@ def _empty_folder(cache: str, request: Request) -> Iterator[Path]:
     """Each trial fills a cache of its own. With that of an earlier one, its first epoch would cost too little."""
     import torch.distributed
 
-    folder = Path(cache).expanduser() / f"trial-{digest(request.artifacts.parent.resolve())}"
+    folder = cache_root(cache) / f"trial-{digest(request.artifacts.parent.resolve())}"
     meet_ranks = torch.distributed.barrier if request.world_size > 1 else lambda: None
-    shutil.rmtree(folder, ignore_errors=True)
-    meet_ranks()
-    try:
+    with nullcontext() if request.rank else _held(folder):
+        meet_ranks()
         yield folder
         meet_ranks()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Keep a trial's folder for a while, and remove those of this host's trials that were killed."""
+    lock_name = f"held-on-{socket.gethostname()}"  # Not every file system shows a lock to other hosts.
+    for left in folder.parent.glob(f"trial-*/{lock_name}"):
+        with suppress(OSError), FileLock(left, timeout=0):
+            shutil.rmtree(left.parent, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with suppress(OSError):  # `Atlas` will say what is wrong with the folder.
+            stack.enter_context(FileLock(folder / lock_name))
+        yield
 
 
 def _without_obs(job: TrainingJob) -> TrainingJob:

@@ -108,7 +108,7 @@ def remarks(findings: Findings) -> Iterator[str]:
     if any(group.shuffle_faults for group in groups):
         yield f"To shuffle well, a case needs a mixing of {findings.min_mixing:g} or more, and new batches each epoch."
     if any("first_epoch_samples_per_sec" in result.metrics for result in measured):
-        yield "A case with a `first epoch` keeps its rows in memory, and its samples/s are those of later epochs."
+        yield "A case with a `first epoch` keeps its rows, and its samples/s are those of later epochs."
     if any(map(bytes_read, measured)):
         yield "`read` is the bytes read from disk for each byte delivered."
     for n_obs in sorted({result.dataset.whole_n_obs or 0 for result in measured if "epoch_hours" in result.metrics}):

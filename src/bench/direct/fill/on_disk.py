@@ -62,6 +62,8 @@ class OnDisk(Lasting):
 
     def load(self) -> None:
         """Learn of the rows that other jobs and hosts have added. A later record takes the place of an earlier one."""
+        for disk in self._disks.values():
+            disk.close_files()  # An open file takes its room on the disk even when it has been removed.
         with suppress(OSError):  # The cache was removed. `fetch` will notice.
             for index in sorted(self._folder.glob("*.index"), key=lambda path: path.stat().st_mtime_ns):
                 done, n_bytes = self._n_loaded.get(index, 0), index.with_suffix(".rows").stat().st_size

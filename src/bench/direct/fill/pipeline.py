@@ -26,6 +26,7 @@ X = "X"
 _VALUES_IN_PIECE = 2**23  # Packed rows are widened in whole batches, and about so many values at a time.
 _CHOSEN_GENES_DENSITY = 8  # The genes that people choose are expressed up to so many times as often as others.
 _PAUSE_SECONDS = 0.002
+_FETCHES = 2  # The rows that the first finds damaged are kept anew for the second.
 Result = TypeVar("Result")
 Wait: TypeAlias = Callable[[], Result]
 # Given where the piece starts and stops among a buffer's rows.
@@ -138,13 +139,15 @@ class Feed:
         def packed() -> Packed:
             try:
                 wait()
-                while len(shelf.lacking(rows)):
-                    time.sleep(_PAUSE_SECONDS)
-                    start_adding()()
+                for _ in range(_FETCHES):
+                    while len(shelf.lacking(rows)):
+                        time.sleep(_PAUSE_SECONDS)
+                        start_adding()()
+                    if fetched := shelf.fetch(team, self.buffers, rows):
+                        return fetched
             except NoRoom:  # The estimate was too low, or the disk is full.
                 kept.let_go()
-                return self._start_streaming(rows)()
-            return shelf.fetch(team, self.buffers, rows) or self._start_streaming(rows)()
+            return self._start_streaming(rows)()
 
         return packed
 

@@ -41,6 +41,9 @@ class Disk(Staged):
         self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
         self._free: dict[int, deque[Raw]] = defaultdict(deque)  # By process, since a child lacks this memory.
 
+    def close_files(self) -> None:
+        self._open.cache_clear()
+
     def _read_all(self, file: str, reads: Numbers, n_bytes: int) -> Raw:
         memory = self._take(n_bytes)
         direct_io = self.direct_io
