@@ -7,6 +7,7 @@ turns. Its clock includes opening the files, unless it says otherwise. It needs 
 `bucket`, and py-spy for `gil`.
 """
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -115,8 +116,13 @@ def csc(folder, n_rounds):
     )
 
 
+def share_of_memory():
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+
+
 def of_a_rank(paths, rank, step):
-    """The rows that it decodes in five epochs, and its share of the memory that is no file's. The ranks keep step."""
+    """The rows that it decodes in five epochs, and the memory that letting go of them frees. The ranks keep step."""
     counts, pack, loader = [], Shelf.pack, DirectLoader(paths, rank=rank, world_size=step.parties)
     Shelf.pack = lambda shelf, rows, *rest: counts.append(len(rows)) or pack(shelf, rows, *rest)
     for epoch in range(5):
@@ -124,10 +130,12 @@ def of_a_rank(paths, rank, step):
         for _ in loader:
             step.wait()
     step.wait()
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    shared = next(int(line.split()[1]) for line in lines if line.startswith("Pss_Shmem"))
+    with_rows = share_of_memory()
     step.wait()
-    return sum(counts) / loader.shape[0], shared
+    loader.host._kept.held = None
+    gc.collect()
+    step.wait()
+    return sum(counts) / loader.shape[0], with_rows - share_of_memory()
 
 
 def ranks(folder, n_rounds):
