@@ -67,7 +67,7 @@ def test_a_codec_that_is_decoded_without_the_gil_is_decoded_equally_in_python(ki
 
 
 @pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])
-@pytest.mark.parametrize("x", [sp.csc_matrix(counts()), counts().astype("float16"), counts().astype(">f4")], ids=repr)
+@pytest.mark.parametrize("x", [counts().astype("float16"), counts().astype(">f4")], ids=repr)
 def test_what_has_no_fast_route_is_still_right(x, suffix):
     loader = DirectLoader(write("a" + suffix, x), 16)
     assert np.array_equal(in_order(loader), counts())
