@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ from bench.metrics.shuffle import Permutation, mixing
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["bench.direct.loader"])
 COPIES = 24
+warnings.filterwarnings("ignore", "Sparse CSR tensor support")  # Each fresh process would say it.
 
 
 def files(folder, name, count, *, layout=sp.csr_matrix, compression="gzip", rows=None):
@@ -129,6 +131,7 @@ def of_a_rank(paths, rank, step):
         loader.set_epoch(epoch)
         for _ in loader:
             step.wait()
+    gc.collect()  # The first collection copies pages that a forked process had shared.
     step.wait()
     with_rows = share_of_memory()
     step.wait()
