@@ -29,7 +29,10 @@ def make_step(n_genes, n_classes, device, ms=1, api_token=None):
         assert (batch.x.layout, batch.x.shape[1], batch.labels.dtype) == (torch.strided, n_genes, torch.int64)
         pathlib.Path("extras").write_text(" ".join(batch.extras))
         batch.x.log1p_()
-        time.sleep(ms / 1000)
+        end = time.perf_counter() + ms / 1000
+        while time.perf_counter() < end - 0.8 * ms / 1000:  # The system counts CPU time in ticks of 10 ms.
+            pass
+        time.sleep(max(0, end - time.perf_counter()))
 
     return step
 

@@ -17,7 +17,6 @@ Result = TypeVar("Result")
 CONNECTIONS = 64  # Requests at once, for any loader. botocore's and zarr's defaults of 10 would set the rate.
 # Its other defaults would wait for minutes on a dead endpoint.
 _TIMEOUTS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}
-_S3 = {"config_kwargs": _TIMEOUTS | {"max_pool_connections": CONNECTIONS}}
 _SIGNING = {"anon", "key", "username", "profile", "session", "aws_access_key_id"}  # Options that say who asks.
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 _ZARR_METADATA = (*ZARR_MARKERS, ".zarray")
@@ -37,6 +36,10 @@ _MOST_CAUSE_CHARACTERS = 200
 FILES_AT_ONCE = 16
 
 _file_systems: dict[str, Any] = {}
+
+
+class _Ours(dict[str, Any]):
+    """Marks an option as our default, and not the user's. Its contents cannot tell, since botocore changes them."""
 
 
 def is_remote(path: object) -> bool:
@@ -71,8 +74,14 @@ def locate(text: str, options: Mapping[str, Any] | None = None) -> Path:
 
 
 def relocated(path: Path) -> Path:
-    """The path anew. The file system that a `UPath` keeps does not survive a fork."""
-    return locate(str(path), cast("Any", path).storage_options) if is_remote(path) else path
+    """The path anew. The file system that a `UPath` keeps does not survive a fork.
+
+    Our defaults for S3 are chosen anew too, so that they give way to what fsspec has been told since.
+    """
+    if not is_remote(path):
+        return path
+    options = cast("Any", path).storage_options
+    return locate(str(path), {name: value for name, value in options.items() if not isinstance(value, _Ours)})
 
 
 def file_system(url: Any) -> Any:
@@ -105,7 +114,9 @@ def s3_options(given: Mapping[str, Any] = {}) -> dict[str, Any]:
     from fsspec.config import conf
 
     users = {**conf.get("s3", {}), **given}
-    options: dict[str, Any] = {name: value for name, value in _S3.items() if name not in users}
+    options: dict[str, Any] = {}
+    if "config_kwargs" not in users:
+        options["config_kwargs"] = _Ours(_TIMEOUTS, max_pool_connections=CONNECTIONS)
     if not {*users, *users.get("client_kwargs", ())} & _SIGNING:
         options["anon"] = not _has_aws_credentials()
     return options

@@ -45,7 +45,7 @@ def room_in(folder: Path) -> float:
 class OnDisk(Lasting):
     """`buffers` are any of the matrix's. `direct_io` says whether to read past the page cache."""
 
-    _COLUMNS = (*Lasting._COLUMNS, np.uint32)
+    COLUMNS = (*Lasting.COLUMNS, np.uint32)
 
     def __init__(
         self, memory: NDArray[np.uint8], folder: Path, n_rows: int, buffers: Buffers, *, with_totals: bool

@@ -74,11 +74,11 @@ class Lasting(Shelf):
     A row's owner is the process that is reading it, so that the others wait for it and do not read it too.
     """
 
-    _COLUMNS: tuple[type[np.number], ...] = (np.int64, np.uint32, np.int32, np.float32)
+    COLUMNS: tuple[type[np.number], ...] = (np.int64, np.uint32, np.int32, np.float32)
 
     def __init__(self, memory: NDArray[np.uint8], n_rows: int, *, sparse: bool, with_totals: bool) -> None:
         self.is_sparse, self._columns, start = sparse, [], 0
-        for dtype in map(np.dtype, self._COLUMNS):
+        for dtype in map(np.dtype, self.COLUMNS):
             self._columns.append(memory[start : start + n_rows * dtype.itemsize].view(dtype))
             start += aligned(n_rows * dtype.itemsize)
         offsets, forms, self._owners, totals, *_ = self._columns
@@ -86,7 +86,7 @@ class Lasting(Shelf):
 
     @classmethod
     def table_bytes(cls, n_rows: int) -> int:
-        return sum(aligned(n_rows * np.dtype(dtype).itemsize) for dtype in cls._COLUMNS)
+        return sum(aligned(n_rows * np.dtype(dtype).itemsize) for dtype in cls.COLUMNS)
 
     def lacking(self, rows: Rows) -> Rows:
         return np.extract(self.table.offsets[rows] == 0, rows)
