@@ -6,6 +6,7 @@ import resource
 import signal
 import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import scipy.sparse as sp
 
 from bench import allocation
+from bench.cells.groups import has_zarr, zarr_files
 from bench.direct import Atlas, DirectLoader
 from bench.direct.fill.shelves import InMemory, Shelf
 from support import SEEDS, counts, write
@@ -22,6 +24,13 @@ from support.jobs import contents, random_job
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 FORKS = multiprocessing.get_context("fork")
 X = counts(6000, 200)
+
+
+@pytest.fixture(autouse=True)
+def _without_zarrs():
+    """As in a user's script. The harness chooses zarrs, which hangs in a fork once its threads have started."""
+    with zarr_files().zarr.config.set(zarr_files().PYTHON_PIPELINE) if has_zarr() else nullcontext():
+        yield
 
 
 def on_ranks(count, function):
