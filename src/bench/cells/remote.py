@@ -76,7 +76,7 @@ def locate(text: str, options: Mapping[str, Any] | None = None) -> Path:
 def relocated(path: Path) -> Path:
     """The path anew. The file system that a `UPath` keeps does not survive a fork.
 
-    Our defaults for S3 are chosen anew too, so that they give way to what fsspec has been told since.
+    Our settings for S3's connections are left behind, so that they give way to what fsspec has been told since.
     """
     if not is_remote(path):
         return path
