@@ -10,6 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from bench.campaign import standard
 from bench.campaign.build import TARGETED, settings_of, unknown_setting
 from bench.campaign.composer import CaseConfig, Composer, escaped, make_importable
 from bench.campaign.overrides import VARIABLES, Axis, glob_filter, key_of, parse, quote, value_of
@@ -156,11 +157,16 @@ def _grids(composer: Composer, sweep: str | None, typed: Grid) -> list[Grid]:
     file = _SweepFile(**checked(_SweepFile, _as_dict(config.get("sweep")), "sweep"))
     if not file.grids or (sweep and file == _SweepFile() and not params):
         raise InputError(f"sweep={sweep} has no grids. List at least one under `grids`.")
-    grids = []
-    for entry in file.grids:
-        settings = (file.common or {}) | params | entry
-        grids.append(read_grid(composer, [_as_argument(key, value) for key, value in settings.items()]))
+    entries = [(file.common or {}) | params | entry for entry in file.grids]
+    if sweep == standard.NAME:
+        loaders = typed.get("loader") or _as_grid(composer, entries[0])["loader"]
+        entries = list(standard.entries(composer, config, entries, loaders.values, typed))
+    grids = [_as_grid(composer, entry) for entry in entries]
     return [_with_sections(grid) for grid in _narrow(grids, typed, sweep)]
+
+
+def _as_grid(composer: Composer, entry: Mapping[str, Any]) -> Grid:
+    return read_grid(composer, [_as_argument(key, value) for key, value in entry.items()])
 
 
 def _with_sections(grid: Grid) -> Grid:

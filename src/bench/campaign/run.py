@@ -15,16 +15,18 @@ from bench.campaign.local import LocalRunner, write_stores
 from bench.campaign.planning import Runners, announce, describe_plan, make_plan, refuse_large_conversion
 from bench.cells.errors import InputError
 from bench.plan.campaign import Plan
-from bench.report.terminal import print_results
+from bench.report.standard import print_run
+from bench.report.terminal import print_notes, print_results
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
 from bench.results.gate import builds_of
 from bench.results.schema import Result, exit_status
+from bench.results.standard import run_of
 from bench.slurm.commands import SlurmUnreachable
 from bench.slurm.runner import SlurmRunner
 from bench.system.console import ctrl_c_held_back, explained, say, show, shown, warn
-from bench.tracking.publish import publish, track_in_lamin
+from bench.tracking.publish import leave_standard_run, publish, track_in_lamin
 from bench.tracking.tracker import Tracker
 
 
@@ -127,7 +129,13 @@ def conclude(
     cases = dict(earlier_cases(root).values())
     all_logged = tracker.log_all([folder for folder in cases if folder.ended])
     findings = Findings(cases, min_mixing, bars)
-    print_results(findings)
+    if run := run_of(cases.values()):
+        print_notes(findings)
+        print_run(run)
+        show()
+        leave_standard_run(run, root)
+    else:
+        print_results(findings)
     report = publish(findings, root, tracker)
     show(f"\nResults: {_quoted(root)}")
     if report:

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cells.errors import InputError, suggest
+from bench.report import standard
 from bench.report.answers import answers
 from bench.report.comparison import gate_as_json, gate_as_markdown, print_gate
+from bench.report.formatting import plural
 from bench.report.terminal import print_answer
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
 from bench.results.folder import find_cases, load_cases
 from bench.results.gate import BUILD, Side, builds_of, judge
+from bench.results.standard import RUN, Run, by_machine, load_runs
 from bench.system.console import show, shown
 
 _EXIT_STATUS = {"passed": 0, "failed": 1, "unknown": 3}
@@ -22,7 +25,9 @@ def report(arguments: Sequence[str]) -> int:
     from bench.report.export import DEFAULT_FORMATS, FORMATS, write_report  # `compare` need not wait for pandas.
 
     parser = argparse.ArgumentParser(
-        prog="bench report", description="Write report.html, results.csv and results.parquet."
+        prog="bench report",
+        description="Write report.html, results.csv and results.parquet for campaigns. "
+        "For a folder of standard runs, such as results, write report.html alone.",
     )
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     parser.add_argument(
@@ -44,15 +49,18 @@ def report(arguments: Sequence[str]) -> int:
     if not 0 <= options.min_mixing <= 1:
         raise InputError(f"--min-mixing {options.min_mixing:g} should lie between 0 and 1.")
 
-    findings = Findings(load_cases(options.folders), options.min_mixing)
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path("report"))
     try:
-        files = write_report(findings, output, [*DEFAULT_FORMATS, *formats])
+        if not find_cases(options.folders) and (runs := load_runs(options.folders)):
+            files = _report_runs(list(runs.values()), output, formats)
+        else:
+            findings = Findings(load_cases(options.folders), options.min_mixing)
+            files = write_report(findings, output, [*DEFAULT_FORMATS, *formats])
+            for answer in answers(findings):
+                print_answer(answer)
+                show()
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
-    for answer in answers(findings):
-        print_answer(answer)
-        show()
     show("\n".join(map(shown, files)))
     return 0
 
@@ -81,6 +89,14 @@ def compare(arguments: Sequence[str]) -> int:
         except OSError as error:
             raise InputError(f"Cannot write {file}: {error.strerror}. Give another file.") from None
     return _EXIT_STATUS[gate.outcome]
+
+
+def _report_runs(runs: Sequence[Run], output: Path, formats: Sequence[str]) -> list[Path]:
+    if other := [name for name in formats if name not in standard.FORMATS]:
+        raise InputError(f"Standard runs have no format {other[0]}. Use markdown, or read each folder's {RUN}.")
+    for machine, own in by_machine(runs).items():
+        show(f"{machine}: {plural(len(own), 'run')}")
+    return standard.write_runs(runs, output, formats)
 
 
 def _side(folder: Path) -> Side:

@@ -19,12 +19,13 @@ from bench.report.terminal import print_results
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, load_cases, read_all
 from bench.results.schema import Result, exit_status
+from bench.results.standard import run_of
 from bench.slurm import commands
 from bench.slurm.collect import cluster_of, collect_ended, job_ids_of
 from bench.system.console import let_ctrl_c_interrupt, say, show, shown, warn
 from bench.system.redact import HIDDEN
 from bench.tracking.mlflow_pages import RELOADING
-from bench.tracking.publish import publish, track_in_lamin
+from bench.tracking.publish import leave_standard_run, publish, track_in_lamin
 from bench.tracking.tracker import Links, Tracker, database_of
 
 type Cases = dict[CaseFolder, Result]
@@ -145,6 +146,8 @@ def _publish_if_ended(campaign: Cases, root: Path, tracker: Tracker) -> None:
     if any(result.state != "ended" for result in campaign.values()):
         return
     track_in_lamin(campaign)
+    if run := run_of(campaign.values()):
+        leave_standard_run(run, root)
     is_up_to_date = not tracker.n_new and (root / "report.html").exists()
     if not is_up_to_date and (report := publish(Findings(campaign), root, tracker)):
         show(f"Report: {shown(report)}")

@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 import yaml
 
@@ -19,7 +18,7 @@ from bench.report import figures, sweep_figures
 from bench.report.answers import answers, atlas_epoch, payback, size
 from bench.report.formatting import capitalised, duration, job_time
 from bench.report.plotting import DARK, Figure, Json, Palette, leading, text, with_room_for_legend
-from bench.report.tables import Cell, Table, escape_markdown, markdown_table, problems, remarks, tables
+from bench.report.tables import Cell, Table, escape_markdown, markdown_table, page_template, problems, remarks, tables
 from bench.report.verdicts import Answer
 from bench.results.findings import Findings
 from bench.results.folder import as_frame
@@ -145,15 +144,8 @@ def render(findings: Findings) -> str:
             "Plotly is not installed, so the report has no figures. `bench report` adds them on a machine that has it."
         )
         drawn = []
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("bench.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     costed, costs_note = leading(findings.groups, _MOST_COSTED)
-    return environment.get_template("page.html").render(
+    return page_template("page.html").render(
         answers=answers(findings),
         campaigns=sorted(findings.campaigns.values()),
         n_cases=len(results),

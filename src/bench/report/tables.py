@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jinja2
+
 from bench.report.formatting import (
     METRIC_COLUMNS,
     NOT_AUDITED,
@@ -243,3 +245,15 @@ def _problems_of(folder: CaseFolder, result: Result) -> list[tuple[str, str]]:
         first_line, newline, traceback = reason.partition("\n")
         reason = f"{first_line} (log: {shown(folder.log)}){newline}{traceback}"
     return [(result.status.capitalize(), reason)]
+
+
+def page_template(name: str) -> jinja2.Template:
+    """One of the HTML files beside this module. It escapes every text that it is given."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bench.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(name)

@@ -42,8 +42,11 @@ def print_results(findings: Findings) -> None:
         print_table(table.columns, table.texts, table.numbers, wrap)
         if table.note:
             show(table.note)
-    notes = [*remarks(findings), *map(_problem, problems(findings))]
-    if notes:
+    print_notes(findings)
+
+
+def print_notes(findings: Findings) -> None:
+    if notes := [*remarks(findings), *map(_problem, problems(findings))]:
         show("\n" + "\n".join(notes))
 
 

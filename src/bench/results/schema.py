@@ -209,7 +209,15 @@ class Result(BaseModel):
         return asked if chosen is None else chosen
 
     @property
+    def standard(self) -> dict[str, Any]:
+        """Its `version`, `job` and `settings` if it is a case of the standard run, and otherwise nothing."""
+        notes = self.config.get("standard")
+        return notes if isinstance(notes, dict) and {"version", "job", "settings"} <= notes.keys() else {}
+
+    @property
     def name(self) -> str:
+        if self.standard:
+            return f"{self.loader} {self.standard['job']} {self.standard['settings']}"
         return f"{self.loader} {self.variation()}".strip()
 
     @property

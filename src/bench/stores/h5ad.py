@@ -12,9 +12,7 @@ from bench.datasets.base import Outline
 from bench.stores.base import AnnDataStore
 from bench.stores.contents import in_order
 from bench.system.console import Advance
-from bench.writers.anndata import write_h5ad
-
-ATLAS_CHUNK_VALUES = 76_905  # h5py sizes chunks by the array. These are what it gives a plate of 7 million cells.
+from bench.writers.anndata import ATLAS_CHUNK_VALUES, write_h5ad
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ import pandas as pd
 from bench.cells.errors import InputError
 from bench.report.answers import answers
 from bench.report.export import as_markdown, write_report
+from bench.report.standard import write_runs
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder, as_frame, one_type_each
 from bench.results.schema import Result
-from bench.system.console import show, warn
+from bench.results.standard import Run
+from bench.system.console import show, shown, warn
 from bench.system.lamin import connected, find_collection
 from bench.system.redact import redact
 from bench.tracking.tracker import Tracker
@@ -32,6 +34,21 @@ def publish(findings: Findings, folder: Path, tracker: Tracker) -> Path | None:
     first = answer.first or next(iter(findings.measured or findings.cases.values()))
     tracker.attach(first, files, description=as_markdown(answer) if answer.verdicts else "")
     return files[0]
+
+
+def leave_standard_run(run: Run, root: Path) -> None:
+    """Write the folder that can be added to the project's results, and a page of it, in the campaign's folder."""
+    try:
+        folder = run.save(root / "standard")
+        [page] = write_runs([run], folder.parent, ["html"])
+    except OSError as error:
+        warn(f"Cannot write the standard run to {root}: {error.strerror}. Make room, and run `bench sync` on it.")
+        return
+    show(f"These tables: {shown(page)}")
+    if problems := run.problems():
+        show(f"{shown(folder)} cannot be published, since {problems[0]}.")
+    else:
+        show(f"To publish them, add {shown(folder)} to results/ in loaderbench's repository.")
 
 
 def track_in_lamin(cases: Mapping[CaseFolder, Result]) -> None:

@@ -22,6 +22,7 @@ type ZarrCompressor = Literal["none", "gzip", "lz4", "zstd"]
 # An item is a whole row of a dense matrix, and a single value or index of a sparse one.
 type _Create = Callable[[str, tuple[int, ...], np.dtype[Any]], Node]
 
+ATLAS_CHUNK_VALUES = 76_905  # h5py sizes chunks by the array. These are what it gives a plate of 7 million cells.
 _ITEM_BYTES, _SPARE_BYTES = 80, 2**20  # For the name and the offset of a row or a gene, and for all else.
 
 

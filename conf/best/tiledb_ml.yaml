@@ -1,0 +1,6 @@
+# The best settings that we know of, for the jobs of sweep=standard. docs/standard.md says how to change them.
+one_pass: &all {loader.shuffle_buffer_size: 65536}
+many_epochs: *all
+corpus: *all
+converted: *all
+node: *all
