@@ -20,10 +20,10 @@ help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
 run: $(VENV)/.installed  ## Compare the main loaders. ARGS="key=value ..." passes overrides
-	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
+	@$(BIN)/python -m bench -m $(if $(findstring sweep=,$(ARGS)),,dataset=small_gzip loader=annbatch$(comma)scdataset$(comma)mapped_collection$(comma)direct) $(ARGS)
 
-field: $(VENV)/.tested  ## Measure every loader, at its defaults and its best. It resumes. ARGS as for `run`
-	$(BIN)/python benchmarks/field.py $(ARGS)
+field: $(VENV)/.tested  ## Install the other loaders, and run the standard with all of them. It resumes. ARGS as for `run`
+	$(BIN)/python -m bench sweep=standard 'loader=glob(*)' resume=true hydra.sweep.dir=multirun/field $(ARGS)
 
 check: lint  ## Lint, and run the quick tests
 	$(PYTEST) -n 2 -m "not slow" $(ARGS)

@@ -1,6 +1,6 @@
 """How much mixing a classifier needs, on real counts that are sorted by class. It writes docs/mixing-accuracy.svg.
 
-The counts are those of pbmc.py. They have no labels, so the classes are model-labelled: they are k-means clusters.
+The counts are PBMC 8k. They have no labels, so the classes are model-labelled: they are k-means clusters.
 This needs the extra `scvi`.
 """
 
@@ -12,8 +12,8 @@ import anndata
 import kaleido
 import numpy as np
 import pandas as pd
-import pbmc
 import torch
+from harness import pbmc
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from torch import nn
@@ -39,7 +39,7 @@ MODELS = {
 
 def read_cells():
     """Log-normalised counts of the genes that vary most, and each cell's cluster."""
-    counts = anndata.read_h5ad(pbmc.copies(1) / "part0.h5ad").X.toarray()
+    counts = anndata.read_h5ad(pbmc(1) / "part0.h5ad").X.toarray()
     x = np.log1p(counts / counts.sum(axis=1, keepdims=True) * 10_000)
     x = x[:, np.argsort(x.var(axis=0))[-N_GENES:]]
     x -= x.mean(axis=0)

@@ -24,10 +24,9 @@ from pathlib import Path
 
 import anndata
 import numpy as np
-import pbmc
 import psutil
 import scipy.sparse as sp
-from harness import ratio
+from harness import pbmc, ratio
 
 from bench.direct import Atlas, DirectLoader
 from bench.direct.fill.shelves import Shelf
@@ -43,7 +42,7 @@ def files(folder, name, count, *, layout=sp.csr_matrix, compression="gzip", rows
     """A folder of so many files with the counts of PBMC 8k, or with its first rows, as anndata writes them."""
     if not (folder := folder / name).exists():
         folder.mkdir()
-        adata = anndata.read_h5ad(pbmc.copies(COPIES) / "part0.h5ad")[:rows].copy()
+        adata = anndata.read_h5ad(pbmc(COPIES) / "part0.h5ad")[:rows].copy()
         adata.X = layout(adata.X)
         adata.write_h5ad(folder / "0.h5ad", compression=compression)
         for number in range(1, count):
@@ -103,7 +102,7 @@ def keeping(folder, n_rounds):
         "uncompressed, in the page cache": partial(first_epoch, plain),
         "uncompressed, from the disk": partial(first_epoch, plain, cold=True),
         "uncompressed, past the page cache": partial(first_epoch, plain, cold=True, direct_io=True),
-        "gzip": partial(first_epoch, pbmc.copies(COPIES)),
+        "gzip": partial(first_epoch, pbmc(COPIES)),
     }
     for name, epoch in regimes.items():
         compare(f"The defaults over in_memory=False, {name}", folder, n_rounds, epoch, partial(epoch, in_memory=False))
@@ -148,7 +147,7 @@ def ranks(folder, n_rounds):
             return np.sum(list(processes.map(of_a_rank, [paths] * count, range(count), [step] * count)), axis=0)
 
     for name, paths in {
-        "gzip": pbmc.copies(COPIES),
+        "gzip": pbmc(COPIES),
         "CSC": files(folder, f"csc{COPIES}", COPIES, layout=sp.csc_matrix),
     }.items():
         four, one = np.transpose([(run(paths, 4), run(paths, 1)) for _ in range(n_rounds)], (1, 2, 0))
@@ -203,9 +202,9 @@ def bucket(folder, n_rounds):
         running_s3(Path(served), volume_mb=1024) as (environment, server),
         proxy_to(environment["AWS_ENDPOINT_URL"], delay_seconds=0.03) as proxy,
     ):
-        server.put(f"{pbmc.copies(COPIES)}/*.h5ad", "atlas/plates/")
+        server.put(f"{pbmc(COPIES)}/*.h5ad", "atlas/plates/")
         late = partial(from_bucket, environment | {"AWS_ENDPOINT_URL": proxy.endpoint})
-        local = partial(first_epoch, pbmc.copies(COPIES))
+        local = partial(first_epoch, pbmc(COPIES))
         for name, arguments in {"with opening": {}, "once they are open": {"with_opening": False}}.items():
             ours, theirs = partial(late, **arguments), partial(local, **arguments)
             compare(f"A bucket over local files, {name}", folder, n_rounds, ours, theirs)
@@ -222,12 +221,12 @@ def with_little_memory(function):
 
 def cache(folder, n_rounds):
     """The loader is told of 2 GB, and its rows take 4.7. Both sides then read past the page cache by themselves."""
-    plates = partial(first_epoch, pbmc.copies(5 * COPIES), cold=True)
+    plates = partial(first_epoch, pbmc(5 * COPIES), cold=True)
     cached, streamed = (partial(with_little_memory, partial(plates, cache=own)) for own in (folder / "cache", None))
     compare("The first job with a cache, over gzip", folder, 1, cached, streamed)
     evict(folder / "cache")
     compare("A second job, over gzip", folder, n_rounds, cached, streamed)
-    rows = [batch.rows for batch in DirectLoader(Atlas(pbmc.copies(5 * COPIES), cache=folder / "cache"))]
+    rows = [batch.rows for batch in DirectLoader(Atlas(pbmc(5 * COPIES), cache=folder / "cache"))]
     print(f"Its mixing: {mixing(rows, Permutation(sum(map(len, rows)))):.3f}")
 
 
@@ -248,7 +247,7 @@ def gil_held(paths, *, cache=None, anew=False, **arguments):
 
 
 def gil(folder, n_rounds):
-    plates, by_column = pbmc.copies(COPIES), files(folder, f"csc{COPIES}", COPIES, layout=sp.csc_matrix)
+    plates, by_column = pbmc(COPIES), files(folder, f"csc{COPIES}", COPIES, layout=sp.csc_matrix)
     routes = {
         "streaming gzip": partial(gil_held, plates, in_memory=False),
         "uncompressed": partial(gil_held, files(folder, "plain", COPIES, compression=None)),
@@ -262,11 +261,11 @@ def gil(folder, n_rounds):
 
 def main(n_rounds=5, *names):
     parts = {part.__name__: part for part in (keeping, csc, ranks, opening, many, bucket, cache, gil)}
-    pbmc.copies(COPIES), pbmc.copies(5 * COPIES)
+    pbmc(COPIES), pbmc(5 * COPIES)
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import network  # noqa: F401  It leaves this process and its children only loopback, so it comes after any download.
 
-    with tempfile.TemporaryDirectory(dir=pbmc.copies(COPIES).parent) as name:
+    with tempfile.TemporaryDirectory(dir=pbmc(COPIES).parent) as name:
         folder = Path(name)
         for layout, compression in (sp.csr_matrix, "gzip"), (sp.csr_matrix, None), (sp.csc_matrix, "gzip"):
             files(folder, f"small-{layout.__name__}-{compression}", 2, layout=layout, compression=compression, rows=200)

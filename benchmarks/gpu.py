@@ -1,4 +1,6 @@
-"""Check the CUDA path on this machine's GPU in under 10 minutes, and write what was found to one small file.
+"""Check the CUDA path on this machine's GPU in under 10 minutes, and write what was found to gpu.json.
+
+It also leaves a folder that can be added to results/, beside that of `bench sweep=standard`.
 
 Each part runs in a process of its own with a time limit, so that a crash or a hang costs only that part.
 """
@@ -16,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from bench import allocation
+from bench.results.standard import Check, Machine, Run
 from bench.system import host
 from bench.system.host import ALWAYS_RECORDED, Versions
 from bench.trial.machine import probe_cuda
@@ -63,9 +66,26 @@ def main():
         found["checks"] += run_part(name, options.rehearse, limit)
         found["seconds"] = round(MOST_SECONDS - (deadline - time.monotonic()))
         output.write_text(json.dumps(found, indent=1) + "\n")
-    print(f"{table(found)}\n\nWritten to {output}.")
+    folder = as_run(found).save(output.parent)
+    print(f"{table(found)}\n\nWritten to {output}, and as a folder for results/ to {folder}.")
     missed = not options.rehearse and any(check.get("met") is False for check in found["checks"])
     return int(missed or any("error" in check for check in found["checks"]))
+
+
+def as_run(found):
+    """An error's words are left out, since they may hold a path."""
+    failed = {"found": "failed to run", "met": False}
+    checks = [
+        Check(check=check["check"], **failed) if "error" in check else Check(**check) for check in found["checks"]
+    ]
+    return Run(
+        date=found["date"],
+        machine=Machine.of(found["host"] | {"gpu": found["gpu"]}),
+        commit=found["commit"],
+        versions=found["versions"],
+        changed=[] if found["gpu"] else ["a rehearsal on the CPU"],
+        checks=checks,
+    )
 
 
 def run_part(name, rehearse, seconds):

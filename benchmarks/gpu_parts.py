@@ -13,8 +13,8 @@ import anndata
 import numpy as np
 import scipy.sparse as sp
 import torch
+from clock import in_trials, watch_microseconds, watched
 from harness import measure
-from known_steps import in_trials, watch_microseconds, watched
 
 from bench.delivery.device import device_named
 from bench.delivery.tensors import Csr, as_tensor

@@ -1,4 +1,4 @@
-"""Run the real command line from a benchmark."""
+"""What the scripts share: real counts, and the real command line."""
 
 import json
 import statistics
@@ -8,7 +8,15 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from bench.datasets.pbmc import Plates
+from bench.writers.cache import Cache
+
 CONF = str(Path(__file__).parent / "conf")
+
+
+def pbmc(copies: int) -> Path:
+    """The folder of dataset=pbmc with so many copies. They are written the first time."""
+    return Cache.at(None).ensure(Plates(copies).recipe()).paths[0].parent
 
 
 def measure(*arguments: str, config_dir: str = CONF) -> list[dict]:
@@ -25,15 +33,6 @@ def measure(*arguments: str, config_dir: str = CONF) -> list[dict]:
 
 def rate_of(result: dict) -> float:
     return result["metrics"]["samples_per_sec"]
-
-
-def best_settings(rounds: list[list[dict]], least_mixing: float) -> dict[str, tuple[dict, ...]]:
-    """For each loader and store, the results in every round of the setting whose median rate is highest."""
-    best = {}
-    for results in sorted(zip(*rounds, strict=True), key=lambda results: statistics.median(map(rate_of, results))):
-        if statistics.median(result["metrics"]["mixing"] for result in results) >= least_mixing:
-            best[f"{results[0]['loader']} {results[0]['conditions']['store']}"] = results
-    return best
 
 
 def ratio(ours: Iterable[float], theirs: Iterable[float]) -> str:

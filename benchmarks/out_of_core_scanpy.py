@@ -18,9 +18,8 @@ import anndata
 import distributed
 import h5py
 import numpy as np
-import pbmc
 import scanpy as sc
-from harness import ratio
+from harness import pbmc, ratio
 
 from bench.direct import Atlas
 from bench.direct.bulk import keep_scanpy_out_of_core
@@ -76,7 +75,7 @@ def measure(read, paths, expected=None, on_a_cluster=False):
 
 
 def main(count):
-    many = sorted(pbmc.copies(10 * count).glob("*.h5ad"))
+    many = sorted(pbmc(10 * count).glob("*.h5ad"))
     few = many[:count]
     expected, _, _ = measure(in_memory, few)
     rounds = [[measure(read, few, expected) for read in (ours, lazily)] for _ in range(N_ROUNDS)]

@@ -17,9 +17,8 @@ import anndata
 import deflate
 import h5py
 import numpy as np
-import pbmc
 import psutil
-from harness import ratio
+from harness import pbmc, ratio
 
 from bench.allocation import allowed_cpus
 from bench.datasets.files import Files
@@ -99,7 +98,7 @@ def memory(folder, genes):
 
 
 def main(copies=12, n_rounds=7, *parts):
-    folder, parts = pbmc.copies(int(copies)), parts or ("stream", "disk", "later", "convert", "memory")
+    folder, parts = pbmc(int(copies)), parts or ("stream", "disk", "later", "convert", "memory")
     paths, names = sorted(folder.glob("*.h5ad")), DirectLoader(folder).var_names
     gene_lists = {
         "all genes": None,

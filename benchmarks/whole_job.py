@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import pbmc
-from harness import measure, ratio
+from harness import measure, pbmc, ratio
 
 EPOCHS, LABEL = (1, 10), "copy"
 
@@ -67,7 +66,7 @@ def script(name, folder, epochs):
 
 
 def main(copies=12, rounds=5):
-    folder = str(pbmc.copies(int(copies)))
+    folder = str(pbmc(int(copies)))
     data = ["dataset=files", f"dataset.path={folder}", f"dataset.label={LABEL}", "max_seconds=5", "hardware=cpu"]
     said, took = {}, {}
     for _ in range(int(rounds)):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from bench.results.standard import load_runs
 from support import ROOT
 
 PARTS = """
@@ -42,6 +43,9 @@ def test_it_goes_on_after_an_error_a_crash_and_a_hang_and_a_rehearsal_gives_no_v
     assert (done.returncode, found["gpu"]) == (1, None)
     assert "A rehearsal on the CPU" in done.stdout
     assert "| the last | 3 | 2 |  |" in done.stdout
+    [run] = load_runs([Path()]).values()
+    assert [check.found for check in run.checks] == ["1", *["failed to run"] * 3, "3"]
+    assert "a rehearsal on the CPU" in run.problems()[0]
 
     Path("gpu.json").write_text(json.dumps(found | {"gpu": "Some GPU"}))
     table = subprocess.check_output([sys.executable, "gpu.py", "--table", "gpu.json"], text=True)

@@ -1,8 +1,8 @@
 """A user's own loader and store, as docs/own-loader.md has them."""
 
 import re
+import shutil
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -19,6 +19,7 @@ ONE_STORE = ["--config-dir", "mine", "loader=npy_rows", *BRIEF, "data_dir=data"]
 
 @pytest.fixture(autouse=True)
 def _the_documented_files(monkeypatch):
+    shutil.copytree(ROOT / "examples/own_store", "mine")
     for name, content in re.findall(r"`(mine/\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
@@ -64,13 +65,11 @@ def test_a_changed_writer_is_run_again_and_an_unchanged_one_is_not(bench):
 
 
 def test_the_documented_reader_serves_the_workloads_without_a_loader(bench):
-    reader = textwrap.indent(re.search(r"```python\n(@contextmanager\n.*?)```", PAGE, re.DOTALL)[1], "    ")
-    edit("mine/npy_store.py", "import Store", "import Batch, Store\nfrom contextlib import contextmanager")
-    edit("mine/npy_store.py", "    def write(", f"{reader}\n    def write(")
     bench("--config-dir", "mine", "store=npy", "workload=read,write", *BRIEF, "-m").all_ok(2)
 
 
 def test_a_store_without_a_reader_is_skipped_by_the_workload_that_needs_one(bench):
+    edit("mine/npy_store.py", "def reader", "def unused")
     outcome = bench("--config-dir", "mine", "store=npy", "workload=read", *BRIEF, "data_dir=data")
     assert (outcome.statuses, "no `reader` method" in outcome.out) == (["skipped"], True)
 

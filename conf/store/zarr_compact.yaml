@@ -1,5 +1,5 @@
 # The store to train from: one shuffled zarr AnnData with all of obs, in the narrowest dtypes that lose nothing.
-# Writing it reads the source twice. See docs/direct.md.
+# See docs/direct.md.
 # Chunks hold 65,536 values, with byte shuffle and LZ4, inside shards. A column of obs that some files lack has missing
 # values there, and one whose types disagree becomes text. Keep `path` outside any folder that dataset.path names, or
 # that dataset will hold each row twice. `bench cache remove` never deletes a store that has a `path`.

@@ -1,7 +1,7 @@
 """A generated atlas: one .h5ad for each plate, of random counts that are as costly to load as real ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +18,7 @@ from bench.cells.source import INDEX_BYTES, Source
 from bench.config import Count, Duration, Positive
 from bench.datasets.base import OBS_BYTES_PER_ROW, Dataset, Outline
 from bench.system.console import Advance
-from bench.writers.anndata import Content, write_h5ad
+from bench.writers.anndata import ATLAS_CHUNK_VALUES, Content, write_h5ad
 from bench.writers.cache import Cache, Recipe
 
 _VERSION = 1  # Raise it when the same settings would give other rows.
@@ -101,8 +101,23 @@ class Generated(Dataset):
                 "plate": pd.Categorical.from_codes(np.full(len(rows), plate), plates),
                 "cell_line": pd.Categorical.from_codes(lines, line_names),
             }
-            write_h5ad(path, Content(blocks(lines), rows, columns, genes, _DTYPE, self._nnz))
+            self._write_plate(path, Content(blocks(lines), rows, columns, genes, _DTYPE, self._nnz))
         return paths
+
+    def _write_plate(self, path: Path, content: Content) -> None:
+        write_h5ad(path, content)
+
+
+@dataclass(frozen=True)
+class GeneratedGzip(Generated):
+    """The same rows, compressed as an atlas ships them."""
+
+    def outline(self) -> Outline:
+        plain = super().outline()
+        return replace(plain, description=f"{plain.description} in gzip", fingerprint=digest(plain.fingerprint, "gzip"))
+
+    def _write_plate(self, path: Path, content: Content) -> None:
+        write_h5ad(path, content, max(1, round(ATLAS_CHUNK_VALUES / self._nnz)), "gzip")
 
 
 class Counts:

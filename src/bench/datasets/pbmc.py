@@ -69,7 +69,7 @@ class Plates(Dataset):
     def recipe(self) -> Recipe:
         outline = self.outline()
         size = outline.shape[0] * _GZIP_ROW_BYTES
-        return Recipe(f"pbmc-{outline.fingerprint}", outline.description, size, self.copies, self._write)
+        return Recipe(f"pbmc-plates-{outline.fingerprint}", outline.description, size, self.copies, self._write)
 
     def source(self, cache: Cache) -> Source:
         return Atlas(cache.ensure(self.recipe()).paths).with_label(self.label)

@@ -1,6 +1,6 @@
 """Standard runs as tables: in the terminal, as Markdown, and on one page for all machines."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench.report.formatting import job_time, short
@@ -81,20 +81,23 @@ def print_run(run: Run) -> None:
                 show(table.note)
 
 
-def write_runs(runs: Iterable[Run], folder: Path, formats: Sequence[str]) -> list[Path]:
+def write_runs(runs: Sequence[Run], folder: Path, formats: Sequence[str]) -> list[Path]:
     """Write report.html, and report.md if `formats` has "markdown"."""
-    machines = by_machine(runs)
     folder.mkdir(parents=True, exist_ok=True)
-    page = page_template("standard.html").render(machines=machines, sections=sections, describe_run=describe_run)
-    texts = {folder / "report.html": page}
+    template = page_template("standard.html")
+    texts = {folder / "report.html": template.render(machines=by_machine(runs), sections=sections, about=describe_run)}
     if "markdown" in formats:
-        blocks = ["# The standard run"]
-        for machine, own in machines.items():
-            blocks += [f"## {escape_markdown(str(machine))}", *map(_markdown, own)]
-        texts[folder / "report.md"] = "\n\n".join(blocks) + "\n"
+        texts[folder / "report.md"] = as_markdown(runs)
     for file, text in texts.items():
         file.write_text(text, encoding="utf-8")
     return list(texts)
+
+
+def as_markdown(runs: Sequence[Run]) -> str:
+    blocks = ["# The standard run"]
+    for machine, own in by_machine(runs).items():
+        blocks += [f"## {escape_markdown(str(machine))}", *map(_markdown, own)]
+    return "\n\n".join(blocks) + "\n"
 
 
 def _markdown(run: Run) -> str:

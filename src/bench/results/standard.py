@@ -39,7 +39,7 @@ JOBS = {
     "converted": Job("Converted", "each loader's best store, which exceeds memory, all genes, 10 epochs"),
     "node": Job("A node", "as one pass, with a rank for each GPU, or else two"),
 }
-_SHOWN_METRICS = ("job_seconds", "samples_per_sec", "mixing", "peak_memory_mb", "wait_share")
+_SHOWN_METRICS = ("job_seconds", "mixing", "peak_memory_mb", "wait_share")
 
 
 class _Record(BaseModel):
@@ -64,7 +64,10 @@ class Machine(_Record):
 
 
 class Figures(_Record):
-    """`job_seconds` is for `job_n_obs` cells, of which `n_obs` were measured. `rates` are those of the trials."""
+    """`job_seconds` is for `job_n_obs` cells, of which `n_obs` were measured. `rates` are those of the trials.
+
+    If the job has one epoch and the loader keeps its rows, the rates are those of that epoch, with opening.
+    """
 
     job_seconds: PositiveFloat
     converting_seconds: float
@@ -242,10 +245,14 @@ def _figures(result: Result) -> Figures:
     def rounded(value: float) -> float:
         return float(f"{value:.4g}")
 
+    first = "first_epoch_samples_per_sec"
+    is_only_epoch = result.config["epochs"] == 1 and all(first in trial.metrics for trial in result.trials)
+    rate = first if is_only_epoch else "samples_per_sec"
     return Figures(
         **{name: rounded(result.metrics[name]) for name in _SHOWN_METRICS if name in result.metrics},
         converting_seconds=rounded(jobs_of(result, 1)[0].converting),
-        rates=list(map(rounded, result.rates)),
+        samples_per_sec=rounded(result.metrics[rate]),
+        rates=[rounded(trial.metrics[rate]) for trial in result.trials],
         n_obs=result.dataset.n_obs,
         job_n_obs=result.dataset.whole_n_obs or result.dataset.n_obs,
         ranks=result.config["hardware"]["ranks"],

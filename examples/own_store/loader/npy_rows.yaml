@@ -1,0 +1,1 @@
+_target_: npy_loader.NpyRows

@@ -1,0 +1,2 @@
+_target_: npy_store.Npy
+dtype: float32
