@@ -54,6 +54,7 @@ def test_paths_and_hosts_stay_behind():
     result = case("a", 100, reason="/home/ada/x failed", warnings=["node17 was busy"])
     result.host["name"], result.trials[0].node, result.config["data_dir"] = "node17", "node17", "/home/ada"
     result.arguments += ["--config-dir", "/home/ada", "loader.cache=/home/ada", "hardware.account=ada", "loader.n=4"]
+    result.config["loader"] |= {"cache": "/home/ada", "n": 4}
     run = run_of([result])
     assert not re.search(r"\bada\b|node17", run.model_dump_json())
     assert run.entries[0].settings == "cache=... n=4"

@@ -17,7 +17,7 @@ from bench.results.claims import MIN_MIXING, has_short_window, has_small_sample,
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.metrics import jobs_of
 from bench.results.ranking import WINDOW_TOO_SHORT, Group
-from bench.results.schema import Result, Status, grouped
+from bench.results.schema import Result, Status, as_typed, grouped
 from bench.system.disk import write_atomically
 
 VERSION = 1
@@ -236,9 +236,11 @@ def _ranked(job: str, kind: Kind, results: Sequence[Result]) -> list[Entry]:
 
 def _settings(result: Result) -> str:
     """Those that its command gave, besides the store. A value that may be a path is left out."""
-    given = (argument.partition("=") for argument in result.arguments)
-    own = {key: "..." if "/" in value else value for key, _, value in given if is_loaders_own(key) and key != "store"}
-    return " ".join(f"{key.removeprefix('loader.')}={value}" for key, value in own.items())
+    keys = [
+        key for argument in result.arguments if is_loaders_own(key := argument.partition("=")[0]) and key != "store"
+    ]
+    values = {key.removeprefix("loader."): as_typed(result.parameters.get(key)) for key in keys}
+    return " ".join(f"{key}={'...' if '/' in value else value}" for key, value in values.items())
 
 
 def _figures(result: Result) -> Figures:
