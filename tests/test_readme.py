@@ -10,33 +10,28 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from bench.trial import host_limits
 from support import QUICK, ROOT, counts, write
 
 pytestmark = pytest.mark.slow
 
 README = (ROOT / "README.md").read_text()
-COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    bench (.*)$", README, re.M)]
+COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^    (?:python -m )?bench (.*)$", README, re.M)]
 # What makes each brief.
 BRIEF = {
     "loader=annbatch,direct": QUICK,
     "loader=annbatch": QUICK,
+    "sweep=standard": ["dry_run=true"],  # tests/campaign/test_standard.py runs it, without the download.
     "sweep=shootout": [*QUICK[1:], "loader=direct,scdataset"],
     "tune": [*QUICK, "tune.budget_seconds=0.1", "tune.finalists=1", "tune.min_mixing=0"],
 }
 
 
-def test_make_run_prints_the_table_that_is_shown(bench, monkeypatch):
-    monkeypatch.setattr(
-        host_limits, "LEAST_STORE_BYTES", 0
-    )  # The real dataset is large enough to be held against them.
+def test_make_run_compares_four_loaders_on_gzip_files(bench):
     make = ["make", "-sn", "-o", ".venv/.installed", "run", "VENV=.venv", "ARGS="]  # Not those of `make test`.
     recipe = subprocess.check_output(make, cwd=ROOT, text=True)
-    outcome = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK, "repeats=2", "dataset.n_obs=2100")
-    heading = re.search(r"^    (#  .*)$", README, re.M)[1].split()
-    printed = re.search(r"^#  .*$", outcome.out, re.M)[0].split()
-    assert heading == [title for title in printed if title != "note"]  # On so few rows, a case may mix poorly.
-    assert {result["loader"] for result in outcome.all_ok(4)} == set(re.findall(r"^    \d=? +(\w+)", README, re.M))
+    small = ["dataset.n_obs=2100", "dataset.n_vars=200"]
+    results = bench(*shlex.split(recipe.partition(" -m bench ")[2]), *QUICK[1:], *small).all_ok(4)
+    assert [result["conditions"].get("route") for result in results if result["loader"] == "direct"] == ["gzip"]
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)

@@ -72,7 +72,7 @@ class Plates(Dataset):
         return Recipe(f"pbmc-plates-{outline.fingerprint}", outline.description, size, self.copies, self._write)
 
     def source(self, cache: Cache) -> Source:
-        return Atlas(cache.ensure(self.recipe()).paths).with_label(self.label)
+        return Atlas(_files(self.recipe(), cache)).with_label(self.label)
 
     def _write(self, folder: Path, advance: Advance) -> list[Path]:
         adata = _counts_beside(folder)
@@ -119,7 +119,7 @@ class Corpus(Dataset):
         return Recipe(f"pbmc-corpus-{outline.fingerprint}", outline.description, size, self.studies, self._write)
 
     def source(self, cache: Cache) -> Source:
-        return Atlas(cache.ensure(self.recipe()).paths, **_as_vocabulary())
+        return Atlas(_files(self.recipe(), cache), **_as_vocabulary())
 
     def _write(self, folder: Path, advance: Advance) -> list[Path]:
         adata = _counts_beside(folder)
@@ -166,8 +166,14 @@ def _download(folder: Path, advance: Advance) -> list[Path]:
 COUNTS = Recipe(f"pbmc-counts-{digest(SHA256)}", "PBMC 8k, a download of 33 MB", N_CELLS * _ROW_BYTES, 1, _download)
 
 
+def _files(recipe: Recipe, cache: Cache) -> tuple[Path, ...]:
+    if not cache.find(recipe.name):
+        cache.ensure(COUNTS)  # First, so that the download has a line of progress to itself.
+    return cache.ensure(recipe).paths
+
+
 def _counts_beside(folder: Path) -> Any:
-    """From the data folder in which `folder` is being written. They are downloaded the first time."""
+    """From the data folder in which `folder` is being written."""
     return anndata.read_h5ad(Cache(folder.parent).ensure(COUNTS).paths[0])
 
 
