@@ -11,7 +11,8 @@ from bench.results.standard import BEST, DEFAULTS, JOBS, by_machine, load_runs
 
 ROOT = Path(__file__).parents[1]
 OURS, THEIRS = "#0072b2", "#8c96a0"
-ROW, BARS_START, LONGEST_BAR = 20, 230, 400  # In pixels.
+ROW, BARS_START, LONGEST_BAR = 20, 255, 380  # In pixels.
+BARS = 4
 
 
 def matrix(run, kind, with_rates):
@@ -50,17 +51,17 @@ def manual_tables(runs):
 
 
 def picture(run):
-    """The time of each job with the best settings, as bars. Each job has a scale of its own."""
+    """The quickest loaders in each job with their best settings, as bars. Each job has a scale of its own."""
     shapes, y = [text(12, 22, f"Time for the whole job: shorter is better. {run.machine}", "bold")], 30
     for job, about in JOBS.items():
-        entries = [entry for entry in run.table(job, BEST) if entry.figures]
+        entries = [entry for entry in run.table(job, BEST) if entry.figures][:BARS]
         longest = max(entry.figures.job_seconds for entry in entries)
         y += ROW // 2
         shapes.append(text(12, y + 14, about.title, "bold"))
         for entry in entries:
             width = max(1, round(LONGEST_BAR * entry.figures.job_seconds / longest))
             colour = OURS if entry.loader == "direct" else THEIRS
-            shapes.append(text(BARS_START - 110, y + 14, entry.loader))
+            shapes.append(text(BARS_START - 135, y + 14, entry.loader))
             shapes.append(f'<rect x="{BARS_START}" y="{y + 3}" width="{width}" height="14" fill="{colour}"/>')
             shapes.append(text(BARS_START + width + 6, y + 14, marked_time(entry)))
             y += ROW

@@ -101,6 +101,7 @@ def test_it_runs_leaves_a_folder_that_names_no_place_or_person_and_resumes(bench
     results = outcome.all_ok(5)
     assert {result["config"]["standard"]["version"] for result in results} == {1}
     assert all(result["audit"]["rows_checked_for_values"] for result in results)
+    assert "Use dataset.copies=" in outcome.out
     assert "cannot be published, since it departs from the standard in: batch_size" in outcome.out
 
     [(folder, run)] = load_runs([Path("out")]).items()

@@ -16,7 +16,7 @@ from bench.campaign.planning import Runners, announce, describe_plan, make_plan,
 from bench.cells.errors import InputError
 from bench.plan.campaign import Plan
 from bench.report.standard import print_run
-from bench.report.terminal import print_notes, print_results
+from bench.report.terminal import print_problems, print_results
 from bench.results.claims import MIN_MIXING
 from bench.results.findings import Findings
 from bench.results.folder import CaseFolder
@@ -130,7 +130,7 @@ def conclude(
     all_logged = tracker.log_all([folder for folder in cases if folder.ended])
     findings = Findings(cases, min_mixing, bars)
     if run := run_of(cases.values()):
-        print_notes(findings)
+        print_problems(findings)
         print_run(run)
         show()
         leave_standard_run(run, root)

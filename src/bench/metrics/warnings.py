@@ -65,10 +65,10 @@ def least_n_obs(result: Result, row_mb: float, rows_held: int) -> int:
 def of_sample_size(result: Result) -> list[str]:
     if not has_small_sample(result):
         return []
-    return [
-        f"{result.dataset.n_obs:,} rows are too few to stand for a dataset larger than memory. "
-        f"Use dataset.n_obs={result.conditions.least_n_obs} or more."
-    ]
+    n_obs, least = result.dataset.n_obs, result.conditions.least_n_obs or 0
+    copies = result.config["dataset"].get("copies")  # dataset=pbmc grows by these.
+    cure = f"dataset.copies={math.ceil(copies * least / n_obs)}" if copies else f"dataset.n_obs={least}"
+    return [f"{n_obs:,} rows are too few to stand for a dataset larger than memory. Use {cure} or more."]
 
 
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:

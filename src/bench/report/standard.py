@@ -18,10 +18,10 @@ _TEXTS = ("#", "loader", "store", "settings")
 
 def marked_time(entry: Entry) -> str:
     """The time of its job with its marks, or else why it has none."""
-    if entry.figures is None:
-        return "unknown" if entry.status == "ok" else entry.status
+    if entry.status != "ok":
+        return entry.status
     marks = (POOR_SHUFFLE if entry.shuffles_poorly else "") + (IN_DOUBT if entry.doubts else "")
-    return job_time(entry.figures.job_seconds) + marks
+    return (job_time(entry.figures.job_seconds) if entry.figures else "unknown") + marks
 
 
 def describe_job(run: Run, job: str) -> str:
@@ -46,7 +46,8 @@ def job_table(run: Run, job: str, kind: Kind) -> Table:
     rows = list(map(_cells, entries))
     columns = [title for title in (rows[0] if rows else ()) if any(row[title].text for row in rows)]
     notes = [f"{POOR_SHUFFLE} It does not shuffle well."] if any(entry.shuffles_poorly for entry in entries) else []
-    notes += [f"{IN_DOUBT} {entry.loader}: {', and '.join(entry.doubts)}." for entry in entries if entry.doubts]
+    for doubt in dict.fromkeys(doubt for entry in entries for doubt in entry.doubts):
+        notes.append(f"{IN_DOUBT} {', '.join(entry.loader for entry in entries if doubt in entry.doubts)}: {doubt}.")
     notes += [f"Not installed, or unable to do this job: {', '.join(skipped)}."] if skipped else []
     numbers = [place for place, title in enumerate(columns) if title not in _TEXTS]
     return Table(KINDS[kind], columns, numbers, [[row[title] for title in columns] for row in rows], " ".join(notes))

@@ -42,11 +42,11 @@ def print_results(findings: Findings) -> None:
         print_table(table.columns, table.texts, table.numbers, wrap)
         if table.note:
             show(table.note)
-    print_notes(findings)
+    print_problems(findings, after=list(remarks(findings)))
 
 
-def print_notes(findings: Findings) -> None:
-    if notes := [*remarks(findings), *map(_problem, problems(findings))]:
+def print_problems(findings: Findings, after: Sequence[str] = ()) -> None:
+    if notes := [*after, *map(_problem, problems(findings))]:
         show("\n" + "\n".join(notes))
 
 

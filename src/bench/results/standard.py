@@ -140,8 +140,7 @@ class Run(_Record):
             if sorted(entry.loader for entry in table) != sorted(loaders) or not any(e.figures for e in table):
                 problems.append(f"the {kind} table of {job} is not whole")
         for entry in self.entries:
-            n_trials = len(entry.figures.rates) if entry.figures else 0
-            if entry.status == "ok" and n_trials < LEAST_ROUNDS:
+            if entry.figures and len(entry.figures.rates) < LEAST_ROUNDS:
                 problems.append(f"{entry.loader} has too few trials in {entry.job}")
         return list(dict.fromkeys(problems))
 
@@ -265,7 +264,7 @@ def _doubts(result: Result) -> list[str]:
     asked, reached = result.config["page_cache"], str(result.conditions.page_cache)
     doubts = {
         "it was timed too briefly": has_short_window(result),
-        "the sample is too small for its buffers": reached.startswith("out_of_core") and has_small_sample(result),
+        "the sample is too small to stand for an atlas": reached.startswith("out_of_core") and has_small_sample(result),
         "the page cache was not in the right state": asked != "auto" and not reached.startswith(asked),
     }
     return [doubt for doubt, applies in doubts.items() if applies]
