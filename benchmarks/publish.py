@@ -13,22 +13,29 @@ ROOT = Path(__file__).parents[1]
 OURS, THEIRS = "#0072b2", "#8c96a0"
 ROW, BARS_START, LONGEST_BAR = 20, 255, 380  # In pixels.
 BARS = 4
+LABELS = {
+    "one_pass": "One pass over gzip",
+    "many_epochs": "100 epochs of a VAE",
+    "corpus": "One pass, unlike files",
+    "converted": "Convert, then 10 epochs",
+    "node": "One pass, several ranks",
+}
 
 
 def matrix(run, kind, with_rates):
     """A row for each job, and a column for each loader. Those of the first rank are bold."""
     loaders = list(dict.fromkeys(entry.loader for entry in run.entries))
     lines = [["job", "cells", *(f"`{loader}`" for loader in loaders)], ["---", *["--:"] * (1 + len(loaders))]]
-    for job, about in JOBS.items():
+    for job in JOBS:
         entries = {entry.loader: entry for entry in run.table(job, kind)}
         n_obs = next(entry.figures.job_n_obs for entry in entries.values() if entry.figures)
-        lines.append([about.title, short(n_obs), *(cell(entries[loader], with_rates) for loader in loaders)])
+        lines.append([LABELS[job], short(n_obs), *(cell(entries[loader], with_rates) for loader in loaders)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def cell(entry, with_rates):
     if entry.status == "skipped":
-        return ""
+        return "n/a"
     time = f"**{marked_time(entry)}**" if entry.rank in ("1", "1=") else marked_time(entry)
     return f"{time} ({short(entry.figures.samples_per_sec)})" if with_rates and entry.figures else time
 

@@ -39,7 +39,7 @@ timeout_seconds: 600  # How long a trial may go without delivering a batch.
 # warm, cold, asis, or out_of_core: the rate if the store were far larger than memory. auto is out_of_core for a sample
 # of a dataset that would not fit in memory. Otherwise it is warm if the store fits in half the memory, and else asis.
 page_cache: auto
-output: null  # The finish line: native, sparse or dense. null is dense on a GPU or for a model, and else native.
+output: null  # The batches' layout: native, sparse or dense. null is dense on a GPU or for a model, and else native.
 step_ms: 0  # An emulated training step after each batch.
 
 data_dir: null  # Generated data and stores. null is BENCH_DATA_DIR, or else the user's cache folder.

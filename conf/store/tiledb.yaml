@@ -1,5 +1,6 @@
 # An x and a y array. With all at their defaults, dataset=tiledb is read where it lies.
-# They are compressed with zstd. A sparse x has explicit zeros in its corners and in its empty rows.
+# They are compressed with zstd. A sparse x stores a zero in each empty row, and in its first and last cell if
+# those are empty, so that TileDB-ML sees its whole shape.
 _target_: bench.stores.tiledb.TileDB
 tiles: null  # Extents, rows first, as in [1024,32,4], which is the default for three dimensions. A matrix gets whole rows.
 key_dim: 0  # Where the rows' dimension stands in x.

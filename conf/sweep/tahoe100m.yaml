@@ -1,4 +1,4 @@
-# The settings of the published comparisons on Tahoe-100M. It runs on the dataset that you give, and downloads nothing.
+# The settings with which these loaders have been compared on Tahoe-100M. Give it a dataset: it downloads nothing.
 common:
   batch_size: 4096
   n_samples: 2000000
