@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from bench import load_results
+from bench.results.standard import load_runs
 from bench.slurm import commands
 from bench.slurm.collect import is_alive
 from support import CONF, QUICK, RECORDED, counts, free_port, results_in, runs_of, until, write
 from support.cluster import running_cluster
+from support.pbmc import put_counts
 from support.web import serving
 
 SLURM = [*QUICK, "hardware=slurm_cpu", "hardware.cpus=2", "hydra.sweep.dir=out"]
@@ -169,6 +171,17 @@ def test_a_detached_campaign_is_collected_later_with_jobs_that_died_meanwhile(su
     assert collected.statuses == ["timeout", "ok"]
     assert "hardware.timeout_min" in collected.out
     assert len(runs_of(collected.results[0]["campaign"])) == 2
+
+
+def test_a_detached_standard_run_leaves_its_folder_when_it_is_collected(submit, cluster, cache):
+    put_counts(cache)
+    command = ["sweep=standard", "loader=direct", "hardware=slurm_cpu", "hardware.cpus=1", "hardware.by_turns=true"]
+    small = ["dataset.copies=1", "dataset.studies=2", "repeats=1", "max_seconds=0.3", "batch_size=64"]
+    assert submit(*command, *small, f"data_dir={cache.root}", "hydra.sweep.dir=out", "detach=true").finish().status == 0
+    until(lambda: not cluster.ask("squeue", "-h"), 400)
+    submit("sync", "out", mlflow=True).finish().all_ok(5)
+    [run] = load_runs([Path("out")]).values()
+    assert (run.machine.cpus, [entry.status for entry in run.entries]) == (1, ["ok"] * 10)
 
 
 def test_two_ranks_on_two_nodes_cover_an_epoch_exactly_once_and_fail_together(submit, cluster):
