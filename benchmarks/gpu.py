@@ -8,6 +8,7 @@ Each part runs in a process of its own with a time limit, so that a crash or a h
 import argparse
 import json
 import multiprocessing
+import secrets
 import sys
 import time
 import traceback
@@ -79,6 +80,7 @@ def as_run(found):
         Check(check=check["check"], **failed) if "error" in check else Check(**check) for check in found["checks"]
     ]
     return Run(
+        id=secrets.token_hex(2),
         date=found["date"],
         machine=Machine.of(found["host"] | {"gpu": found["gpu"]}),
         commit=found["commit"],

@@ -72,6 +72,11 @@ def test_only_a_whole_unchanged_run_can_be_published():
     assert "several kinds of machine" in run_of([case("a", 100), elsewhere]).problems()[0]
 
 
+def test_two_runs_on_one_machine_and_day_get_folders_of_their_own():
+    runs = [run_of([case("a", 100, campaign=campaign)]) for campaign in ("morning", "evening", "evening")]
+    assert len({run.save(Path()) for run in runs}) == 2
+
+
 def test_machines_stay_apart_on_the_page_and_their_names_stay_text(bench):
     with_gpu = whole_run(gpu="<b>Made-up</b> GPU", cpus=64)
     checks = with_gpu.model_copy(update={"entries": [], "checks": [Check(check="the kernel", found="61%", met=True)]})
@@ -82,8 +87,8 @@ def test_machines_stay_apart_on_the_page_and_their_names_stay_text(bench):
     page = Path("results/report.html").read_text()
     sections = page.split("<section")[1:]
     assert sorted(("Made-up" in own, "the kernel" in own, own.count("<table")) for own in sections) == [
-        (False, False, 10),
-        (True, True, 11),
+        (False, False, 5),
+        (True, True, 6),
     ]
     assert "<b>Made-up" not in page + Path("results/report.md").read_text()
 

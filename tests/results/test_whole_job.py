@@ -43,6 +43,12 @@ def test_without_epochs_the_verdict_gives_both_ends_and_the_costs_follow_the_sam
     assert payback(found.groups[0], found.measured[1]) == "only below 4 epochs, against keeping"
 
 
+def test_a_leader_for_any_number_of_epochs_has_its_first_epoch_in_the_headline():
+    keeping = in_place(made_up([5999, 6000, 6001], "keeping", metrics={"first_epoch_samples_per_sec": 600}))
+    slow = in_place(made_up([99, 100, 101], "slow"))
+    assert answers(findings_of(keeping, slow))[0].headline.endswith("at 6,000 samples/s after a first epoch at 600.")
+
+
 def test_a_loader_that_is_measured_alone_has_its_first_epoch_in_the_headline():
     assert answers(findings_of(three_ways()[0]))[0].headline.endswith("runs at 600 samples/s.")
 

@@ -151,7 +151,10 @@ def _title_of_round(
 
 
 def _outcome_of_turn(result: Result) -> str:
-    return f"{rate(result.rates[-1])} samples/s" if result.metrics else result.outcome
+    if not result.metrics:
+        return result.outcome
+    first = result.trials[-1].metrics.get("first_epoch_samples_per_sec")
+    return f"{rate(result.rates[-1])} samples/s" + (f", after a first epoch at {rate(first)}" if first else "")
 
 
 def _refuse_slurm_settings(planned: PlannedCase) -> None:

@@ -53,6 +53,11 @@ def job_table(run: Run, job: str, kind: Kind) -> Table:
     return Table(KINDS[kind], columns, numbers, [[row[title] for title in columns] for row in rows], " ".join(notes))
 
 
+def job_tables(run: Run, job: str) -> list[Table]:
+    defaults, best = (job_table(run, job, kind) for kind in KINDS)
+    return [defaults] if defaults.rows == best.rows else [defaults, best]
+
+
 def checks_table(run: Run) -> Table:
     verdicts = {True: "yes", False: "no", None: ""}
     rows = [list(map(Cell, (check.check, check.found, check.target, verdicts[check.met]))) for check in run.checks]
@@ -61,11 +66,7 @@ def checks_table(run: Run) -> Table:
 
 def sections(run: Run) -> list[tuple[str, str, list[Table]]]:
     """The title, the description and the tables of each part of a run."""
-    jobs = [
-        (JOBS[job].title, describe_job(run, job), [job_table(run, job, kind) for kind in KINDS])
-        for job in JOBS
-        if run.table(job, DEFAULTS)
-    ]
+    jobs = [(JOBS[job].title, describe_job(run, job), job_tables(run, job)) for job in JOBS if run.table(job, DEFAULTS)]
     return jobs + ([("The GPU", "what benchmarks/gpu.py found", [checks_table(run)])] if run.checks else [])
 
 

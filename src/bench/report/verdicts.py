@@ -84,6 +84,9 @@ def race_verdict(group: Group) -> str:
     if one_epoch is None:
         return f"{capitalised(outcome) if group.race.is_open else outcome}."
     if _ids(one_epoch.leaders) == _ids(group.race.leaders):
+        [leader, *ties] = group.race.leaders
+        if not ties and (first := leader.metrics.get("first_epoch_samples_per_sec")):
+            return f"For one epoch, with converting, and for many, {outcome} after a first epoch at {rate(first)}."
         return f"For one epoch and for many, {outcome}."
     long_run = "For many epochs"
     [leader, *ties] = group.race.leaders

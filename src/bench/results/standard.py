@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from bench.cells.errors import InputError
+from bench.cells.listing import digest
 from bench.results.claims import MIN_MIXING, has_short_window, has_small_sample, shuffle_fault
 from bench.results.estimator import LEAST_ROUNDS
 from bench.results.metrics import jobs_of
@@ -106,9 +107,10 @@ class Check(_Record):
 
 
 class Run(_Record):
-    """`changed` has the reasons why it is not the standard, such as the keys that its command overrode."""
+    """`id` tells apart the runs of one day. `changed` says how it departs from the standard, as by an override."""
 
     version: int = VERSION
+    id: str
     date: date
     machine: Machine
     commit: str | None
@@ -121,8 +123,8 @@ class Run(_Record):
         return [entry for entry in self.entries if (entry.job, entry.kind) == (job, kind)]
 
     def save(self, parent: Path) -> Path:
-        """Write it to a folder that is named for its machine and date, and return that."""
-        words = f"{self.machine.gpu or self.machine.cpu} {self.machine.cpus}cpus {self.date}"
+        """Write it to a folder that is named for its machine, date and id, and return that."""
+        words = f"{self.machine.gpu or self.machine.cpu} {self.machine.cpus}cpus {self.date} {self.id}"
         words += " checks" if self.checks else ""
         folder = parent / "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)", "", words.lower())))
         folder.mkdir(parents=True, exist_ok=True)
@@ -172,6 +174,7 @@ def run_of(results: Iterable[Result]) -> Run | None:
     if len({(machine.cpu, machine.gpu) for machine in machines}) > 1:
         changed.add("several kinds of machine")
     return Run(
+        id=digest(measured[0].campaign)[:4],
         date=datetime.fromtimestamp(max(result.started or 0 for result in measured), UTC).date(),
         machine=machines.most_common(1)[0][0],
         commit=measured[-1].commit,

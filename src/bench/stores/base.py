@@ -58,6 +58,9 @@ class Store(ABC):
         The source may be far larger than memory, so take it in pieces. Call `advance` with each piece's length.
         """
 
+    def warm_up(self, source: Source) -> None:  # noqa: B027
+        """Called before `write`, off the clock, for work such as compiling. By default it does nothing."""
+
     def destination(self) -> str | None:
         """A path of the user's choice, to which the one path that `write` returns is moved. By default none."""
         return None

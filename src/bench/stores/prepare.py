@@ -142,7 +142,10 @@ class Data:
                 epoch_bytes=source.disk_bytes,
                 conversion_seconds=None,
             )
-        entry = self.cache.ensure(self._conversion())
+        conversion = self._conversion()
+        if not self.cache.find(conversion.name):
+            self.store.warm_up(source)
+        entry = self.cache.ensure(conversion)
         return Prepared(
             name=entry.name,
             source=source,

@@ -30,6 +30,7 @@ from bench.writers.anndata import mark
 from bench.writers.compact import FrameWriter, NarrowMatrixWriter
 
 _BUFFERS_OF_A_TABLE = 4  # A table's rows are short, and each take opens every file that has one of them.
+_MOST_WARM_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class ZarrCompact(AnnDataStore):
 
     def row_bytes(self, outline: Outline) -> int:
         return (1 + len(self.layers)) * outline.row_bytes // 2  # Counts take half of that, and other values more.
+
+    def warm_up(self, source: Source) -> None:
+        """Reading a few rows compiles the loops. Of a CSC file it decodes all, so a large one is left alone."""
+        if isinstance(source, Atlas) and (source.parts[0].layout != "csc" or source.parts[0].n_obs <= _MOST_WARM_ROWS):
+            list(_read(source, iter([np.arange(min(source.shape[0], 64))[::-1]])))
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         tables, matrices = _contents(source, columns, self.matrices())
