@@ -140,6 +140,8 @@ def test_every_config_composes(file):
     if needs_data:
         with open_composer() as composer:
             assert expand(composer, [choice])
+    elif file.parent.name == "best":  # The standard run reads these.
+        assert planned("sweep=standard", f"loader={file.stem}", "hardware=cpu")
     else:
         assert planned(choice)
 
