@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from bench.report.answers import answers
 from bench.results.standard import JOBS, Check, load_runs, run_of
 from support import ROOT
-from support.results import by_turns, in_place, made_up
+from support.results import by_turns, findings_of, in_place, made_up
 
 
 def case(loader, rate, job="one_pass", settings="defaults", converting=None, **more):
@@ -48,6 +49,15 @@ def test_the_whole_job_decides_and_best_settings_are_ranked_apart():
 def test_a_job_of_one_epoch_does_not_show_the_rate_of_kept_rows():
     [entry] = run_of([case("a", 9000, metrics={"first_epoch_samples_per_sec": 50})]).table("one_pass", "best")
     assert (entry.figures.samples_per_sec, entry.figures.rates) == (50, [50] * 3)
+
+
+def test_the_advice_for_too_few_copies_is_a_setting_that_their_dataset_has():
+    result = made_up([99, 100, 101])
+    result.config["dataset"]["copies"], result.dataset.whole_n_obs = 2, 10**8
+    result.conditions.least_n_obs = 3 * result.dataset.n_obs
+    [command] = [point.command for point in answers(findings_of(result))[0].points if point.topic == "At scale"]
+    assert "dataset.copies=6" in command.split()
+    assert "n_obs" not in command
 
 
 def test_paths_and_hosts_stay_behind():

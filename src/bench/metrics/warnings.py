@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bench.cells.source import Source
 from bench.metrics.record import Record, Timing
-from bench.results.claims import has_small_sample
+from bench.results.claims import has_small_sample, large_enough_sample
 from bench.results.schema import Result
 
 _MOST_SPREAD = 0.10
@@ -65,10 +65,11 @@ def least_n_obs(result: Result, row_mb: float, rows_held: int) -> int:
 def of_sample_size(result: Result) -> list[str]:
     if not has_small_sample(result):
         return []
-    n_obs, least = result.dataset.n_obs, result.conditions.least_n_obs or 0
-    copies = result.config["dataset"].get("copies")  # dataset=pbmc grows by these.
-    cure = f"dataset.copies={math.ceil(copies * least / n_obs)}" if copies else f"dataset.n_obs={least}"
-    return [f"{n_obs:,} rows are too few to stand for a dataset larger than memory. Use {cure} or more."]
+    key, value = large_enough_sample(result)
+    return [
+        f"{result.dataset.n_obs:,} rows are too few to stand for a dataset larger than memory. "
+        f"Use {key}={value} or more."
+    ]
 
 
 def of_case(result: Result, cache_asked: str, cache_attempted: str) -> list[str]:

@@ -27,7 +27,7 @@ from bench.report.verdicts import (
     parts_of_job,
     race_verdict,
 )
-from bench.results.claims import has_model_limit, has_small_sample, holds_beyond_memory, nearest
+from bench.results.claims import has_model_limit, has_small_sample, holds_beyond_memory, large_enough_sample, nearest
 from bench.results.findings import Findings
 from bench.results.identity import listed, worth_saying
 from bench.results.metrics import epochs_to_overtake, job_seconds
@@ -227,7 +227,8 @@ def _at_scale(result: Result) -> Iterator[Point]:
     elif not has_small_sample(result):
         yield Point("At scale", _NOT_AT_SCALE, command_for([result], {"page_cache": "out_of_core"}))
     elif (n_obs := result.conditions.least_n_obs or 0) <= (result.dataset.whole_n_obs or 0) or result.dataset.can_grow:
-        larger = command_for([result], {"page_cache": "out_of_core", "dataset.n_obs": n_obs} | _all_files(result))
+        key, value = large_enough_sample(result)
+        larger = command_for([result], {"page_cache": "out_of_core", key: value} | _all_files(result))
         yield Point("At scale", _NOT_AT_SCALE, larger)
     else:
         yield Point("At scale", f"This dataset is too small to tell the rate on an atlas. That takes {n_obs:,} rows.")

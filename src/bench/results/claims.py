@@ -26,6 +26,14 @@ def has_small_sample(result: Result) -> bool:
     return result.dataset.n_obs < (result.conditions.least_n_obs or 0)
 
 
+def large_enough_sample(result: Result) -> tuple[str, int]:
+    """The setting, and its value, that give a small sample enough rows. dataset=pbmc grows by whole copies."""
+    n_obs = result.conditions.least_n_obs or 0
+    if copies := result.config["dataset"].get("copies"):
+        return "dataset.copies", math.ceil(copies * n_obs / result.dataset.n_obs)
+    return "dataset.n_obs", n_obs
+
+
 def has_model_limit(result: Result) -> bool:
     return "model_limit_samples_per_sec" in result.metrics
 
