@@ -16,7 +16,7 @@ CONF = str(Path(__file__).parent / "conf")
 
 def pbmc(copies: int) -> Path:
     """The folder of dataset=pbmc with so many copies. They are written the first time."""
-    return Plates(copies).source(Cache.at(None)).paths[0].parent
+    return Cache.at(None).ensure(Plates(copies).recipe()).paths[0].parent
 
 
 def measure(*arguments: str, config_dir: str = CONF) -> list[dict]:

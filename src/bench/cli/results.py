@@ -2,7 +2,8 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.cells.errors import InputError, suggest
@@ -50,17 +51,15 @@ def report(arguments: Sequence[str]) -> int:
         raise InputError(f"--min-mixing {options.min_mixing:g} should lie between 0 and 1.")
 
     output = options.output or (options.folders[0] if len(options.folders) == 1 else Path("report"))
-    try:
-        if not find_cases(options.folders) and (runs := load_runs(options.folders)):
-            files = _report_runs(list(runs.values()), output, formats)
-        else:
-            findings = Findings(load_cases(options.folders), options.min_mixing)
+    if not find_cases(options.folders) and (runs := load_runs(options.folders)):
+        files = _report_runs(list(runs.values()), output, formats)
+    else:
+        findings = Findings(load_cases(options.folders), options.min_mixing)
+        with _writing_to(output):
             files = write_report(findings, output, [*DEFAULT_FORMATS, *formats])
-            for answer in answers(findings):
-                print_answer(answer)
-                show()
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
+        for answer in answers(findings):
+            print_answer(answer)
+            show()
     show("\n".join(map(shown, files)))
     return 0
 
@@ -96,7 +95,16 @@ def _report_runs(runs: Sequence[Run], output: Path, formats: Sequence[str]) -> l
         raise InputError(f"Standard runs have no format {other[0]}. Use markdown, or read each folder's {RUN}.")
     for machine, own in by_machine(runs).items():
         show(f"{machine}: {plural(len(own), 'run')}")
-    return standard.write_runs(runs, output, formats)
+    with _writing_to(output):
+        return standard.write_runs(runs, output, formats)
+
+
+@contextmanager
+def _writing_to(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {output}: {error.strerror}. Give another folder with --output.") from None
 
 
 def _side(folder: Path) -> Side:

@@ -167,8 +167,9 @@ COUNTS = Recipe(f"pbmc-counts-{digest(SHA256)}", "PBMC 8k, a download of 33 MB",
 
 
 def _files(recipe: Recipe, cache: Cache) -> tuple[Path, ...]:
-    if not cache.find(recipe.name):
-        cache.ensure(COUNTS)  # First, so that the download has a line of progress to itself.
+    if entry := cache.find(recipe.name):
+        return entry.paths
+    cache.ensure(COUNTS)  # First, so that the download has a line of progress to itself.
     return cache.ensure(recipe).paths
 
 

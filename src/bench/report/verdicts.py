@@ -83,13 +83,12 @@ def race_verdict(group: Group) -> str:
         return f"For {plural(group.epochs, 'epoch')}, {outcome}."
     if one_epoch is None:
         return f"{capitalised(outcome) if group.race.is_open else outcome}."
+    [leader, *ties] = group.race.leaders
     if _ids(one_epoch.leaders) == _ids(group.race.leaders):
-        [leader, *ties] = group.race.leaders
         if not ties and (first := leader.metrics.get("first_epoch_samples_per_sec")):
             return f"For one epoch, with converting, and for many, {outcome} after a first epoch at {rate(first)}."
         return f"For one epoch and for many, {outcome}."
     long_run = "For many epochs"
-    [leader, *ties] = group.race.leaders
     if not (ties or group.race.lacks_repeats or leader.id in _ids(one_epoch.leaders)):
         epochs = max(epochs_to_overtake(leader, other) for other in group.eligible if other is not leader)
         long_run = f"From about {epochs:,} epochs on"

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -137,7 +138,7 @@ class Run(_Record):
         loaders = {entry.loader for entry in self.entries}
         if not loaders and not self.checks:
             problems.append("it is empty")
-        for job, kind in ((job, kind) for job in JOBS for kind in (DEFAULTS, BEST) if loaders):
+        for job, kind in product(JOBS if loaders else (), (DEFAULTS, BEST)):  # A run of checks has no tables.
             table = self.table(job, kind)
             if sorted(entry.loader for entry in table) != sorted(loaders) or not any(e.figures for e in table):
                 problems.append(f"the {kind} table of {job} is not whole")

@@ -143,9 +143,9 @@ class Data:
                 conversion_seconds=None,
             )
         conversion = self._conversion()
-        if not self.cache.find(conversion.name):
+        if not (entry := self.cache.find(conversion.name)):
             self.store.warm_up(source)
-        entry = self.cache.ensure(conversion)
+            entry = self.cache.ensure(conversion)
         return Prepared(
             name=entry.name,
             source=source,

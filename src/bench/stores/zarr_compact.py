@@ -64,7 +64,8 @@ class ZarrCompact(AnnDataStore):
     def warm_up(self, source: Source) -> None:
         """Reading a few rows compiles the loops. Of a CSC file it decodes all, so a large one is left alone."""
         if isinstance(source, Atlas) and (source.parts[0].layout != "csc" or source.parts[0].n_obs <= _MOST_WARM_ROWS):
-            list(_read(source, iter([np.arange(min(source.shape[0], 64))[::-1]])))
+            out_of_order = np.arange(min(source.shape[0], 64))[::-1]  # As the rows that `write` asks for are.
+            list(_read(source, iter([out_of_order])))
 
     def write(self, source: Source, columns: Sequence[str], folder: Path, advance: Advance) -> list[Path]:
         tables, matrices = _contents(source, columns, self.matrices())
